@@ -1,0 +1,1 @@
+"""Estimators and constrained problems whose solutions are functions in an RKHS."""
