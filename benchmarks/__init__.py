@@ -1,0 +1,1 @@
+"""Benchmarks beside other libraries. Each module runs as `python -m benchmarks.<name>`."""

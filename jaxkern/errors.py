@@ -1,0 +1,53 @@
+"""Exceptions and warnings, and the one way to raise from a value that may be traced."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+
+T = TypeVar("T")
+
+
+class ConvergenceError(RuntimeError):
+    """A solver did not reach its tolerance. Under `jit`, JAX's runtime error takes its place."""
+
+
+class InfeasibleError(ConvergenceError, ValueError):
+    """A solver failed because its input has no solution."""
+
+
+class ConvergenceWarning(UserWarning):
+    """`fit` stopped short of an optimum, and returned its best finite iterate."""
+
+
+class JitterWarning(UserWarning):
+    """`condition` added to the diagonal of a Gram matrix in order to factorise it."""
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is a tracer, whose value Python cannot look at."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def raise_if(
+    result: T,
+    failed: Any,
+    message: str,
+    *,
+    detail: Callable[[], str] | None = None,
+    error: type[Exception] = ConvergenceError,
+) -> T:
+    """Return `result`, unless `failed`: then raise `error`, or JAX's runtime error when traced.
+
+    Call it outside the jitted core. `detail` gives a further sentence with figures, and is
+    called only when they are concrete.
+    """
+    if is_traced(failed):
+        return eqx.error_if(result, failed, message)
+    if np.any(failed):
+        if detail is not None and not is_traced(result):
+            message = f"{message} {detail()}"
+        raise error(message)
+    return result

@@ -1,0 +1,161 @@
+"""The one input check: whatever users hold becomes a finite array of a known shape."""
+
+import decimal
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Shaped
+
+from jaxkern.errors import is_traced
+
+_KINDS = {"U": "text", "S": "text", "T": "text", "M": "dates", "m": "durations"}
+_KINDS |= {"c": "complex numbers", "V": "records"}
+_MEND = (
+    "Convert it to real numbers: dates to the time since a start, text or categories to codes, "
+    "and drop or fill missing values."
+)
+
+
+def float_dtype(X: Any = None) -> np.dtype:
+    """The precision to work in: that of `X` if it holds floats, otherwise JAX's default."""
+    if X is None or not jnp.issubdtype(X.dtype, jnp.floating):
+        return jax.dtypes.canonicalize_dtype(np.float64)
+    return jax.dtypes.canonicalize_dtype(np.float64 if X.dtype.itemsize > 4 else np.float32)
+
+
+def concrete(array: Any) -> np.ndarray | None:
+    """The values that this process can see, or None when they are traced."""
+    if is_traced(array):
+        return None
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return np.concatenate([np.atleast_1d(shard.data) for shard in array.addressable_shards])
+    return np.asarray(array)
+
+
+def _place(index: Any) -> str:
+    return "".join(f"{word} {i}" for word, i in zip((" at row", ", column"), index, strict=False))
+
+
+def require(array: Any, holds: Any, name: str, rule: str) -> None:
+    """Refuse concrete values for which `holds(values)` is false, and name the first."""
+    values = concrete(array)
+    if values is not None and not np.all(good := holds(values)):
+        index = tuple(np.argwhere(~np.asarray(good))[0])
+        raise ValueError(f"{name} has {values[index]}{_place(index)}, but must be {rule}.")
+
+
+def as_numbers(value: Any, name: str) -> Any:
+    """A NumPy or JAX array of finite real numbers, in the dtype that it came in."""
+    if isinstance(value, list | tuple) and is_traced(value):
+        value = jnp.asarray(value)
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.astype(float).filled(np.nan)
+    if not isinstance(value, jax.Array):
+        try:
+            value = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} has rows of unequal length; pad or drop them.") from error
+    if value.dtype == object:
+        for index, entry in np.ndenumerate(value):
+            if not isinstance(entry, numbers.Real | np.bool_ | decimal.Decimal):
+                raise ValueError(f"{name} has {entry!r}{_place(index)}, not a number. {_MEND}")
+        value = value.astype(float)
+    if value.dtype.kind in _KINDS and not jnp.issubdtype(value.dtype, jnp.floating):
+        raise ValueError(f"{name} holds {_KINDS[value.dtype.kind]}, from row 0 on. {_MEND}")
+    require(value, np.isfinite, name, "finite: drop or fill NaN and infinite values")
+    return value
+
+
+def _check_resolution(values: np.ndarray, name: str) -> None:
+    """Refuse a cast to float32 that rounds away the differences between rows."""
+    for column in values.reshape(len(values), -1).T.astype(np.float64):
+        with np.errstate(over="ignore"):
+            rounded = column.astype(np.float32)
+        error, spread = np.max(np.abs(column - rounded)), np.ptp(column)
+        # Either the column is constant to float64's own rounding, or centring would not help.
+        if spread <= 1e-14 * abs(column[0]) and np.isfinite(error) or error <= 1e-6 * spread:
+            continue
+        if error > 1e-3 * spread or len(np.unique(rounded)) < 0.9 * len(np.unique(column)):
+            raise ValueError(
+                f"{name} has values near {column[0]:.6g} that span {spread:.3g}, and float32 "
+                f"rounds them by up to {error:.3g}, which merges rows. Centre {name} first "
+                "(subtract its mean), or work in float64 with "
+                'jax.config.update("jax_enable_x64", True).'
+            )
+
+
+def as_floats(value: Any, name: str, dtype: Any = None) -> Float[Array, "..."]:
+    """A finite floating array of any shape. Traced infinities become NaN."""
+    array = as_numbers(value, name)
+    dtype = float_dtype(array) if dtype is None else dtype
+    if is_traced(array):
+        array = array.astype(dtype)
+        return jnp.where(jnp.isinf(array), jnp.nan, array)
+    if dtype == np.float32 and array.dtype != dtype and array.ndim > 0 and array.size > 0:
+        _check_resolution(np.asarray(concrete(array)), name)
+    return jnp.asarray(array.astype(dtype))
+
+
+def as_rows(X: Any, name: str = "X") -> Any:
+    """A finite `(n, d)` NumPy or JAX array with at least one row, in the dtype that it came in."""
+    X = as_numbers(X, name)
+    if X.ndim not in (1, 2) or X.size == 0:
+        raise ValueError(
+            f"{name} has shape {X.shape}, but must have shape (n, d), or (n,) for one column, "
+            "with at least one row and one column."
+        )
+    return X[:, None] if X.ndim == 1 else X
+
+
+def as_inputs(X: Any, name: str = "X", dtype: Any = None) -> Float[Array, "n d"]:
+    """Numeric inputs as a floating `(n, d)` array."""
+    return as_floats(as_rows(X, name), name, dtype)
+
+
+def as_point(x: Any, name: str = "x") -> Any:
+    """One point as a `(d,)` array, in the dtype that it came in."""
+    x = as_numbers(x, name)
+    if x.ndim > 1:
+        raise ValueError(
+            f"{name} has shape {x.shape}, but must be one point, of shape (d,). For many points "
+            "use gram(kernel, X, Z), evaluate(f, X) or jax.vmap."
+        )
+    return x.reshape(-1)
+
+
+def as_targets(y: Any, X: Shaped[Array, "n d"], name: str = "y") -> Float[Array, "n *p"]:
+    """Targets of shape `(n,)` or `(n, p)`, one row for each of `X` and in its precision."""
+    y = as_numbers(y, name)
+    if y.ndim not in (1, 2) or y.shape[0] != X.shape[0] or y.size == 0:
+        n = X.shape[0]
+        raise ValueError(
+            f"{name} has shape {y.shape} and X has shape {X.shape}, but {name} needs a row for "
+            f"each row of X: shape ({n},), or ({n}, p) for p outputs."
+        )
+    return as_floats(y, name, float_dtype(X))
+
+
+def as_nonnegative(value: Any, name: str, dtype: Any) -> Float[Array, "..."]:
+    """Variances, ridges and penalties. Traced negative values become NaN."""
+    array = as_numbers(value, name)
+    require(array, lambda values: values >= 0, name, "zero or positive")
+    if is_traced(array):
+        return array.astype(dtype) * jnp.where(array >= 0, 1, jnp.nan).astype(dtype)
+    return jnp.asarray(array.astype(dtype))
+
+
+def as_count(value: Any, name: str, minimum: int = 1) -> int:
+    """A Python integer that fixes a shape or a number of steps."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name} is {value!r}, but must be a static integer, {minimum} or more.")
+    return int(value)
+
+
+def require_key(key: Any) -> None:
+    """Refuse anything but a JAX random key."""
+    dtype = getattr(key, "dtype", np.dtype(object))
+    if not (jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or dtype == np.uint32):
+        raise ValueError(f"key is {key!r}, but must be a random key, such as jax.random.key(0).")

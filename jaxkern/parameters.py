@@ -1,0 +1,308 @@
+"""Pytrees whose leaves are hyperparameters in natural units, and the constraints on them."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxkern.display import describe
+from jaxkern.errors import is_traced
+from jaxkern.inputs import as_numbers, float_dtype, require
+
+T = TypeVar("T")
+
+Parameter: TypeAlias = Any
+"""A field that is given as a number, a list or an array, and stored as an array."""
+
+
+class Role(NamedTuple):
+    """How a field was declared. Every leaf below the field shares its role."""
+
+    positive: bool = False
+    fixed: bool = False
+    units: str | None = None
+    max_ndim: int | None = None
+    may_be_zero: bool = False  # a concrete zero is then structure, and no leaf
+    integer: bool = False  # annotated `int`, so a Python integer is structure
+    name: str = "a parameter"
+
+
+def declare(role: Role, **kwargs: Any) -> Any:
+    """A dataclass field with the given role; the keywords are those of `equinox.field`."""
+    return eqx.field(metadata={"jaxkern": role}, **kwargs)
+
+
+def positive(*, units: str | None = None, default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field of a kernel or a mean as positive, so that `fit` trains its logarithm.
+
+    Args:
+        units: `"x"` for a length in the inputs' units, `"y2"` for a variance in the squared units
+            of the targets. `fit` then also starts the field from the data's scale.
+        default: The field's value when the constructor is given none.
+    """
+    if units not in (None, "x", "y2"):
+        raise ValueError(f"units is {units!r}, but must be 'x', 'y2' or None.")
+    return declare(Role(positive=True, units=units), default=default)
+
+
+def fixed(*, default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field of a kernel or a mean as data, which `fit` never trains."""
+    return declare(Role(fixed=True), default=default)
+
+
+def scalar(default: Any = 1.0, units: str | None = None, *, may_be_zero: bool = False) -> Any:
+    """A positive field that holds one number."""
+    role = Role(positive=True, units=units, max_ndim=0, may_be_zero=may_be_zero)
+    return declare(role, default=default)
+
+
+@jax.tree_util.register_static
+class StaticFloat(float):
+    """A float that is part of a pytree's structure."""
+
+
+@jax.tree_util.register_static
+class StaticInt(int):
+    """An integer or a flag that is part of a pytree's structure."""
+
+
+@jax.tree_util.register_static
+class StaticStr(str):
+    """A string that is part of a pytree's structure."""
+
+
+class Static(eqx.Module):
+    """A function, or any other object that is no array, kept out of a pytree's leaves."""
+
+    value: Any = eqx.field(static=True)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.value(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return getattr(self.value, "__name__", None) or repr(self.value)
+
+
+def field_role(owner: Any, field: dataclasses.Field) -> Role:
+    """The role of one field of a module, with its name filled in for messages."""
+    return field.metadata.get("jaxkern", Role())._replace(
+        name=f"{type(owner).__name__}'s {field.name}",
+        integer=re.search(r"\bint\b", str(field.type)) is not None,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _roles(structure: Any) -> tuple[Role, ...]:
+    found: dict[int, Role] = {}
+
+    def visit(node: Any, role: Role) -> None:
+        for child in jax.tree.leaves(node, is_leaf=lambda x: isinstance(x, eqx.Module)):
+            if not isinstance(child, eqx.Module):
+                found[child] = role
+                continue
+            for field in dataclasses.fields(child):
+                if not field.metadata.get("static"):
+                    inner = role if role.fixed else field_role(child, field)
+                    visit(getattr(child, field.name), inner)
+
+    visit(structure.unflatten(range(structure.num_leaves)), Role())
+    return tuple(found[i] for i in range(structure.num_leaves))
+
+
+def roles(tree: Any) -> tuple[Role, ...]:
+    """The role of each leaf, in the order of `jax.tree.leaves`."""
+    return _roles(jax.tree.structure(tree))
+
+
+def map_roles(fn: Callable[[Any, Role], Any], tree: T) -> T:
+    """`jax.tree.map`, with each leaf's role as a second argument."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten(map(fn, leaves, _roles(structure)))
+
+
+def _hold_leaf(leaf: Any, role: Role) -> Any:
+    if isinstance(leaf, jax.Array) and not leaf.weak_type:
+        return leaf
+    if isinstance(leaf, bool) or isinstance(leaf, int) and role.integer:
+        return StaticInt(leaf)
+    if isinstance(leaf, int | float):
+        return jnp.asarray(np.asarray(leaf, float_dtype()))
+    if isinstance(leaf, jax.Array | np.ndarray | np.generic):
+        return jnp.asarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
+    return StaticStr(leaf) if isinstance(leaf, str) else Static(leaf)
+
+
+def hold(tree: T) -> T:
+    """The same pytree with Python numbers as arrays, and with nothing else among its leaves."""
+    return map_roles(_hold_leaf, tree)
+
+
+def _as_declared(value: Any, role: Role) -> Any:
+    if role.may_be_zero and isinstance(value, StaticFloat):
+        return value
+    array = as_numbers(value, role.name)
+    if role.max_ndim is not None and array.ndim > role.max_ndim or array.size == 0:
+        wanted = {0: "one number", 1: "one number or a vector"}.get(role.max_ndim or 0)
+        raise ValueError(f"{role.name} has shape {array.shape}, but must be {wanted}.")
+    if role.may_be_zero and not is_traced(array) and array == 0:
+        return StaticFloat(0.0)
+    if role.positive:
+        require(
+            array,
+            lambda v: v > 0,
+            role.name,
+            "zero or positive" if role.may_be_zero else "positive",
+        )
+    return jnp.asarray(array.astype(float_dtype(array)), float_dtype(array))
+
+
+def _as_field(value: Any, field: dataclasses.Field, role: Role) -> Any:
+    if role.fixed:
+        is_table = isinstance(value, list) or hasattr(value, "__array__")
+        value = as_numbers(value, role.name) if is_table else value
+    elif "jaxkern" in field.metadata:
+        return _as_declared(value, role)
+    if role.integer:
+        value = jax.tree.map(lambda leaf: _hold_leaf(leaf, role), value)
+    return hold(value)
+
+
+class Scales(NamedTuple):
+    """What one start of `fit` is made from."""
+
+    X: Array
+    y: Float[Array, "n p"]  # on the scale of f
+    length: Any  # lengthscales, as a share of the spread of X
+    variance: Any  # the prior variance to aim for
+    noise: Any  # the noise variance, as a share of the variance of y
+
+
+class Module(eqx.Module):
+    """An equinox module whose constructor checks its fields and leaves only arrays as leaves."""
+
+    def __check_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if not field.metadata.get("static"):
+                value = _as_field(getattr(self, field.name), field, field_role(self, field))
+                object.__setattr__(self, field.name, value)
+        self._check()
+
+    def _check(self) -> None:
+        """Refuse fields that do not go together. They have been converted by now."""
+
+    def _start(self, scales: Scales) -> Self:
+        """The module with the values that `fit` starts from, in the same structure and shapes."""
+        values = {}
+        for field in dataclasses.fields(self):
+            value, role = getattr(self, field.name), field_role(self, field)
+            if role.positive and role.units and isinstance(value, jax.Array):
+                values[field.name] = _natural_value(value, role.units, scales)
+            elif not role.fixed and not field.metadata.get("static"):
+                values[field.name] = start(value, scales)
+        return replace(self, **values)
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+
+def _natural_value(given: Array, units: str, scales: Scales) -> Array:
+    X = scales.X.astype(given.dtype)
+    if units == "x":
+        # Either way, two typical points are √2 / scales.length lengthscales apart.
+        squares = jnp.var(X - X[0], axis=0)
+        squares = squares * squares.size if given.shape == squares.shape else jnp.sum(squares)
+        value = scales.length * jnp.sqrt(squares)
+    else:
+        value = jnp.mean(jnp.sum(X**2, axis=1)) if units == "x2" else scales.variance
+    return jnp.where(value > 0, value, given).astype(given.dtype)
+
+
+def start(tree: T, scales: Scales) -> T:
+    """Start every module in a pytree from the data's scales."""
+
+    def one(node: Any) -> Any:
+        return node._start(scales) if isinstance(node, Module) else node
+
+    return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, Module))
+
+
+def replace(module: T, **values: Any) -> T:
+    """A copy of a module with some fields replaced, without running its constructor."""
+    copy = object.__new__(type(module))
+    copy.__dict__.update(module.__dict__, **values)
+    return copy
+
+
+def checked(tree: T) -> T:
+    """Refuse bad concrete leaves, which an optimiser or `tree_at` can put past a constructor.
+
+    Call it in a public function; `cast` in the jitted core deals with traced leaves.
+    """
+    tree = hold(tree)
+    for leaf, role in zip(jax.tree.leaves(tree), roles(tree), strict=True):
+        if role.positive:
+            require(leaf, lambda v: (v >= 0) & (v < np.inf), role.name, "positive and finite")
+        elif role.units:
+            require(leaf, np.isfinite, role.name, "finite")
+    return tree
+
+
+def cast(tree: T, dtype: Any) -> T:
+    """The pytree with its floats in `dtype`, and NaN where a positive leaf is negative."""
+
+    def one(leaf: Any, role: Role) -> Any:
+        if not eqx.is_inexact_array(leaf):
+            return leaf
+        leaf = leaf.astype(dtype)
+        return leaf * jnp.where(leaf >= 0, 1, jnp.nan).astype(dtype) if role.positive else leaf
+
+    return map_roles(one, tree)
+
+
+def trainable(tree: Any, frozen: Callable[[Any], Any] | None = None) -> tuple[bool, ...]:
+    """For each leaf, whether it is a float that is neither fixed nor selected by `frozen`."""
+    leaves, structure = jax.tree.flatten(tree)
+    marks = [object() for _ in leaves]
+    held = set()
+    if frozen is not None:
+        mend = "frozen must select leaves or subtrees, as in frozen=lambda gp: gp.kernel.period"
+        try:
+            held = set(jax.tree.leaves(frozen(structure.unflatten(marks))))
+        except (AttributeError, LookupError, TypeError) as error:
+            raise ValueError(f"{mend}, but it failed with: {error}") from error
+        if not held <= set(marks):
+            raise ValueError(f"{mend}, but it gave {held - set(marks)}.")
+    return tuple(
+        eqx.is_inexact_array(leaf) and not role.fixed and mark not in held
+        for leaf, role, mark in zip(leaves, _roles(structure), marks, strict=True)
+    )
+
+
+def unconstrain(model: T) -> T:
+    """The same pytree with its positive leaves in logarithms, for your own loop or sampler.
+
+    Example:
+        ```python
+        raw = jk.unconstrain(jk.RBF(lengthscale=2.0))  # raw.lengthscale is log 2
+        kernel = jk.constrain(raw)
+        ```
+    """
+    return map_roles(lambda leaf, role: jnp.log(leaf) if role.positive else leaf, checked(model))
+
+
+def constrain(raw: T) -> T:
+    """The inverse of `unconstrain`: a model in natural units."""
+    return map_roles(lambda leaf, role: jnp.exp(leaf) if role.positive else leaf, raw)
+
+
+def log_jacobian(raw: Any) -> Float[Array, ""]:
+    """log |det ∂constrain(raw)/∂raw|, which turns a density of the model into one of `raw`."""
+    pairs = zip(jax.tree.leaves(raw), roles(raw), strict=True)
+    return jnp.asarray(sum((jnp.sum(leaf) for leaf, role in pairs if role.positive), 0.0))
