@@ -1,0 +1,127 @@
+"""The one result type of the representer theorem."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Shaped
+
+from jaxkern.inputs import as_floats, as_numbers, as_point, float_dtype
+from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.kernels.matrices import check_like, product
+from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
+from jaxkern.numerics.precision import matmul, precise_jit, safe_sqrt
+from jaxkern.parameters import Module, cast, checked, fixed
+
+
+class KernelFunction(Module):
+    """f(x) = m(x) + Σᵢ αᵢ k(x, cᵢ).
+
+    `f(x)` takes one point, so `jax.grad(f)` is its derivative; `evaluate` takes many. It works in
+    the precision of its centres.
+
+    Attributes:
+        kernel: k.
+        centers: The cᵢ, of shape `(n, d)`; `(n,)` is accepted for one column.
+        coefficients: The αᵢ, of shape `(n,)`, or `(n, p)` for p outputs. Zero by default.
+        mean: m.
+
+    Example:
+        ```python
+        f = jk.KernelFunction(jk.RBF(), [0.0, 1.0], [1.0, -1.0])
+        f(0.5), jax.grad(f)(0.5), f.integral(0.0, 2.0)
+        ```
+    """
+
+    kernel: Kernel
+    centers: Shaped[Array, "n d"] = fixed()
+    coefficients: Float[Array, "n *p"]
+    mean: Mean
+
+    def __init__(
+        self, kernel: Kernel, centers: Any, coefficients: Any = None, mean: Mean = ZeroMean()
+    ):
+        require_kernel(kernel)
+        require_mean(mean)
+        centers = kernel.check_inputs(centers, "centers")
+        if coefficients is None:
+            coefficients = np.zeros(len(centers))
+        coefficients = as_numbers(coefficients, "coefficients")
+        if coefficients.ndim not in (1, 2) or len(coefficients) != len(centers):
+            raise ValueError(
+                f"coefficients has shape {coefficients.shape} and centers has shape "
+                f"{centers.shape}, but each centre needs one row of coefficients."
+            )
+        self.kernel, self.centers, self.mean = kernel, centers, mean
+        self.coefficients = jnp.asarray(coefficients, float_dtype(centers))
+
+    def __call__(self, x: Any) -> Float[Array, "*p"]:
+        """f at one point of shape `(d,)`, or at a scalar when d = 1."""
+        x = as_point(x)
+        if x.shape != self.centers.shape[1:]:
+            raise ValueError(
+                f"x has shape {x.shape} and the centres have shape {self.centers.shape}, but f "
+                f"takes one point, of shape {self.centers.shape[1:]}. For many, use evaluate(f, X)."
+            )
+        X = check_like(self.kernel, x[None], self.centers, "x", "the centres have shape")
+        return _evaluate(checked(self), X)[0]
+
+    def integral(self, a: Any, b: Any) -> Float[Array, "*p"]:
+        """∫ₐᵇ f(t) dt for one input column and scalar limits.
+
+        RBF and Matérn kernels have closed forms. Others use quadrature, split at each centre.
+        """
+        dtype = float_dtype(self.centers)
+        a, b = as_floats(a, "a", dtype), as_floats(b, "b", dtype)
+        if self.centers.shape[1] != 1 or a.size != 1 or b.size != 1:
+            raise ValueError(
+                f"The centres have shape {self.centers.shape} and the limits {a.shape} and "
+                f"{b.shape}, but an integral needs one column and scalar limits. For many limits, "
+                "use jax.vmap."
+            )
+        return _integral(checked(self), a.reshape(()), b.reshape(()))
+
+
+@precise_jit
+def _evaluate(f: KernelFunction, X: Array) -> Array:
+    f = cast(f, float_dtype(f.centers))
+    values = product(f.kernel, X, f.centers, f.coefficients)
+    return values + mean_values(f.mean, X, values.shape)
+
+
+@precise_jit
+def _integral(f: KernelFunction, a: Array, b: Array) -> Array:
+    from jaxkern.kernels.integrals import kernel_integrals, quadrature
+
+    f = cast(f, a.dtype)
+    total = matmul(kernel_integrals(f.kernel, f.centers, a, b), f.coefficients)
+    if isinstance(f.mean, ZeroMean):
+        return total
+    return total + quadrature(lambda x: mean_values(f.mean, x[None], (1, *total.shape))[0], a, b)
+
+
+@precise_jit
+def _norm(f: KernelFunction) -> Array:
+    f = cast(f, float_dtype(f.centers))
+    values = product(f.kernel, f.centers, f.centers, f.coefficients)
+    return safe_sqrt(jnp.sum(f.coefficients * values))
+
+
+def _checked(f: Any) -> KernelFunction:
+    if not isinstance(f, KernelFunction):
+        raise ValueError(
+            f"f is a {type(f).__name__}, but must be a KernelFunction, such as a solution's "
+            ".value or a posterior's .mean_function."
+        )
+    return checked(f)
+
+
+def evaluate(f: KernelFunction, X: Any) -> Float[Array, "n *p"]:
+    """f at each row of `X`, in tiles, so that memory is linear in the rows and the centres."""
+    f = _checked(f)
+    return _evaluate(f, check_like(f.kernel, X, f.centers, "X", "the centres have shape"))
+
+
+def rkhs_norm(f: KernelFunction) -> Float[Array, ""]:
+    """√(αᵀKα), the norm of f − m. With several outputs, their squared norms are added."""
+    return _norm(_checked(f))

@@ -1,0 +1,1 @@
+"""Kernel families, their algebra, and Gram matrices."""

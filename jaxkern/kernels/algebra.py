@@ -1,0 +1,136 @@
+"""Sums, products, scalings, powers and exponentials of kernels."""
+
+import abc
+import functools
+from typing import Any, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxkern.inputs import as_count
+from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.parameters import Parameter, Scales, replace, scalar
+
+
+class _Combination(Kernel):
+    kernels: tuple[Kernel, ...]
+
+    def __post_init__(self) -> None:
+        parts: list[Kernel] = []
+        for part in self.kernels:
+            require_kernel(part, f"A part of a {type(self).__name__}")
+            parts += part.kernels if type(part) is type(self) else [part]
+        if not parts:
+            raise ValueError(f"A {type(self).__name__} needs at least one kernel, but got none.")
+        self.kernels = tuple(parts)
+
+    @abc.abstractmethod
+    def _combine(self, a: Array, b: Array) -> Array: ...
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return functools.reduce(self._combine, (k(x, z) for k in self.kernels))
+
+    def check_inputs(self, X: Any, name: str = "X") -> Array:
+        """Every part checks the inputs. They stay integers only if all parts keep them so."""
+        results = [k.check_inputs(X, name) for k in self.kernels]
+        return max(results, key=lambda rows: jnp.issubdtype(rows.dtype, jnp.floating))
+
+    def _features(self, X: Array) -> Any:
+        return tuple(k._features(k.check_inputs(X)) for k in self.kernels)
+
+    def _block(self, F: Any, G: Any) -> Array:
+        blocks = (k._block(f, g) for k, f, g in zip(self.kernels, F, G, strict=True))
+        return functools.reduce(self._combine, blocks)
+
+    def _diagonal(self, F: Any) -> Array:
+        diagonals = (k._diagonal(f) for k, f in zip(self.kernels, F, strict=True))
+        return functools.reduce(self._combine, diagonals)
+
+
+class Sum(_Combination):
+    """`k1 + k2`. Its `.kernels` is the flat tuple of the parts."""
+
+    def _combine(self, a: Array, b: Array) -> Array:
+        return a + b
+
+    def _start(self, scales: Scales) -> Self:
+        share = scales._replace(variance=scales.variance / len(self.kernels))
+        parts = []
+        for i, part in enumerate(self.kernels):
+            # Parts of one kind that started alike would stay alike, on a saddle point.
+            twins = sum(type(earlier) is type(part) for earlier in self.kernels[:i])
+            parts.append(part._start(share._replace(length=scales.length / 5**twins)))
+        return replace(self, kernels=tuple(parts))
+
+
+class Product(_Combination):
+    """`k1 * k2`. Its `.kernels` is the flat tuple of the parts."""
+
+    def _combine(self, a: Array, b: Array) -> Array:
+        return a * b
+
+    def _start(self, scales: Scales) -> Self:
+        return super()._start(scales._replace(variance=scales.variance ** (1 / len(self.kernels))))
+
+
+class _Transformed(Kernel):
+    """A function of another kernel's value."""
+
+    kernel: Kernel
+
+    def _check(self) -> None:
+        require_kernel(self.kernel)
+
+    @abc.abstractmethod
+    def _transform(self, value: Array) -> Array: ...
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return self._transform(self.kernel(x, z))
+
+    def check_inputs(self, X: Any, name: str = "X") -> Array:
+        """The inner kernel's check."""
+        return self.kernel.check_inputs(X, name)
+
+    def _features(self, X: Array) -> Any:
+        return self.kernel._features(X)
+
+    def _block(self, F: Any, G: Any) -> Array:
+        return self._transform(self.kernel._block(F, G))
+
+    def _diagonal(self, F: Any) -> Array:
+        return self._transform(self.kernel._diagonal(F))
+
+
+class Scaled(_Transformed):
+    """`c * k`, whose `.variance` c is trained."""
+
+    variance: Parameter = scalar(units="y2")
+
+    def _transform(self, value: Array) -> Array:
+        return self.variance * value
+
+    def _start(self, scales: Scales) -> Self:
+        return super()._start(scales._replace(variance=1.0))._with_variance(scales)
+
+
+class Power(_Transformed):
+    """`k ** p`, for a static positive integer p."""
+
+    exponent: int = eqx.field(static=True, converter=lambda p: as_count(p, "The exponent"))
+
+    def _transform(self, value: Array) -> Array:
+        return value**self.exponent
+
+    def _start(self, scales: Scales) -> Self:
+        return super()._start(scales._replace(variance=scales.variance ** (1 / self.exponent)))
+
+
+class Exponentiated(_Transformed):
+    """exp(k(x, z))."""
+
+    def _transform(self, value: Array) -> Array:
+        return jnp.exp(value)
+
+    def _start(self, scales: Scales) -> Self:
+        return super()._start(scales._replace(variance=1.0))

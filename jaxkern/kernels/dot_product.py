@@ -1,0 +1,50 @@
+"""Kernels that are polynomials in x·z."""
+
+from typing import Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxkern.inputs import as_count
+from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.precision import matmul
+from jaxkern.parameters import Parameter, Scales, scalar
+
+
+class Constant(Kernel):
+    """variance, whatever the points: a random intercept."""
+
+    variance: Parameter = scalar(units="y2")
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return self.variance
+
+
+class Linear(Kernel):
+    """variance · x·z: a random plane through the origin."""
+
+    variance: Parameter = scalar(units="y2")
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return self.variance * matmul(x, z)
+
+    def _start(self, scales: Scales) -> Self:
+        return self._with_variance(scales)
+
+
+class Polynomial(Kernel):
+    """variance · (x·z + offset)^degree.
+
+    The degree is a static positive integer. An offset of zero is structure, and is not trained.
+    """
+
+    degree: int = eqx.field(static=True, converter=lambda p: as_count(p, "degree"))
+    offset: Parameter = scalar(units="x2", may_be_zero=True)
+    variance: Parameter = scalar(units="y2")
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return self.variance * jnp.power(matmul(x, z) + self.offset, self.degree)
+
+    def _start(self, scales: Scales) -> Self:
+        return super()._start(scales)._with_variance(scales)

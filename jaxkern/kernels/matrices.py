@@ -1,0 +1,136 @@
+"""Gram matrices, and products with them that never hold the whole matrix."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Shaped
+
+from jaxkern.inputs import as_floats, as_inputs, float_dtype
+from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.numerics.memory import require_memory
+from jaxkern.numerics.precision import matmul, precise_jit
+from jaxkern.numerics.tiles import count_rows, map_rows, on_cpu, split_rows
+from jaxkern.parameters import cast, checked
+
+
+def tile_size() -> int:
+    """The side of a square tile: one that stays in a CPU's cache, or that fills an accelerator."""
+    return 512 if on_cpu() else 4096
+
+
+def rows_per_tile(columns: int) -> int:
+    """How many rows of a wide block to take at once, for a tile of a few million entries."""
+    return max(32, 16 * tile_size() ** 2 // columns)
+
+
+def check_kernel(kernel: Kernel, X: Any, name: str = "X") -> tuple[Kernel, Shaped[Array, "n d"]]:
+    """A user's kernel and inputs, checked for a jitted core, which goes on to `cast` the kernel."""
+    require_kernel(kernel)
+    return checked(kernel), kernel.check_inputs(X, name)
+
+
+def check_like(kernel: Kernel, X: Any, known: Array, name: str, known_name: str) -> Array:
+    """Further inputs, with the columns and the precision of inputs that are already `known`."""
+    X = kernel.check_inputs(X, name)
+    if X.shape[1] != known.shape[1]:
+        raise ValueError(
+            f"{name} has shape {X.shape} and {known_name} {known.shape}, but their columns must "
+            f"agree. One point is a row of shape (1, {known.shape[1]})."
+        )
+    if X.dtype != known.dtype and jnp.issubdtype(known.dtype, jnp.floating):
+        return as_inputs(X, name, known.dtype)
+    return X
+
+
+def dense(kernel: Kernel, X: Array, Z: Array | None = None) -> Float[Array, "n m"]:
+    """`gram` for checked inputs and a cast kernel."""
+    F = kernel._features(X)
+    G = F if Z is None else kernel._features(Z)
+    # A user's kernel may hold d numbers for each pair, so a large matrix is made in strips.
+    size = 4 * rows_per_tile(count_rows(G))
+    return map_rows(lambda rows: kernel._block(rows, G), F, size)
+
+
+def diagonal(kernel: Kernel, X: Array) -> Float[Array, " n"]:
+    """`gram_diagonal` for checked inputs and a cast kernel."""
+    return kernel._diagonal(kernel._features(X))
+
+
+def lower_tiles(kernel: Kernel, X: Array, size: int) -> Float[Array, "t b b"]:
+    """The tiles on and below the diagonal of the Gram matrix, recomputed under `grad`."""
+    F = split_rows(kernel._features(X), size)
+
+    def tile(pair: Array) -> Array:
+        both = jax.tree.map(lambda leaf: leaf[pair], F)
+        return kernel._block(*(jax.tree.map(lambda leaf, i=i: leaf[i], both) for i in (0, 1)))
+
+    pairs = np.stack(np.tril_indices(count_rows(F)), axis=1)
+    return jax.lax.map(jax.checkpoint(tile, prevent_cse=False), pairs)
+
+
+def product(kernel: Kernel, X: Array, Z: Array, V: Array) -> Float[Array, "n *p"]:
+    """`gram_matvec` for checked inputs and a cast kernel."""
+    F, G, size = kernel._features(X), kernel._features(Z), tile_size()
+    if len(Z) <= size:
+        return map_rows(lambda rows: matmul(kernel._block(rows, G), V), F, size**2 // len(Z))
+    columns = split_rows(G, size), split_rows(V, size, "constant")
+
+    def strip(rows: Any) -> Array:
+        def add(total: Array, tile: Any) -> tuple[Array, None]:
+            return total + matmul(kernel._block(rows, tile[0]), tile[1]), None
+
+        zeros = jnp.zeros((count_rows(rows), *V.shape[1:]), V.dtype)
+        return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), zeros, columns)[0]
+
+    return map_rows(strip, F, size)
+
+
+@precise_jit
+def _run(kernel: Kernel, X: Array, Z: Array | None, V: Array | None) -> Array:
+    kernel = cast(kernel, float_dtype(X))
+    return dense(kernel, X, Z) if Z is None or V is None else product(kernel, X, Z, V)
+
+
+@precise_jit
+def _run_diagonal(kernel: Kernel, X: Array) -> Array:
+    return diagonal(cast(kernel, float_dtype(X)), X)
+
+
+def gram(kernel: Kernel, X: Any, Z: Any = None) -> Float[Array, "n m"]:
+    """The matrix of k(xᵢ, zⱼ), in the precision of `X`. `Z` defaults to `X`.
+
+    Example:
+        ```python
+        K = jk.gram(jk.RBF(), [0.0, 1.0, 2.0])  # shape (3, 3)
+        ```
+    """
+    kernel, X = check_kernel(kernel, X)
+    Z = None if Z is None else check_like(kernel, Z, X, "Z", "X has shape")
+    mend = (
+        "gram_matvec multiplies by the matrix without storing it, and a GP can use "
+        "inference=Iterative() or Sparse(points)."
+    )
+    require_memory(len(X), len(X if Z is None else Z), float_dtype(X), copies=1, mend=mend)
+    return _run(kernel, X, Z, None)
+
+
+def gram_diagonal(kernel: Kernel, X: Any) -> Float[Array, " n"]:
+    """k(xᵢ, xᵢ) for each row of `X`, in linear time and memory."""
+    return _run_diagonal(*check_kernel(kernel, X))
+
+
+def gram_matvec(kernel: Kernel, X: Any, Z: Any, V: Any) -> Float[Array, "n *p"]:
+    """`gram(kernel, X, Z) @ V` in tiles, so that memory is linear, under `grad` too.
+
+    `V` has shape `(m,)` or `(m, p)`, for the m rows of `Z`.
+    """
+    kernel, X = check_kernel(kernel, X)
+    Z = check_like(kernel, Z, X, "Z", "X has shape")
+    V = as_floats(V, "V", float_dtype(X))
+    if V.ndim not in (1, 2) or len(V) != len(Z):
+        raise ValueError(
+            f"V has shape {V.shape} and Z has shape {Z.shape}, but V needs a row for each row of Z."
+        )
+    return _run(kernel, X, Z, V)

@@ -1,0 +1,134 @@
+"""Kernels made from a user's columns, feature map or function."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxkern.inputs import as_inputs, as_rows, float_dtype
+from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.parameters import Scales, Static, replace
+
+
+def require_callable(value: Any, name: str, form: str) -> None:
+    """Refuse a field that cannot be called."""
+    if not callable(value.value if isinstance(value, Static) else value):
+        raise ValueError(f"{name} is {value!r}, but must be a function {form}.")
+
+
+class _Mapped(Kernel):
+    """Another kernel, on mapped points."""
+
+    kernel: Kernel
+
+    def _check(self) -> None:
+        require_kernel(self.kernel)
+
+    @abc.abstractmethod
+    def _map(self, X: Array) -> Array: ...
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return self.kernel(self._map(x[None])[0], self._map(z[None])[0])
+
+    def _features(self, X: Array) -> Any:
+        return self.kernel._features(self.kernel.check_inputs(self._map(X)))
+
+    def _block(self, F: Any, G: Any) -> Array:
+        return self.kernel._block(F, G)
+
+    def _diagonal(self, F: Any) -> Array:
+        return self.kernel._diagonal(F)
+
+    def _start(self, scales: Scales) -> Self:
+        X = self.kernel.check_inputs(self._map(scales.X))
+        return replace(self, kernel=self.kernel._start(scales._replace(X=X)))
+
+
+def _as_indices(indices: Any) -> tuple[int, ...]:
+    array = np.atleast_1d(indices)
+    if array.ndim != 1 or array.size == 0 or array.dtype.kind not in "iu":
+        raise ValueError(f"indices is {indices!r}, but must be column numbers, such as [0, 2].")
+    return tuple(array.tolist())
+
+
+class Columns(_Mapped):
+    """A kernel on some of the columns, which are given by number.
+
+    Example:
+        ```python
+        additive = jk.Columns(jk.RBF(), [0, 1]) + jk.Columns(jk.Linear(), [2])
+        ```
+    """
+
+    indices: Any = eqx.field(static=True, converter=_as_indices)
+
+    def _map(self, X: Array) -> Array:
+        if not all(-X.shape[1] <= i < X.shape[1] for i in self.indices):
+            raise ValueError(
+                f"indices is {self.indices}, but the inputs have shape {X.shape}. Columns count "
+                f"from 0 to {X.shape[1] - 1}."
+            )
+        return X[:, np.array(self.indices)]
+
+    def check_inputs(self, X: Any, name: str = "X") -> Array:
+        """The inner kernel checks its own columns, and integers stay so if it keeps them."""
+        X = as_rows(X, name)
+        inner = self.kernel.check_inputs(self._map(X), name)
+        if any(jnp.issubdtype(rows.dtype, jnp.floating) for rows in (X, inner)):
+            return as_inputs(X, name)
+        return jnp.asarray(X)
+
+
+class Warped(_Mapped):
+    """k(φ(x), φ(z)), where φ maps one point to a scalar or a vector.
+
+    φ is any callable. The arrays of an equinox module are trained with the kernel's. It runs
+    once for each point, not for each pair.
+
+    Example:
+        ```python
+        on_log_scale = jk.Warped(jk.Matern32(), jnp.log)
+        ```
+    """
+
+    feature_map: Callable[[Array], Array]
+
+    def _check(self) -> None:
+        super()._check()
+        require_callable(self.feature_map, "feature_map", "of one point")
+
+    def _map(self, X: Array) -> Array:
+        mapped = jax.vmap(lambda x: jnp.atleast_1d(jnp.asarray(self.feature_map(x))))(X)
+        if mapped.ndim != 2:
+            raise ValueError(
+                f"feature_map returned shape {mapped.shape[1:]} for a point of shape "
+                f"{X.shape[1:]}, but must return a scalar or a vector."
+            )
+        return mapped.astype(float_dtype(X))
+
+
+class FunctionKernel(Kernel):
+    """`fn(params, x, z)`, where `params` is any pytree and is trained without constraints.
+
+    Example:
+        ```python
+        def cosine(params, x, z):
+            return jnp.cos(params["frequency"] * jnp.sum(x - z))
+
+        k = jk.FunctionKernel(cosine, {"frequency": 3.0})
+        ```
+    """
+
+    fn: Callable[[Any, Array, Array], Array]
+    params: Any = None
+
+    def _check(self) -> None:
+        require_callable(self.fn, "fn", "fn(params, x, z)")
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return self.fn(self.params, x, z)
