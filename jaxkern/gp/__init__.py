@@ -1,0 +1,1 @@
+"""Gaussian-process models, their verbs, and one file for each inference method."""

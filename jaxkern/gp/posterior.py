@@ -1,0 +1,32 @@
+"""A model together with what it has learnt from data."""
+
+import equinox as eqx
+from jaxtyping import Array, Float
+
+from jaxkern.function import KernelFunction
+from jaxkern.gp.inference import Conditioned
+from jaxkern.gp.model import Model
+from jaxkern.parameters import Module
+
+
+class Posterior(Module):
+    """The result of `condition`, for `predict` and `sample`. It keeps its factorisation.
+
+    Attributes:
+        model: The model that was conditioned, in the precision of the data.
+    """
+
+    model: Model
+    _state: Conditioned
+    _output_shape: tuple[int, ...] = eqx.field(static=True)  # y.shape[1:]
+
+    @property
+    def mean_function(self) -> KernelFunction:
+        """The posterior mean of f, as a function that can be called and differentiated."""
+        coefficients = self._state.coefficients.reshape(-1, *self._output_shape)
+        return KernelFunction(self.model.kernel, self._state.centers, coefficients, self.model.mean)
+
+    @property
+    def jitter(self) -> Float[Array, ""]:
+        """What was added to the Gram matrix's diagonal to factorise it; usually zero."""
+        return self._state.jitter

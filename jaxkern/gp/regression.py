@@ -1,0 +1,101 @@
+"""The Gaussian process with Gaussian noise."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxkern.gp.exact import Exact
+from jaxkern.gp.inference import Conditioned, Evidence, Inference
+from jaxkern.gp.model import Model
+from jaxkern.gp.prediction import Prediction
+from jaxkern.inputs import as_nonnegative, as_targets
+from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
+from jaxkern.numerics.cholesky import add_diagonal
+from jaxkern.parameters import Parameter, Scales, replace, scalar, start
+
+
+class GP(Model):
+    """y = f(x) + noise, where f is a Gaussian process.
+
+    Attributes:
+        kernel: The covariance of f.
+        mean: The mean of f: any callable pytree of one point.
+        noise_variance: The variance of the noise, a scalar. Zero makes the model noise-free, and
+            is not trained. Known noise for each row goes to the verbs, as `y_variance`.
+        inference: How to compute: `Exact`, `Iterative`, `Sparse` or `StateSpace`.
+
+    Example:
+        ```python
+        gp = jk.GP(jk.Matern52(), mean=jk.ConstantMean(), noise_variance=0.1)
+        jk.log_marginal_likelihood(gp, [0.0, 1.0, 2.0], [1.0, 0.5, -0.2])
+        ```
+    """
+
+    kernel: Kernel
+    mean: Mean = ZeroMean()
+    noise_variance: Parameter = scalar(units="y2", may_be_zero=True)
+    inference: Inference = Exact()
+
+    def _check(self) -> None:
+        require_kernel(self.kernel)
+        require_mean(self.mean)
+        if not isinstance(self.inference, Inference):
+            raise ValueError(
+                f"inference is {self.inference!r}, but must be Exact(), Iterative(), "
+                "Sparse(points) or StateSpace()."
+            )
+
+    def _check_data(self, X: Any, y: Any, y_variance: Any) -> tuple[Array, Array, Array | None]:
+        X = self.kernel.check_inputs(X)
+        y = as_targets(y, X)
+        if y_variance is not None:
+            y_variance = as_nonnegative(y_variance, "y_variance", y.dtype)
+            if y_variance.shape not in ((), (len(y),), (len(y), 1)):
+                raise ValueError(
+                    f"y_variance has shape {y_variance.shape} and y has shape {y.shape}, but it "
+                    f"must be a scalar or have one value for each row: shape ({len(y)},)."
+                )
+        return X, y, y_variance
+
+    def _problem(
+        self, X: Array, y: Array, y_variance: Array | None
+    ) -> tuple[Kernel, Array, Array, Array]:
+        """The arguments of an inference method."""
+        residual = (y - mean_values(self.mean, X, y.shape)).reshape(len(y), -1)
+        noise = jnp.zeros(len(y), y.dtype) + self.noise_variance
+        if y_variance is not None:
+            noise += y_variance.reshape(-1)
+        return self.kernel, X, residual, noise
+
+    def _evidence(self, X: Array, y: Array, y_variance: Array | None) -> Evidence:
+        return self.inference._evidence(*self._problem(X, y, y_variance))
+
+    def _condition(self, X: Array, y: Array, y_variance: Array | None) -> Conditioned:
+        return self.inference._condition(*self._problem(X, y, y_variance))
+
+    def _leave_one_out(self, X: Array, y: Array, y_variance: Array | None) -> Prediction:
+        error, variance = self.inference._leave_one_out(*self._problem(X, y, y_variance))
+        variance = jnp.broadcast_to(variance[:, None], error.shape)
+        return Prediction(y - error.reshape(y.shape), variance.reshape(y.shape))
+
+    def _observe(self, latent: Prediction) -> Prediction:
+        covariance = latent.covariance
+        if covariance is not None:
+            covariance = add_diagonal(covariance, self.noise_variance)
+        return Prediction(latent.mean, latent.variance + self.noise_variance, covariance)
+
+    def _sample_prior(self, key: PRNGKeyArray, X: Array, count: int, p: int) -> Array:
+        return self.inference._sample_prior(key, self.kernel, X, count, p)
+
+    def _start(self, scales: Scales) -> Self:
+        mean = start(self.mean, scales)
+        residual = scales.y - mean_values(mean, scales.X, scales.y.shape)
+        kernel = self.kernel._start(scales._replace(variance=jnp.mean(residual**2)))
+        noise = self.noise_variance
+        if isinstance(noise, jax.Array):
+            natural = scales.noise * jnp.mean(jnp.var(residual, axis=0))
+            noise = jnp.where(natural > 0, natural, noise)
+        return replace(self, kernel=kernel, mean=mean, noise_variance=noise)

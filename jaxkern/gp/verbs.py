@@ -1,0 +1,196 @@
+"""The verbs, which are the same for every model and inference method."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxkern.errors import is_traced
+from jaxkern.gp.inference import NOT_POSITIVE, Evidence, require_dense
+from jaxkern.gp.model import Model
+from jaxkern.gp.posterior import Posterior
+from jaxkern.gp.prediction import Prediction
+from jaxkern.inputs import as_count, float_dtype, require_key
+from jaxkern.kernels.matrices import check_like, dense, diagonal
+from jaxkern.means import mean_values
+from jaxkern.numerics.cholesky import jitter_cap
+from jaxkern.numerics.precision import precise_jit
+from jaxkern.parameters import cast, checked, replace
+
+
+def check_problem(gp: Any, X: Any, y: Any, y_variance: Any) -> tuple[Model, Array, Array, Any]:
+    """A user's model and data, checked for a jitted core."""
+    if not isinstance(gp, Model):
+        raise ValueError(
+            f"The first argument is a {type(gp).__name__}, but must be a GP or a LatentGP. Wrap a "
+            "kernel as GP(kernel); of a fit or a posterior, take .model."
+        )
+    return checked(gp), *gp._check_data(X, y, y_variance)
+
+
+def check_queries(source: Any, X: Any) -> tuple[Any, Array]:
+    """A user's model or posterior and the rows to ask it about, checked for a jitted core."""
+    if isinstance(source, Posterior):
+        known = source._state.centers
+        return source, check_like(source.model.kernel, X, known, "X", "the training inputs")
+    if not isinstance(source, Model):
+        raise ValueError(
+            f"Got a {type(source).__name__} where a model or a posterior is needed. After a fit, "
+            "use condition(result.model, X, y)."
+        )
+    return checked(source), source.kernel.check_inputs(X)
+
+
+def _has_nan(values: Array) -> bool:
+    return not is_traced(values) and bool(jnp.isnan(values).any())
+
+
+@precise_jit
+def evidence(gp: Model, X: Array, y: Array, y_variance: Array | None) -> Evidence:
+    """The log marginal likelihood of checked arguments, with its method's diagnostics."""
+    return cast(gp, y.dtype)._evidence(X, y, y_variance)
+
+
+def log_marginal_likelihood(
+    gp: Model, /, X: Any, y: Any, *, y_variance: Any = None
+) -> Float[Array, ""]:
+    """log p(y | X): the total over rows and outputs, not a mean for each point.
+
+    For a `GP` it is −½ rᵀC⁻¹r − ½ log det C − (n/2) log 2π, with r = y − m(X) and C the Gram
+    matrix plus the noise. No jitter is ever added: where C does not factorise, the result is
+    `-inf` and its gradient is NaN.
+
+    Args:
+        gp: The model.
+        X: Inputs of shape `(n, d)`, or `(n,)` for one column.
+        y: Targets of shape `(n,)`, or `(n, p)` for p outputs that share the model.
+        y_variance: The known noise variance of each row, which is added to the model's.
+
+    Example:
+        ```python
+        gp = jk.GP(jk.RBF(), noise_variance=0.1)
+        gradient = jax.grad(jk.log_marginal_likelihood)(gp, [0.0, 1.0], [0.3, -0.2])
+        gradient.kernel.lengthscale
+        ```
+    """
+    return evidence(*check_problem(gp, X, y, y_variance)).checked()
+
+
+@precise_jit
+def _condition(gp: Model, X: Array, y: Array, y_variance: Array | None) -> Posterior:
+    gp = cast(gp, y.dtype)
+    return Posterior(gp, gp._condition(X, y, y_variance), y.shape[1:])
+
+
+def condition(gp: Model, /, X: Any, y: Any, *, y_variance: Any = None) -> Posterior:
+    """The posterior given the data, with the hyperparameters and the mean held as they are.
+
+    The arguments are those of `log_marginal_likelihood`. A Gram matrix that does not factorise
+    gets the least jitter that mends it, up to 1e-6 of the prior's mean variance (1e-2 in float32).
+    `posterior.jitter` holds the amount, and outside `jit` a `JitterWarning` reports it.
+
+    Example:
+        ```python
+        posterior = jk.condition(jk.GP(jk.RBF(), noise_variance=0.1), [0.0, 1.0], [0.3, -0.2])
+        lower, upper = jk.predict(posterior, [0.5, 2.0]).interval(0.95)
+        ```
+    """
+    posterior = _condition(*check_problem(gp, X, y, y_variance))
+    return replace(posterior, _state=posterior._state.checked())
+
+
+@functools.partial(precise_jit, static_argnums=(2, 3))
+def _predict(source: Model | Posterior, X: Array, noisy: bool, full_covariance: bool) -> Prediction:
+    if full_covariance:
+        require_dense(X)
+    if isinstance(source, Posterior):
+        model, shape = source.model, (len(X), *source._output_shape)
+        mean, variance = source._state.moments(model.kernel, X)
+        mean = mean.reshape(shape) + mean_values(model.mean, X, shape)
+        covariance = source._state.covariance(model.kernel, X) if full_covariance else None
+    else:
+        model = cast(source, float_dtype(X))
+        mean, variance = mean_values(model.mean, X), diagonal(model.kernel, X)
+        covariance = dense(model.kernel, X) if full_covariance else None
+    variance = jnp.maximum(variance, 0)
+    if covariance is not None:
+        covariance = jnp.where(jnp.eye(len(X), dtype=bool), variance, covariance)
+    variance = jnp.broadcast_to(variance if mean.ndim == 1 else variance[:, None], mean.shape)
+    latent = Prediction(mean, variance, covariance)
+    return model._observe(latent) if noisy else latent
+
+
+def predict(
+    gp_or_posterior: Model | Posterior,
+    /,
+    X: Any,
+    *,
+    noisy: bool = False,
+    full_covariance: bool = False,
+) -> Prediction:
+    """The distribution of f at the rows of `X`, under a posterior or a model's prior.
+
+    Args:
+        gp_or_posterior: The result of `condition`, or a model.
+        X: The rows to predict. Memory is linear in their number.
+        noisy: Describe a new observation rather than f. For a `GP` that adds `noise_variance`.
+        full_covariance: Also compute `.covariance`, the joint covariance of the rows.
+    """
+    return _predict(*check_queries(gp_or_posterior, X), bool(noisy), bool(full_covariance))
+
+
+@functools.partial(precise_jit, static_argnums=3)
+def _sample(key: PRNGKeyArray, source: Model | Posterior, X: Array, count: int) -> Array:
+    if isinstance(source, Posterior):
+        mean = mean_values(source.model.mean, X, (len(X), *source._output_shape))
+        draws = source._state.sample(key, source.model.kernel, X, count)
+    else:
+        model = cast(source, float_dtype(X))
+        mean = mean_values(model.mean, X)
+        draws = model._sample_prior(key, X, count, mean.size // len(X))
+    return mean + draws.reshape(count, *mean.shape)
+
+
+def sample(
+    key: PRNGKeyArray, /, gp_or_posterior: Model | Posterior, X: Any, num_samples: int
+) -> Float[Array, "num_samples m *p"]:
+    """Joint draws of f, without noise, at the rows of `X`.
+
+    A singular covariance gets jitter as in `condition`, relative to the prior's variance.
+
+    Example:
+        ```python
+        draws = jk.sample(jax.random.key(0), jk.GP(jk.RBF()), jnp.linspace(0, 5, 50), 3)
+        ```
+    """
+    require_key(key)
+    draws = _sample(key, *check_queries(gp_or_posterior, X), as_count(num_samples, "num_samples"))
+    if _has_nan(draws):
+        raise ValueError(NOT_POSITIVE.format(cap=jitter_cap(draws.dtype)))
+    return draws
+
+
+@precise_jit
+def _leave_one_out(gp: Model, X: Array, y: Array, y_variance: Array | None) -> Prediction:
+    return cast(gp, y.dtype)._leave_one_out(X, y, y_variance)
+
+
+def leave_one_out(gp: Model, /, X: Any, y: Any, *, y_variance: Any = None) -> Prediction:
+    """The distribution of each observation given all the others, noise included, in closed form.
+
+    The arguments are those of `log_marginal_likelihood`, and as there no jitter is added.
+
+    Example:
+        ```python
+        X, y = [0.0, 1.0, 2.0], [0.3, -0.2, 0.1]
+        score = jk.leave_one_out(jk.GP(jk.RBF()), X, y).log_density(y).sum()
+        ```
+    """
+    prediction = _leave_one_out(*check_problem(gp, X, y, y_variance))
+    if _has_nan(prediction.mean):
+        raise ValueError(
+            f"The Gram matrix is singular in {prediction.mean.dtype}, so the leave-one-out "
+            "variances are lost in rounding. Use a larger noise_variance."
+        )
+    return prediction
