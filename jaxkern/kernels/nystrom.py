@@ -1,0 +1,119 @@
+"""The Nyström approximation Q = k(X, Z) k(Z, Z)⁻¹ k(Z, X), and the preconditioner made of it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.matrices import tile_size
+from jaxkern.kernels.operator import Covariance
+from jaxkern.numerics.cholesky import add_diagonal, cholesky, jittered_cholesky
+from jaxkern.numerics.memory import require_memory
+from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.sharding import count_devices, from_tiles, stream, to_tiles
+from jaxkern.numerics.triangular import cross_product, inverse_root, mirror, times_upper
+
+
+def block_size() -> int:
+    """How many rows to hold against all the landmarks at once."""
+    return 4 * tile_size()
+
+
+def nugget(dtype: Any) -> float:
+    """The share by which a landmark's variance is raised: 4e-11, or 2e-5 in float32."""
+    return float(jnp.finfo(dtype).eps) ** (2 / 3)
+
+
+def landmark_gram(kernel: Kernel, G: Any) -> Float[Array, "m m"]:
+    """k(Z, Z) from the features of Z, as if each landmark were observed with a little noise.
+
+    K − Q stays positive semi-definite, and Q is smooth in the kernel even where landmarks meet.
+    """
+    K = kernel._block(G, G)
+    variance = jnp.diagonal(K)
+    return add_diagonal(K, jnp.where(variance == 0, 1, nugget(K.dtype) * variance))
+
+
+def whitener(kernel: Kernel, G: Any) -> Float[Array, "m m"]:
+    """The upper triangular U with Q = LLᵀ for L = k(X, Z) U."""
+    K = landmark_gram(kernel, G)
+    return inverse_root(jittered_cholesky(K, jnp.mean(jnp.diagonal(K)))[0])
+
+
+def spread_rows(n: int, count: int, seed: int) -> np.ndarray:
+    """One random row from each of `count` equal stretches, so that a sorted series has no gap."""
+    count = min(n, count)
+    edges = np.arange(count + 1) * n // count
+    return np.random.default_rng(seed).integers(edges[:-1], edges[1:])
+
+
+def take(features: Any, rows: np.ndarray) -> Any:
+    """Some rows of a kernel's features."""
+    return jax.tree.map(lambda leaf: leaf[rows], features)
+
+
+class Preconditioner(NamedTuple):
+    """P = Q + D, where the diagonal D gives P the diagonal of C. With V = D^-½ L,
+
+    P⁻¹ = D^-½ (I − V (I + VᵀV)⁻¹ Vᵀ) D^-½.
+
+    The landmarks do not depend on the kernel, so P, and any estimate that uses it, is smooth in
+    the hyperparameters.
+    """
+
+    landmarks: Array
+    whitener: Float[Array, "r r"]
+    diagonal: Float[Array, " n"]  # D
+    factor: Float[Array, "t b r"]  # V, in tiles that are split between the devices
+    root: Float[Array, "r r"]  # (I + VᵀV)⁻¹ = root·rootᵀ
+    floor: Float[Array, ""]  # the rounding error of C's eigenvalues, and the least entry of D
+
+    def _expand(self, W: Array, mesh: Mesh | None) -> Array:
+        return from_tiles(matmul(self.factor, W), len(self.diagonal), mesh)
+
+    def solve(self, B: Float[Array, "n k"], mesh: Mesh | None) -> Float[Array, "n k"]:
+        """P⁻¹B."""
+        scale = jax.lax.rsqrt(self.diagonal)[:, None]
+        rows = to_tiles(scale * B, block_size(), mesh).reshape(-1, B.shape[1])
+        W = matmul(matmul(rows.T, self.factor.reshape(len(rows), -1)), self.root)
+        return scale * (scale * B - self._expand(matmul(self.root, W.T), mesh))
+
+    def log_determinant(self) -> Float[Array, ""]:
+        """log det P."""
+        return jnp.sum(jnp.log(self.diagonal)) - 2 * jnp.sum(jnp.log(jnp.diagonal(self.root)))
+
+    def probes(self, key: PRNGKeyArray, count: int, mesh: Mesh | None) -> Float[Array, "n count"]:
+        """Vectors with covariance P, made of random signs, which vary less than normal ones."""
+        n, dtype = len(self.diagonal), self.diagonal.dtype
+        signs = jax.random.rademacher(key, (n + len(self.root), count), dtype)
+        return jnp.sqrt(self.diagonal)[:, None] * (signs[:n] + self._expand(signs[n:], mesh))
+
+
+def preconditioner(C: Covariance, rank: int, seed: int, mesh: Mesh | None) -> Preconditioner:
+    """The preconditioner of C on `rank` of its rows, in O(n·rank²) time. It has no derivative."""
+    kernel, F, noise = jax.lax.stop_gradient(C)
+    landmarks = spread_rows(len(noise), rank, seed)
+    mend = "That is the preconditioner: lower rank, give a mesh, or use inference=Sparse(points)."
+    share = len(noise) // count_devices(mesh)
+    require_memory(share, len(landmarks), noise.dtype, copies=1.2, mend=mend)
+    G, variance = take(F, landmarks), kernel._diagonal(F)
+    U = whitener(kernel, G)
+    floor = 2 * jnp.finfo(noise.dtype).eps * jnp.sum(variance)
+
+    def block(shared: Any, tile: Any) -> tuple[Array, tuple[Array, Array]]:
+        (kernel, G, U, floor), ((F, variance, noise), real) = shared, tile
+        L = times_upper(kernel._block(F, G), U)
+        D = jnp.maximum(jnp.maximum(variance - jnp.sum(L**2, axis=1), 0) + noise, floor)
+        V = L * (real * jax.lax.rsqrt(D))[:, None]
+        return cross_product(V), (D, V)
+
+    rows = to_tiles((F, variance, noise), block_size(), mesh, "edge")
+    real = to_tiles(jnp.ones_like(noise), block_size(), mesh)
+    inner, (D, V) = stream(block, (kernel, G, U, floor), (rows, real), mesh)
+    root = inverse_root(cholesky(add_diagonal(mirror(inner), 1)))
+    D = from_tiles(D, len(noise), mesh)
+    return Preconditioner(jnp.asarray(landmarks), U, D, V, root, floor)

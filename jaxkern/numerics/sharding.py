@@ -1,0 +1,97 @@
+"""Tiles of rows, shared out between the devices of a mesh. Without a mesh, one device has all."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, Mesh, PartitionSpec
+from jaxtyping import Array
+
+from jaxkern.numerics.tiles import count_rows
+
+
+def as_mesh(mesh: Any) -> Mesh | None:
+    """A user's mesh, with axes that leave the placement of intermediate arrays to XLA."""
+    if mesh is None:
+        return None
+    if not isinstance(mesh, Mesh):
+        raise ValueError(
+            f"mesh is {mesh!r}, but must be None or a jax.sharding.Mesh, such as "
+            'Mesh(jax.devices(), ("rows",)).'
+        )
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * mesh.devices.ndim)
+
+
+def count_devices(mesh: Mesh | None) -> int:
+    """How many shares the work is split into."""
+    return 1 if mesh is None else mesh.size
+
+
+def to_tiles(rows: Any, size: int, mesh: Mesh | None, mode: str = "constant") -> Any:
+    """Each leaf `(n, ...)` as `(tiles, b, ...)`, with b ≤ `size` and equal shares of tiles.
+
+    Each device's share is padded by itself, so rows that are already split stay where they are.
+    The padding is zero, or with `mode="edge"` a repeated row, which is valid input to any kernel.
+    """
+    n, devices = count_rows(rows), count_devices(mesh)
+    share = -(-n // devices)
+    tiles = -(-share // size)
+    b = -(-share // tiles)
+
+    def split(leaf: Array) -> Array:
+        rest, kept = leaf.shape[1:], [(0, 0)] * (leaf.ndim - 1)
+        leaf = jnp.pad(leaf, [(0, devices * share - n), *kept], mode).reshape(devices, share, *rest)
+        leaf = jnp.pad(leaf, [(0, 0), (0, tiles * b - share), *kept], mode)
+        return leaf.reshape(devices * tiles, b, *rest)
+
+    return jax.tree.map(split, rows)
+
+
+def from_tiles(tiles: Any, n: int, mesh: Mesh | None) -> Any:
+    """The inverse of `to_tiles`."""
+    devices = count_devices(mesh)
+
+    def join(leaf: Array) -> Array:
+        rest = leaf.shape[2:]
+        return leaf.reshape(devices, -1, *rest)[:, : -(-n // devices)].reshape(-1, *rest)[:n]
+
+    return jax.tree.map(join, tiles)
+
+
+def share_out(
+    fn: Callable[[Any, Any], tuple[Any, Any]], shared: Any, tiles: Any, mesh: Mesh | None
+) -> tuple[Any, Any]:
+    """`fn(shared, tiles)` on each device's share: its first results added, its second joined."""
+    if mesh is None:
+        return fn(shared, tiles)
+
+    def local(shared: Any, tiles: Any) -> tuple[Any, Any]:
+        total, results = fn(shared, tiles)
+        return jax.lax.psum(total, mesh.axis_names), results
+
+    specs = PartitionSpec(), PartitionSpec(mesh.axis_names)
+    # The check of varying axes would ask every loop in a user's kernel to mark its carry.
+    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)(
+        shared, tiles
+    )
+
+
+def stream(
+    fn: Callable[[Any, Any], tuple[Any, Any]], shared: Any, tiles: Any, mesh: Mesh | None
+) -> tuple[Any, Any]:
+    """`fn(shared, tile)` for each tile: the first results added, and the second ones stacked.
+
+    Each device holds the intermediates of one tile at a time, under `grad` too.
+    """
+    fn = jax.jit(fn)  # traced once, for its shapes and for the loop
+
+    def local(shared: Any, tiles: Any) -> tuple[Any, Any]:
+        def add(total: Any, tile: Any) -> tuple[Any, Any]:
+            term, result = jax.checkpoint(fn, prevent_cse=False)(shared, tile)
+            return jax.tree.map(jnp.add, total, term), result
+
+        shapes = jax.eval_shape(fn, shared, jax.tree.map(lambda leaf: leaf[0], tiles))[0]
+        return jax.lax.scan(add, jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes), tiles)
+
+    return share_out(local, shared, tiles, mesh)

@@ -1,0 +1,37 @@
+"""Products with triangular and symmetric matrices that skip most of the redundant half."""
+
+import itertools
+
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float
+
+from jaxkern.numerics.precision import matmul
+
+
+def _panels(m: int) -> list[tuple[int, int]]:
+    """Up to four ranges of columns, each wide enough for a fast matrix product."""
+    count = min(4, max(1, m // 128))
+    return list(itertools.pairwise(m * i // count for i in range(count + 1)))
+
+
+def inverse_root(L: Float[Array, "m m"]) -> Float[Array, "m m"]:
+    """The upper triangular U = L⁻ᵀ, for which (LLᵀ)⁻¹ = UUᵀ."""
+    return solve_triangular(L, jnp.eye(len(L), dtype=L.dtype), lower=True).T
+
+
+def times_upper(A: Float[Array, "n m"], U: Float[Array, "m m"]) -> Float[Array, "n m"]:
+    """A @ U for an upper triangular U."""
+    return jnp.hstack([matmul(A[:, :b], U[:b, a:b]) for a, b in _panels(len(U))])
+
+
+def cross_product(A: Float[Array, "n m"]) -> Float[Array, "m m"]:
+    """AᵀA on and above the diagonal. Add up such terms, then `mirror` the sum."""
+    m = A.shape[1]
+    panels = [jnp.pad(matmul(A[:, :b].T, A[:, a:b]), ((0, m - b), (0, 0))) for a, b in _panels(m)]
+    return jnp.hstack(panels)
+
+
+def mirror(S: Float[Array, "m m"]) -> Float[Array, "m m"]:
+    """The symmetric matrix with this upper triangle."""
+    return jnp.triu(S) + jnp.triu(S, 1).T
