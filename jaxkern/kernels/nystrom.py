@@ -15,7 +15,14 @@ from jaxkern.numerics.cholesky import add_diagonal, cholesky, jittered_cholesky
 from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.sharding import count_devices, from_tiles, stream, to_tiles
-from jaxkern.numerics.triangular import cross_product, inverse_root, mirror, times_upper
+from jaxkern.numerics.slopes import add, pull_back
+from jaxkern.numerics.triangular import (
+    cross_product,
+    inverse_root,
+    mirror,
+    times_lower,
+    times_upper,
+)
 
 
 def block_size() -> int:
@@ -26,6 +33,12 @@ def block_size() -> int:
 def nugget(dtype: Any) -> float:
     """The share by which a landmark's variance is raised: 4e-11, or 2e-5 in float32."""
     return float(jnp.finfo(dtype).eps) ** (2 / 3)
+
+
+def rounding_error(variance: Float[Array, " n"]) -> Float[Array, ""]:
+    """How far rounding can move an eigenvalue of a Gram matrix with this diagonal."""
+    info = jnp.finfo(variance.dtype)
+    return jnp.maximum(2 * info.eps * jnp.sum(variance), info.tiny / info.eps)
 
 
 def landmark_gram(kernel: Kernel, G: Any) -> Float[Array, "m m"]:
@@ -51,7 +64,7 @@ def spread_rows(n: int, count: int, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).integers(edges[:-1], edges[1:])
 
 
-def take(features: Any, rows: np.ndarray) -> Any:
+def take(features: Any, rows: Any) -> Any:
     """Some rows of a kernel's features."""
     return jax.tree.map(lambda leaf: leaf[rows], features)
 
@@ -102,14 +115,14 @@ def preconditioner(C: Covariance, rank: int, seed: int, mesh: Mesh | None) -> Pr
     require_memory(share, len(landmarks), noise.dtype, copies=1.2, mend=mend)
     G, variance = take(F, landmarks), kernel._diagonal(F)
     U = whitener(kernel, G)
-    floor = 2 * jnp.finfo(noise.dtype).eps * jnp.sum(variance)
+    floor = rounding_error(variance)
 
     def block(shared: Any, tile: Any) -> tuple[Array, tuple[Array, Array]]:
         (kernel, G, U, floor), ((F, variance, noise), real) = shared, tile
         L = times_upper(kernel._block(F, G), U)
         D = jnp.maximum(jnp.maximum(variance - jnp.sum(L**2, axis=1), 0) + noise, floor)
         V = L * (real * jax.lax.rsqrt(D))[:, None]
-        return cross_product(V), (D, V)
+        return cross_product(V, V), (D, V)
 
     rows = to_tiles((F, variance, noise), block_size(), mesh, "edge")
     real = to_tiles(jnp.ones_like(noise), block_size(), mesh)
@@ -117,3 +130,42 @@ def preconditioner(C: Covariance, rank: int, seed: int, mesh: Mesh | None) -> Pr
     root = inverse_root(cholesky(add_diagonal(mirror(inner), 1)))
     D = from_tiles(D, len(noise), mesh)
     return Preconditioner(jnp.asarray(landmarks), U, D, V, root, floor)
+
+
+def control_variate(
+    P: Preconditioner, C: Covariance, W: Float[Array, "n s"], mesh: Mesh | None
+) -> Covariance:
+    """The gradient in C of ⟨M, P(C)⟩, with M = P⁻¹ − WWᵀ/s held constant.
+
+    For W = P⁻¹·probes its expectation is zero. Added to the probes' estimate of the gradient of
+    log det C, it cancels the error of that estimate as far as P resembles C (Wenger et al., 2022).
+    """
+    kernel, F, _ = jax.lax.stop_gradient(C)
+    G, W = take(F, P.landmarks), jax.lax.stop_gradient(W) / W.shape[1] ** 0.5
+    D, tiles = to_tiles((P.diagonal, F), block_size(), mesh, "edge")
+    W, real = to_tiles((W, jnp.ones_like(P.diagonal)), block_size(), mesh)
+    WL = jnp.tensordot(jnp.sqrt(D)[..., None] * W, P.factor, ((0, 1), (0, 1)), precision="highest")
+
+    # With H = k(X, Z) k(Z, Z)⁻¹ = L·whitenerᵀ, and N the part of M off its diagonal,
+    # ⟨M, dP⟩ = 2⟨NH, dk(X, Z)⟩ − ⟨HᵀNH, dk(Z, Z)⟩ + ⟨diag M, diag dC⟩.
+    def block(shared: Any, tile: Any) -> tuple[Any, Any]:
+        (kernel, G, U, inverse, WL), (F, D, V, W, real) = shared, tile
+        root, VB = jnp.sqrt(D)[:, None], matmul(V, inverse)
+        diagonal = (real - jnp.sum(VB * V, axis=1)) / D - jnp.sum(W**2, axis=1)
+        NL = VB / root - matmul(W, WL) - diagonal[:, None] * root * V
+        cotangent = 2 * times_lower(NL, U.T), diagonal
+        d_kernel, d_F, d_G = pull_back(cross_and_diagonal, cotangent, kernel, F, G)
+        return (d_kernel, d_G, cross_product(root * V, NL)), (d_F, diagonal)
+
+    shared = kernel, G, P.whitener, matmul(P.root, P.root.T), WL
+    (d_kernel, d_G, LNL), rows = stream(block, shared, (tiles, D, P.factor, W, real), mesh)
+    d_F, d_noise = from_tiles(rows, len(P.diagonal), mesh)
+    HNH = matmul(matmul(P.whitener, mirror(LNL)), P.whitener.T)
+    d_kernel, d_G = add((d_kernel, d_G), pull_back(landmark_gram, -HNH, kernel, G))
+    d_F = jax.tree.map(lambda leaf, extra: leaf.at[P.landmarks].add(extra), d_F, d_G)
+    return Covariance(d_kernel, d_F, d_noise)
+
+
+def cross_and_diagonal(kernel: Kernel, F: Any, G: Any) -> tuple[Array, Array]:
+    """All that Q + diag(K − Q) needs of some rows: k(X, Z) and each k(x, x)."""
+    return kernel._block(F, G), kernel._diagonal(F)

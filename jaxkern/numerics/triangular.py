@@ -25,10 +25,15 @@ def times_upper(A: Float[Array, "n m"], U: Float[Array, "m m"]) -> Float[Array, 
     return jnp.hstack([matmul(A[:, :b], U[:b, a:b]) for a, b in _panels(len(U))])
 
 
-def cross_product(A: Float[Array, "n m"]) -> Float[Array, "m m"]:
-    """AᵀA on and above the diagonal. Add up such terms, then `mirror` the sum."""
+def times_lower(A: Float[Array, "n m"], L: Float[Array, "m m"]) -> Float[Array, "n m"]:
+    """A @ L for a lower triangular L."""
+    return jnp.hstack([matmul(A[:, a:], L[a:, a:b]) for a, b in _panels(len(L))])
+
+
+def cross_product(A: Float[Array, "n m"], B: Float[Array, "n m"]) -> Float[Array, "m m"]:
+    """AᵀB on and above the diagonal. Add up such terms, then `mirror` their symmetric sum."""
     m = A.shape[1]
-    panels = [jnp.pad(matmul(A[:, :b].T, A[:, a:b]), ((0, m - b), (0, 0))) for a, b in _panels(m)]
+    panels = [jnp.pad(matmul(A[:, :b].T, B[:, a:b]), ((0, m - b), (0, 0))) for a, b in _panels(m)]
     return jnp.hstack(panels)
 
 
