@@ -49,7 +49,7 @@ def _search(A: Array, k: int, block: int, size: int) -> tuple[Array, Array, Arra
     def step(state: tuple[_Search, Array, Array]) -> tuple[_Search, Array, Array]:
         search, count, _ = state
         basis = _extend(search.basis[:-block], residuals(search), jax.random.key(count))
-        images = jnp.vstack([search.images[:-block], matmul(basis[-block:], A)])
+        images = jnp.vstack([search.images[:-block], matmul(A, basis[-block:].T).T])
         # Until the basis has filled up, its empty rows are sorted last.
         empty = jnp.all(basis == 0, axis=1)
         projected = matmul(basis, images.T)

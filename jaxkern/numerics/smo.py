@@ -8,7 +8,7 @@ and then evaluates only the rows of K whose variables moved.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from jaxkern.numerics.cholesky import add_diagonal
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.tiles import on_cpu
 
+WORKING = 1024  # variables in a working set
+_NEWTON = 256  # of those, the most in a Newton step
 _RESTARTS = 4  # from fresh scores; any more would only chase rounding errors
 
 
@@ -27,6 +29,10 @@ class Box(NamedTuple):
 
     lower: Float[Array, " n"]
     upper: Float[Array, " n"]
+
+    def part(self, rows: Array) -> "Box":
+        """The bounds of some of the variables."""
+        return Box(self.lower[rows], self.upper[rows])
 
     def free(self, beta: Array) -> Bool[Array, " n"]:
         """Which variables are at neither bound."""
@@ -107,10 +113,12 @@ def _pair_steps(K: Array, box: Box, beta: Array, score: Array, tol: Array) -> tu
 
 
 def _newton_steps(K: Array, box: Box, beta: Array, score: Array, wanted: Array) -> Array:
-    """Minimise over all the free variables at once, holding each one that meets a bound.
+    """Minimise over the free variables at once, holding each one that meets a bound.
 
     Where K is ill-conditioned, this does the work of millions of pair steps.
     """
+    rows = jnp.argsort(~box.free(beta))[:_NEWTON]
+    K, box = K[rows[:, None], rows], box.part(rows)
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         beta, score, _ = state
@@ -123,29 +131,30 @@ def _newton_steps(K: Array, box: Box, beta: Array, score: Array, wanted: Array) 
         blocked = usable & (jnp.sum(box.free(moved)) < jnp.sum(free))
         return jnp.where(usable, moved, beta), score - length * change, blocked
 
-    return jax.lax.while_loop(lambda state: state[2], step, (beta, score, wanted))[0]
+    first = beta[rows], score[rows], wanted
+    return beta.at[rows].set(jax.lax.while_loop(lambda state: state[2], step, first)[0])
 
 
-def _working_set(box: Box, dual: Dual, chosen_at: Array, size: int) -> tuple[Array, Array]:
+def _working_set(box: Box, dual: Dual, chosen_at: Array) -> tuple[Array, Array]:
     """Half the worst violators; then the free variables and the latest, which stops zigzags."""
     n = len(dual.beta)
-    if n <= size:
+    if n <= WORKING:
         return jnp.arange(n), chosen_at
     rising, falling = box.movable(dual.beta, dual.score)
     middle = (jnp.max(rising) + jnp.min(falling)) / 2
     # XLA has a fast top_k for float32 alone, and distances from the middle survive that cast.
     violations = jnp.stack([rising - middle, middle - falling]).astype(jnp.float32)
-    worst = jax.lax.top_k(violations, size // 4)[1].reshape(-1)
+    worst = jax.lax.top_k(violations, WORKING // 4)[1].reshape(-1)
     chosen_at = chosen_at.at[worst].set(dual.steps)
     age = (dual.steps - chosen_at).astype(jnp.float32)
     priority = 1 / (1 + age) + box.free(dual.beta) + 2 * (age == 0)
-    return jax.lax.top_k(priority, size)[1], chosen_at
+    return jax.lax.top_k(priority, WORKING)[1], chosen_at
 
 
 def _sparse_product(block: Callable[..., Array], n: int, rows: Array, weights: Array) -> Array:
     """K[:, rows] @ weights, at a cost in proportion to the weights that are not zero."""
     size = min(32 if on_cpu() else 256, len(rows))
-    places = jnp.nonzero(weights, size=len(rows) + size, fill_value=len(rows))[0]
+    places = jnp.pad(jnp.argsort(weights == 0), (0, size), constant_values=len(rows))
     rows, padded = jnp.append(rows, rows[0]), jnp.append(weights, 0)
 
     def add(i: Array, total: Array) -> Array:
@@ -156,40 +165,44 @@ def _sparse_product(block: Callable[..., Array], n: int, rows: Array, weights: A
     return jax.lax.fori_loop(0, batches, add, jnp.zeros(n, weights.dtype))
 
 
-def solve_dual(
-    block: Callable[..., Array], y: Float[Array, " n"], box: Box, tol: Array, max_steps: Array
-) -> Dual:
+def solve_dual(K: Any, y: Float[Array, " n"], box: Box, tol: Array, max_steps: Array) -> Dual:
     """Solve the dual until `box.gap` is at most `tol`. The scores returned are computed afresh.
 
     Args:
-        block: `block(rows, columns)` is that part of K; each is an index array or a slice.
+        K: The matrix, if it has at most `WORKING` rows. Otherwise a function `K(rows, columns)`
+            that gives a part of it, from index arrays or slices.
         y: The labels, −1 or 1.
         box: The bounds.
         tol: The largest gap to accept.
         max_steps: The most working sets to solve.
     """
-    n, size = len(y), 256 if on_cpu() else 1024
+    n = len(y)
+
+    def product(rows: Array, weights: Array) -> Array:
+        return matmul(K, weights) if n <= WORKING else _sparse_product(K, n, rows, weights)
 
     def unfinished(dual: Dual) -> Array:
         return (box.gap(dual.beta, dual.score) > tol) & (dual.steps < max_steps)
 
     def step(state: tuple[Dual, Array, Array]) -> tuple[Dual, Array, Array]:
         dual, chosen_at, _ = state
-        rows, chosen_at = _working_set(box, dual, chosen_at, size)
-        K, part = block(rows, rows), Box(box.lower[rows], box.upper[rows])
+        rows, chosen_at = _working_set(box, dual, chosen_at)
+        block, part = K if n <= WORKING else K(rows, rows), box.part(rows)
         before, score = dual.beta[rows], dual.score[rows]
         # The other variables will move too, so solving for these exactly would be wasted.
-        target = jnp.maximum(0.5 * tol, 0.1 * part.gap(before, score) * (n > size))
-        after, score = _pair_steps(K, part, before, score, target)
-        after = _newton_steps(K, part, after, score, part.gap(after, score) > 2 * target)
-        score = dual.score - _sparse_product(block, n, rows, after - before)
-        moved = jnp.any(after != before)
-        return Dual(dual.beta.at[rows].set(after), score, dual.steps + 1), chosen_at, moved
+        target = jnp.maximum(0.5 * tol, 0.1 * part.gap(before, score) * (n > WORKING))
+        after, score = _pair_steps(block, part, before, score, target)
+        after = _newton_steps(block, part, after, score, part.gap(after, score) > 2 * target)
+        score = dual.score - product(rows, after - before)
+        beta = dual.beta.at[rows].set(after)
+        rounding = jnp.finfo(y.dtype).eps * jnp.linalg.norm(beta) * jnp.max(jnp.diagonal(block))
+        worthwhile = jnp.any(after != before) & (box.gap(beta, score) > rounding)
+        return Dual(beta, score, dual.steps + 1), chosen_at, worthwhile
 
     def run(state: tuple[Dual, Array]) -> tuple[Dual, Array]:
         first = state[0], jnp.full(n, -n, jnp.int32), jnp.asarray(True)
         dual = jax.lax.while_loop(lambda s: unfinished(s[0]) & s[2], step, first)[0]
-        score = y - _sparse_product(block, n, jnp.arange(n), dual.beta)
+        score = y - product(jnp.arange(n), dual.beta)
         return dual._replace(score=score), state[1] + 1
 
     first = Dual(jnp.zeros_like(y), y, jnp.zeros((), jnp.int32)), jnp.asarray(0)

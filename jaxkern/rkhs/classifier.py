@@ -23,7 +23,7 @@ from jaxkern.kernels.matrices import check_kernel, dense, diagonal, product
 from jaxkern.means import ConstantMean
 from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul, precise_jit
-from jaxkern.numerics.smo import Box, Dual, solve_dual, solve_on_face
+from jaxkern.numerics.smo import WORKING, Box, Dual, solve_dual, solve_on_face
 from jaxkern.parameters import cast
 from jaxkern.rkhs.solution import Solution
 
@@ -45,10 +45,11 @@ def _as_signs(y: Any, X: Array) -> Float[Array, " n"]:
         )
     y = (y if values is None else values).reshape(-1)
     larger, smaller = y == y.max(), y == y.min()
-    return jnp.where(larger == smaller, jnp.nan, jnp.where(larger, 1, -1)).astype(float_dtype(X))
+    xp = jnp if values is None else np
+    return jnp.asarray(xp.where(larger == smaller, np.nan, 2.0 * larger - 1).astype(float_dtype(X)))
 
 
-def _as_costs(C: Any, signs: Array) -> Float[Array, " n"]:
+def _as_costs(C: Any, signs: Array) -> Array:
     C = as_nonnegative(C, "C", signs.dtype)
     if C.shape not in ((), signs.shape):
         raise ValueError(
@@ -60,17 +61,36 @@ def _as_costs(C: Any, signs: Array) -> Float[Array, " n"]:
         counted = labels[np.broadcast_to(costs > 0, labels.shape)]
         if len(np.unique(counted)) < 2:
             raise ValueError("C is zero for a whole class, but must be positive in some of each.")
-    return jnp.broadcast_to(C, signs.shape)
+    return C
 
 
-@jax.custom_jvp
-def _dual(kernel: Kernel, X: Array, y: Array, box: Box, tol: Array, max_steps: Array) -> Dual:
+@precise_jit
+def _solve_large(kernel: Kernel, X: Array, y: Array, box: Box, tol: Array, steps: Array) -> Dual:
     F = kernel._features(X)
 
     def block(*indices: Any) -> Array:
         return kernel._block(*(jax.tree.map(lambda leaf, i=i: leaf[i], F) for i in indices))
 
-    return solve_dual(block, y, box, tol, max_steps)
+    return solve_dual(block, y, box, tol, steps)
+
+
+@precise_jit
+def _padded(kernel: Kernel, X: Array, y: Array, box: Box) -> tuple[Array, Array, Box]:
+    """The problem with further variables that are held at zero, up to one of three sizes."""
+    size = min(size for size in (WORKING // 16, WORKING // 4, WORKING) if size >= len(y))
+    return jax.tree.map(lambda a: jnp.pad(a, (0, size - len(y))), (dense(kernel, X), y, box))
+
+
+_solve_small = precise_jit(solve_dual)
+
+
+@jax.custom_jvp
+def _dual(kernel: Kernel, X: Array, y: Array, box: Box, tol: Array, max_steps: Array) -> Dual:
+    if len(y) > WORKING:
+        return _solve_large(kernel, X, y, box, tol, max_steps)
+    # The solver is slow to compile, so small problems share it, whatever their kernel and shape.
+    beta, score, steps = _solve_small(*_padded(kernel, X, y, box), tol, max_steps)
+    return Dual(beta[: len(y)], score[: len(y)], steps)
 
 
 @_dual.defjvp
@@ -90,19 +110,24 @@ def _dual_jvp(primals: Any, tangents: Any) -> Any:
 
 
 @precise_jit
-def _svm(kernel: Kernel, X: Array, y: Array, C: Array, tol: Array, max_steps: Array) -> Solution:
+def _state(kernel: Kernel, X: Array, y: Array, C: Array, max_steps: int) -> tuple[Any, Box, Array]:
+    """The cast kernel, the bounds, and the steps allowed: none, if the input is not finite."""
     kernel = cast(kernel, y.dtype)
-    box = Box(jnp.where(y < 0, -C, 0), jnp.where(y > 0, C, 0))
     sound = jnp.all(jnp.isfinite(diagonal(kernel, X) + y + C))
-    beta, score, steps = _dual(kernel, X, y, box, tol, jnp.where(sound, max_steps, 0))
+    return kernel, Box(jnp.where(y < 0, -C, 0), jnp.where(y > 0, C, 0)), sound * max_steps
+
+
+@precise_jit
+def _solution(kernel: Kernel, X: Array, box: Box, dual: Dual, tol: Array, limit: Array) -> Solution:
+    beta, score, steps = dual
     gap = box.gap(beta, score)
-    sound &= jnp.isfinite(gap) & jnp.all(jnp.isfinite(score))
+    sound = (limit > 0) & jnp.isfinite(gap) & jnp.all(jnp.isfinite(score))
     # Each free row lies on the margin, where the intercept equals its score. With no such row,
     # a whole interval of intercepts is optimal, and its middle is taken.
     free, (rising, falling) = box.free(beta), box.movable(beta, score)
-    on_margin = jnp.sum(free * score) / jnp.maximum(jnp.sum(free), 1).astype(y.dtype)
+    on_margin = jnp.sum(free * score) / jnp.maximum(jnp.sum(free), 1).astype(beta.dtype)
     intercept = jnp.where(jnp.any(free), on_margin, (jnp.max(rising) + jnp.min(falling)) / 2)
-    poison = jnp.where(sound, 1, jnp.nan).astype(y.dtype)
+    poison = jnp.where(sound, 1, jnp.nan).astype(beta.dtype)
     f = KernelFunction(kernel, X, beta * poison, ConstantMean(intercept * poison))
     residual = jax.lax.stop_gradient(jnp.maximum(gap, 0) * poison)
     return Solution(f, residual <= tol, steps, residual)
@@ -154,7 +179,8 @@ def svm(
     tol = as_floats(tol, "tol", signs.dtype)
     require(tol, lambda value: (value > 0) & (value.ndim == 0), "tol", "one positive number")
     steps = 1000 + len(X) if max_steps is None else as_count(max_steps, "max_steps")
-    solution = _svm(kernel, X, signs, C, tol, steps)
+    kernel, box, limit = _state(kernel, X, signs, C, steps)
+    solution = _solution(kernel, X, box, _dual(kernel, X, signs, box, tol, limit), tol, limit)
     if not throw:
         return solution
     solution = raise_if(

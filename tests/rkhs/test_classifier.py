@@ -58,14 +58,14 @@ def test_svm_solves_an_ill_conditioned_problem_in_raw_units(dataset):
 
 
 def test_svm_matches_libsvm_with_repeated_and_contradictory_rows():
-    X, y = problem(n=150)
+    X, y = problem(n=500)
     X, y = np.vstack([X, X, X[:100]]), np.concatenate([y, y, 1 - y[:100]])
     np.testing.assert_allclose(decisions(jk.RBF(), X, y, X), libsvm(X, y, X), atol=1e-3)
 
 
 @given(st.integers(0, 10**6), st.floats(-3, 3), st.floats(-1, 1))
 def test_svm_closes_the_duality_gap(seed, log_C, log_lengthscale):
-    (X, y), C = problem(seed, 400), 10**log_C
+    (X, y), C = problem(seed, 1100), 10**log_C
     solution = jk.svm(jk.RBF(10**log_lengthscale), X, y, C=C, tol=1e-8)
     assert duality_gap(solution.value, X, y, C) < 1e-5
 
@@ -96,7 +96,7 @@ def test_costs_by_row_are_sample_weights_and_zero_drops_a_row():
 
 
 def test_svm_works_in_float32():
-    X, y = problem(n=400)
+    X, y = problem()
     values = decisions(jk.RBF(), X.astype(np.float32), y, X)
     assert values.dtype == np.float32
     np.testing.assert_allclose(values, libsvm(X, y, X), atol=5e-3)
@@ -128,7 +128,7 @@ def test_gradients_match_differences_of_solves():
 
 
 def test_running_out_of_steps_is_reported():
-    X, y = problem(n=400)
+    X, y = problem(n=1100)
     with pytest.raises(jk.ConvergenceError, match="residual is .* after 1 of 1 steps"):
         jk.svm(jk.RBF(), X, y, max_steps=1)
     solution = jk.svm(jk.RBF(), X, y, max_steps=1, throw=False)
