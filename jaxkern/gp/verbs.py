@@ -42,6 +42,12 @@ def check_queries(source: Any, X: Any) -> tuple[Any, Array]:
     return checked(source), source.kernel.check_inputs(X)
 
 
+def _vouched(source: Model | Posterior, values: Array) -> Array:
+    if isinstance(source, Posterior) and hasattr(source._state, "vouched"):
+        return source._state.vouched(values)
+    return values
+
+
 def _has_nan(values: Array) -> bool:
     return not is_traced(values) and bool(jnp.isnan(values).any())
 
@@ -137,7 +143,9 @@ def predict(
         noisy: Describe a new observation rather than f. For a `GP` that adds `noise_variance`.
         full_covariance: Also compute `.covariance`, the joint covariance of the rows.
     """
-    return _predict(*check_queries(gp_or_posterior, X), bool(noisy), bool(full_covariance))
+    source, X = check_queries(gp_or_posterior, X)
+    prediction = _predict(source, X, bool(noisy), bool(full_covariance))
+    return replace(prediction, variance=_vouched(source, prediction.variance))
 
 
 @functools.partial(precise_jit, static_argnums=3)
@@ -166,8 +174,10 @@ def sample(
     """
     require_key(key)
     draws = _sample(key, *check_queries(gp_or_posterior, X), as_count(num_samples, "num_samples"))
+    draws = _vouched(gp_or_posterior, draws)
     if _has_nan(draws):
-        raise ValueError(NOT_POSITIVE.format(cap=jitter_cap(draws.dtype)))
+        message = NOT_POSITIVE.format(cap=jitter_cap(draws.dtype))
+        raise ValueError(f"{message} With Iterative, raise max_steps or rank.")
     return draws
 
 
