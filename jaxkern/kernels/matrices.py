@@ -44,13 +44,16 @@ def check_like(kernel: Kernel, X: Any, known: Array, name: str, known_name: str)
     return X
 
 
+def strips(kernel: Kernel, F: Any, G: Any) -> Float[Array, "n m"]:
+    """`kernel._block(F, G)`, in strips whose intermediates (d for each pair) stay in cache."""
+    size = max(32, 2 * tile_size() ** 2 // count_rows(G))
+    return map_rows(lambda rows: kernel._block(rows, G), F, size)
+
+
 def dense(kernel: Kernel, X: Array, Z: Array | None = None) -> Float[Array, "n m"]:
     """`gram` for checked inputs and a cast kernel."""
     F = kernel._features(X)
-    G = F if Z is None else kernel._features(Z)
-    # A user's kernel may hold d numbers for each pair, so a large matrix is made in strips.
-    size = 4 * rows_per_tile(count_rows(G))
-    return map_rows(lambda rows: kernel._block(rows, G), F, size)
+    return strips(kernel, F, F if Z is None else kernel._features(Z))
 
 
 def diagonal(kernel: Kernel, X: Array) -> Float[Array, " n"]:

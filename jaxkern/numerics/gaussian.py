@@ -51,8 +51,8 @@ def _xla(tiles: Array, noise: Array, r: Array, *, gradient: bool) -> Any:
     value = _value(jnp, jnp.diagonal(L), whitened)
     if not gradient:
         return value
-    alpha = solve_triangular(L, whitened, lower=True, trans=1)
-    root = solve_triangular(L, jnp.eye(n, dtype=r.dtype), lower=True).T
+    root = solve_triangular(L, jnp.eye(n, dtype=r.dtype), lower=True, trans=1)
+    alpha = matmul(root, whitened)
     W = 0.5 * (matmul(alpha, alpha.T) - p * matmul(root, root.T))
     folded = W[None]
     if m > 1:
@@ -68,8 +68,8 @@ def _lapack(tiles: Any, noise: Any, r: Any, *, gradient: bool) -> Any:
     syrk = scipy.linalg.get_blas_funcs("syrk", (r,))
     # Every routine works in place on the lower triangle of K, which is the upper one of K.T.
     K = np.empty((n, n), r.dtype)
-    indices = zip(*np.tril_indices(_side(tiles)), strict=True)
-    views = [K[i * b : (i + 1) * b, j * b : (j + 1) * b] for i, j in indices]
+    places = [(i * b, j * b) for i in range(_side(tiles)) for j in range(i + 1)]
+    views = [K[i : i + b, j : j + b] for i, j in places]
     for view, tile in zip(views, tiles, strict=True):
         view[...] = tile[: view.shape[0], : view.shape[1]]
     diagonal = K.reshape(-1)[:: n + 1]
@@ -87,11 +87,9 @@ def _lapack(tiles: Any, noise: Any, r: Any, *, gradient: bool) -> Any:
     syrk(1.0, alpha, beta=-p, c=K.T, overwrite_c=True)
     # An entry below the diagonal stands for its mirror image too, so it keeps 2W.
     diagonal *= 0.5
-    folded = np.zeros_like(tiles)
-    for view, tile in zip(views, folded, strict=True):
-        tile[: view.shape[0], : view.shape[1]] = view
-    for i in range(_side(tiles)):
-        folded[i * (i + 3) // 2] = np.tril(folded[i * (i + 3) // 2])
+    folded = np.zeros(tiles.shape, r.dtype)
+    for (i, j), view, tile in zip(places, views, folded, strict=True):
+        tile[: view.shape[0], : view.shape[1]] = np.tril(view) if i == j else view
     return _Gradient(value, folded, diagonal.copy(), -alpha)
 
 
