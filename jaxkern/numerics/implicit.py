@@ -1,0 +1,47 @@
+"""Derivatives of a solution by the implicit function theorem, in forward and reverse mode."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+T = TypeVar("T")
+
+
+class Optimum(eqx.Module):
+    """The conditions F(point) = 0 of a solved problem, whose parameters are this module's leaves."""
+
+    def conditions(self, point: Any) -> Any:
+        """F, which is zero at the solution."""
+        raise NotImplementedError
+
+    def solve(self, point: Any, right: Any) -> Any:
+        """(∂F/∂point)⁻¹ `right`, by operations that are linear in `right`."""
+        raise NotImplementedError
+
+
+def constant(tree: T) -> T:
+    """The same pytree, hidden from differentiation."""
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
+
+
+@eqx.filter_custom_jvp
+def differentiable(optimum: Optimum, point: T, converged: Bool[Array, ""]) -> T:
+    """`point`, with the derivative that keeps the conditions at zero; NaN unless `converged`."""
+    return point
+
+
+@differentiable.def_jvp
+def _differentiable_jvp(primals: Any, tangents: Any) -> Any:
+    optimum, _, converged = primals
+    point = differentiable(*primals)
+    with jax.default_matmul_precision("highest"):
+        _, change = eqx.filter_jvp(lambda o: o.conditions(point), (optimum,), (tangents[0],))
+        change = jax.tree.map(lambda x, dx: jnp.zeros_like(x) if dx is None else dx, point, change)
+        step = optimum.solve(point, change)
+    return point, jax.tree.map(
+        lambda x: x * jnp.where(converged, -1, jnp.nan).astype(x.dtype), step
+    )

@@ -1,0 +1,97 @@
+"""Self-refining tanh-sinh quadrature, differentiated by Leibniz's rule.
+
+The nodes crowd towards both ends of the interval, down to rounding, so a peak or a corner at an
+end is resolved however narrow it is. The grid is halved until two grids agree.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxkern.numerics.precision import matmul
+
+_NODES = 64  # in one pass; each further pass lays the same grid between the earlier ones
+_MIN_PASSES = 4
+_MAX_PASSES = 2048
+_REACH = 3.2  # beyond it, nodes are within rounding of an end
+
+
+def _sum(f: Callable[[Array], Array], a: Array, b: Array, split: Array) -> Array:
+    shape = jax.eval_shape(f, a).shape
+    eps = float(jnp.finfo(a.dtype).eps)
+    low, high = jnp.stack([a, split])[:, None], jnp.stack([split, b])[:, None]
+    spacing = 2 * _REACH / _NODES
+
+    def add_pass(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        done, level, total, magnitude, estimate, error = state
+        shift = jnp.where(done == 0, 0, (2 * (done - level) + 1) / (2 * level))
+        u = (jnp.arange(_NODES, dtype=a.dtype) + shift) * spacing - _REACH
+        gap = jax.nn.sigmoid(-jnp.pi * jnp.abs(jnp.sinh(u)))  # from the nearer end
+        nodes = jnp.where(u < 0, low + gap * (high - low), high - gap * (high - low))
+        weights = (spacing * jnp.pi * jnp.cosh(u) * gap * (1 - gap) * (high - low)).ravel()
+        values = jax.vmap(f)(nodes.ravel()).reshape(len(weights), -1)
+        total += matmul(weights, values)
+        magnitude += jnp.max(matmul(jnp.abs(weights), jnp.abs(values)))
+
+        done += 1
+        whole = (done == 1) | (done == 2 * level)
+        change = jnp.max(jnp.abs(total - done * estimate)) / jnp.where(magnitude > 0, magnitude, 1)
+        level, estimate, error = (
+            jnp.where(whole, new, old)
+            for new, old in [(done, level), (total / done, estimate), (change, error)]
+        )
+        return done, level, total, magnitude, estimate, error
+
+    def unfinished(state: tuple[Array, ...]) -> Array:
+        return (state[0] < _MIN_PASSES) | (state[0] < _MAX_PASSES) & (state[-1] > eps**0.65)
+
+    zero, zeros = jnp.zeros((), a.dtype), jnp.zeros(shape, a.dtype).ravel()
+    state = (zero, zero + 1, zeros, zero, zeros, zero)
+    *_, estimate, error = jax.lax.while_loop(unfinished, add_pass, state)
+    return jnp.where(error <= max(1e-4, eps**0.5), estimate, jnp.nan).reshape(shape)
+
+
+@eqx.filter_custom_jvp
+def integrate(
+    f: Callable[[Array], Array], a: Float[Array, ""], b: Float[Array, ""], split: Float[Array, ""]
+) -> Array:
+    """∫ₐᵇ f(t) dt, in two parts that meet at `split`, which lies between the limits.
+
+    `f` is a callable pytree that holds all that it depends on. A smooth integrand gets about ten
+    digits. The result is NaN if 260,000 nodes do not give four.
+    """
+    return _sum(f, a, b, split)
+
+
+class _Partial(eqx.Module):
+    """The derivative of an integrand in one of its leaves."""
+
+    f: Callable[[Array], Array]
+    leaf: int = eqx.field(static=True)
+
+    def __call__(self, t: Array) -> Array:
+        leaves, structure = jax.tree.flatten(self.f)
+
+        def moved(value: Array) -> Array:
+            return structure.unflatten([*leaves[: self.leaf], value, *leaves[self.leaf + 1 :]])(t)
+
+        return jax.jacrev(moved)(leaves[self.leaf])
+
+
+@integrate.def_jvp
+def _integrate_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (f, a, b, split), (df, da, db, _) = primals, tangents
+    value = integrate(f, a, b, split)
+    tangent = jnp.zeros_like(value)
+    for limit, moved, sign in [(b, db, 1), (a, da, -1)]:
+        if moved is not None:
+            tangent += sign * f(limit) * moved
+    for leaf, moved in enumerate(jax.tree.structure(f).flatten_up_to(df)):
+        if moved is not None:
+            partial = integrate(_Partial(f, leaf), a, b, split)
+            tangent += jnp.tensordot(partial, moved, moved.ndim, precision="highest")
+    return value, tangent
