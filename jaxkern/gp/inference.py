@@ -9,10 +9,11 @@ import warnings
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, Shaped
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from jaxkern.errors import JitterWarning, is_traced
 from jaxkern.inputs import float_dtype
+from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.matrices import dense, diagonal, rows_per_tile
 from jaxkern.numerics.cholesky import jitter_cap, jittered_cholesky
@@ -65,6 +66,15 @@ class Conditioned(Module):
         require_dense(X)
         mean, p = self.moments(kernel, X)[0], self.coefficients.shape[1]
         return mean + correlated_normals(key, self.covariance(kernel, X), kernel, X, count, p)
+
+    def restricted(self, kernel: Sum, indices: tuple[int, ...]) -> "Conditioned":
+        """The state for some parts of the sum, if the methods need more than their kernel."""
+        return self
+
+    @property
+    def converged(self) -> Bool[Array, ""]:
+        """Whether the method reached its tolerance. A direct one only needs to factorise."""
+        return ~jnp.isnan(self.jitter)
 
     def checked(self) -> "Conditioned":
         """The state for a user. It is called outside `jit`, where it may warn or raise."""

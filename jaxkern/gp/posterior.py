@@ -1,11 +1,12 @@
 """A model together with what it has learnt from data."""
 
 import equinox as eqx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxkern.function import KernelFunction
 from jaxkern.gp.inference import Conditioned
 from jaxkern.gp.model import Model
+from jaxkern.kernels.base import Kernel
 from jaxkern.parameters import Module
 
 
@@ -19,6 +20,7 @@ class Posterior(Module):
     model: Model
     _state: Conditioned
     _output_shape: tuple[int, ...] = eqx.field(static=True)  # y.shape[1:]
+    _others: tuple[Kernel, ...] = ()  # for a component, the parts of the sum that it leaves out
 
     @property
     def mean_function(self) -> KernelFunction:
@@ -30,3 +32,8 @@ class Posterior(Module):
     def jitter(self) -> Float[Array, ""]:
         """What was added to the Gram matrix's diagonal to factorise it; usually zero."""
         return self._state.jitter
+
+    @property
+    def converged(self) -> Bool[Array, ""]:
+        """Whether conditioning succeeded: what to look at after `throw=False`."""
+        return self._state.converged

@@ -1,0 +1,192 @@
+"""A Gaussian process that is seen through labels or counts, by the Laplace approximation."""
+
+import math
+from typing import Any, Self, TypeVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from jaxkern.errors import is_traced, raise_if
+from jaxkern.gp.exact import Exact, Factorised
+from jaxkern.gp.inference import Evidence
+from jaxkern.gp.likelihoods import DiscretePrediction, Likelihood
+from jaxkern.gp.model import Model
+from jaxkern.gp.prediction import Prediction
+from jaxkern.inputs import as_count, as_targets
+from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.kernels.matrices import dense
+from jaxkern.kernels.solve import as_share
+from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
+from jaxkern.numerics.laplace import Report, find_mode, log_noise
+from jaxkern.numerics.memory import require_memory
+from jaxkern.parameters import Scales, replace, start
+
+T = TypeVar("T")
+
+_FAILED = (
+    "Newton's method did not find the mode of the Laplace approximation. If it ran out of steps, "
+    "raise max_steps. Otherwise the kernel is not finite and positive semi-definite, or the counts "
+    "times its variance exceed the precision: use a ConstantMean and a smaller variance, or work "
+    "in float64."
+)
+
+
+def _unless_failed(result: T, report: Report, throw: bool) -> T:
+    def detail() -> str:
+        if is_traced(report):
+            return ""
+        return f"After {report.steps} steps, f still moves by {report.residual:.3g}."
+
+    return raise_if(result, ~report.converged, _FAILED, detail=detail) if throw else result
+
+
+class LaplaceEvidence(Evidence):
+    """The Laplace approximation's log marginal likelihood: −inf unless the mode was found."""
+
+    report: Report
+    throw: bool = eqx.field(static=True)
+
+    def checked(self) -> Array:
+        return _unless_failed(self.value, self.report, self.throw)
+
+
+class Laplace(Factorised):
+    """The posterior of a `LatentGP`: that of a regression with noise variances 1/W."""
+
+    report: Report
+    throw: bool = eqx.field(static=True)
+
+    @property
+    def converged(self) -> Bool[Array, ""]:
+        return self.report.converged
+
+    def checked(self) -> Any:
+        if not self.throw:
+            return self
+        return Factorised.checked(_unless_failed(self, self.report, self.throw))
+
+
+class LatentGP(Model):
+    """Labels or counts y ~ p(y | f(x)), where f is a Gaussian process.
+
+    The posterior of f is approximated by a Gaussian at its mode f̂, with the curvature W there,
+    and log p(y | X) by log p(y | f̂) − ½ (f̂ − m)ᵀK⁻¹(f̂ − m) − ½ log det(I + WK). Derivatives
+    follow the mode by the implicit function theorem. `predict` and `sample` describe f; with
+    `noisy=True`, `predict` describes the observation, and its `.mean` is a probability or a rate.
+
+    Attributes:
+        kernel: The covariance of f.
+        likelihood: `Bernoulli()` or `Poisson()`.
+        mean: The mean of f: any callable pytree of one point.
+        tol: Newton's method stops when a step moves f by no more than this, beyond rounding. By
+            default 1e-8, or 1e-4 in float32.
+        max_steps: The most Newton steps. Each is a Cholesky factorisation.
+        throw: Raise `ConvergenceError` if the mode is not found. Otherwise the likelihood is then
+            `-inf`, and `posterior.converged` is false.
+
+    Example:
+        ```python
+        X, y = [0.0, 1.0, 2.0, 3.0], [0, 0, 1, 1]
+        posterior = jk.condition(jk.LatentGP(jk.RBF(2.0, 4.0), jk.Bernoulli()), X, y)
+        probability = jk.predict(posterior, [0.5, 2.5], noisy=True).mean
+        ```
+    """
+
+    kernel: Kernel
+    likelihood: Likelihood
+    mean: Mean = ZeroMean()
+    tol: float | None = eqx.field(
+        static=True,
+        default=None,
+        kw_only=True,
+        repr=False,
+        converter=lambda tol: None if tol is None else as_share(tol, "tol"),
+    )
+    max_steps: int = eqx.field(
+        static=True,
+        default=100,
+        kw_only=True,
+        repr=False,
+        converter=lambda steps: as_count(steps, "max_steps"),
+    )
+    throw: bool = eqx.field(static=True, default=True, kw_only=True, repr=False, converter=bool)
+
+    def _check(self) -> None:
+        require_kernel(self.kernel)
+        require_mean(self.mean)
+        if not isinstance(self.likelihood, Likelihood):
+            raise ValueError(
+                f"likelihood is {self.likelihood!r}, but must be Bernoulli() or Poisson(). For "
+                "Gaussian noise, use GP."
+            )
+
+    def _check_data(self, X: Any, y: Any, y_variance: Any) -> tuple[Array, Array, None]:
+        if y_variance is not None:
+            raise ValueError(
+                "y_variance was given, but the noise of a LatentGP is that of its likelihood. "
+                "Leave it out."
+            )
+        X = self.kernel.check_inputs(X)
+        y = as_targets(y, X)
+        if y.size != len(y):
+            raise ValueError(
+                f"y has shape {y.shape}, but a LatentGP takes one output: shape ({len(y)},). Use "
+                "one model for each column or class."
+            )
+        return X, self.likelihood._checked(y), None
+
+    def _mode(self, X: Array, y: Array) -> tuple[Array, Array, Array, Report]:
+        """m, a = K⁻¹(f̂ − m) and f̂, as vectors."""
+        require_memory(len(X), len(X), y.dtype, copies=5, mend="Use a subset of the rows.")
+        m = mean_values(self.mean, X, (len(X),))
+        tol = self.tol or (1e-8 if y.dtype == jnp.float64 else 1e-4)
+        K = dense(self.kernel, X)
+        return m, *find_mode(self.likelihood, K, m, y.ravel(), tol, self.max_steps)
+
+    def _evidence(self, X: Array, y: Array, y_variance: Array | None) -> LaplaceEvidence:
+        m, a, f, report = self._mode(X, y)
+        # det(I + WK) = det W · det(K + W⁻¹), and the density of zeros holds the second factor.
+        logs = log_noise(self.likelihood, f)
+        value = Exact()._evidence(self.kernel, X, jnp.zeros_like(f)[:, None], jnp.exp(logs)).value
+        fit = self.likelihood._log_density(y.ravel(), f) - 0.5 * a * (f - m)
+        value += jnp.sum(fit + 0.5 * (logs + math.log(2 * math.pi)))
+        value *= jnp.where(report.converged, 1, jnp.nan).astype(y.dtype)
+        return LaplaceEvidence(jnp.where(jnp.isnan(value), -jnp.inf, value), report, self.throw)
+
+    def _condition(self, X: Array, y: Array, y_variance: Array | None) -> Laplace:
+        _, a, f, report = self._mode(X, y)
+        noise = jnp.exp(log_noise(self.likelihood, f))
+        state = Exact()._condition(self.kernel, X, a[:, None], noise)
+        return Laplace(X, a[:, None], state.jitter, state.upper, noise, report, self.throw)
+
+    def _leave_one_out(self, X: Array, y: Array, y_variance: Array | None) -> Prediction:
+        # Take each row's own Gaussian factor out of its marginal (Vehtari et al., 2016). Of the
+        # two equal forms of what is left, each cancels where the other does not.
+        state = self._condition(X, y, None)
+        mean, marginal = state.moments(self.kernel, X)
+        noise, weak = state.noise, marginal < state.noise / 2
+        total = 1 / jnp.sum(state.whiten(jnp.eye(len(X), dtype=y.dtype)) ** 2, axis=1)
+        shrunk = marginal / (1 - jnp.where(weak, marginal, 0) / noise)
+        variance = jnp.maximum(jnp.where(weak, shrunk, total - noise), 0)
+        mean = (
+            mean[:, 0] + mean_values(self.mean, X, (len(X),)) - variance * state.coefficients[:, 0]
+        )
+        mean = jnp.where(state.converged, mean, jnp.nan)
+        return self._observe(Prediction(mean.reshape(y.shape), variance.reshape(y.shape)))
+
+    def _observe(self, latent: Prediction) -> Prediction:
+        moments = self.likelihood._moments(latent)
+        return DiscretePrediction(*moments, latent=latent, likelihood=self.likelihood)
+
+    def _sample_prior(self, key: PRNGKeyArray, X: Array, count: int, p: int) -> Array:
+        return Exact()._sample_prior(key, self.kernel, X, count, p)
+
+    def _latent_targets(self, y: Array) -> Array:
+        return self.likelihood._guess(y)
+
+    def _start(self, scales: Scales) -> Self:
+        mean = start(self.mean, scales)
+        residual = scales.y - mean_values(mean, scales.X, scales.y.shape)
+        kernel = self.kernel._start(scales._replace(variance=jnp.mean(residual**2)))
+        return replace(self, kernel=kernel, mean=mean)
