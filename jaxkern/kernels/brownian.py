@@ -1,0 +1,36 @@
+"""The covariance of Brownian motion."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.precision import safe_sqrt
+from jaxkern.parameters import Parameter, Scales, scalar
+
+
+class Brownian(Kernel):
+    """variance · min(x, z) for times x, z ≥ 0: a random walk that is zero at time zero.
+
+    In general it is variance · (‖x‖ + ‖z‖ − ‖x − z‖)/2. Negative times are then an independent
+    walk, and several columns give Lévy's Brownian field. Add `Constant()` for an unknown start.
+
+    Example:
+        ```python
+        K = jk.gram(jk.Brownian(), [1.0, 2.0, 3.0])  # K[i, j] is min(i, j) + 1
+        ```
+    """
+
+    variance: Parameter = scalar(units="y2")
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        if x.size == 1:
+            # The same value, without the cancellation when one time is far larger than the other.
+            after, before = jnp.minimum(x[0], z[0]), -jnp.maximum(x[0], z[0])
+            return self.variance * (jnp.maximum(after, 0) + jnp.maximum(before, 0))
+        a, b, between = (safe_sqrt(jnp.sum(v**2)) for v in (x, z, x - z))
+        return self.variance * (a + b - between) / 2
+
+    def _start(self, scales: Scales) -> Self:
+        return self._with_variance(scales)

@@ -1,0 +1,128 @@
+"""A stationary kernel whose spectrum is a mixture of Gaussians."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.distance import squared_distances
+from jaxkern.numerics.precision import matmul
+from jaxkern.parameters import Parameter, Role, Scales, declare, replace
+
+_ROWS = 1024  # the most that a start's periodogram looks at
+
+
+def _peaks(t: Float[Array, " n"], y: Float[Array, "n p"], count: int) -> tuple[Array, Array]:
+    """The frequencies of the sinusoids that explain most of y, in turn, and how much each does."""
+    spacings, span = jnp.diff(jnp.sort(t), prepend=jnp.min(t)), jnp.ptp(t)
+    nyquist = 0.5 / jnp.nanmedian(jnp.where(spacings > 0, spacings, jnp.nan))
+    # Unlike a regular subset, a random one does not alias the high frequencies.
+    rows = np.random.default_rng(0).permutation(len(t))[:_ROWS]
+    t, y, size = t[rows] - t[0], y[rows], 4 * len(rows)
+    grid = jnp.arange(1, size + 1, dtype=t.dtype) * jnp.minimum(nyquist / size, 0.25 / span)
+
+    def unit(waves: Array) -> Array:
+        waves -= jnp.mean(waves, axis=1, keepdims=True)
+        return waves / jnp.sqrt(jnp.sum(waves**2, axis=1, keepdims=True) + 1e-4)
+
+    angles = 2 * jnp.pi * grid[:, None] * t
+    cos, sin = unit(jnp.cos(angles)), jnp.sin(angles)
+    waves = jnp.stack([cos, unit(sin - cos * jnp.sum(sin * cos, axis=1, keepdims=True))], axis=1)
+
+    def remove_best(residual: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        amplitudes = matmul(waves, residual)
+        power = jnp.sum(amplitudes**2, axis=(1, 2))
+        best = jnp.argmax(power)
+        return residual - matmul(waves[best].T, amplitudes[best]), (grid[best], power[best])
+
+    return jax.lax.scan(remove_best, y - jnp.mean(y, axis=0), length=count)[1]
+
+
+class SpectralMixture(Kernel):
+    """Σ_q variance_q · Πⱼ exp(−τⱼ² / (2·lengthscale_qj²)) · cos(2π·frequency_qj·τⱼ), τ = x − z.
+
+    Each of the Q components is a cycle that drifts out of phase over its lengthscale. `fit` starts
+    from the values given and also from the peaks of the data's periodogram, so
+    `SpectralMixture(np.ones(3))` finds three cycles by itself.
+
+    Attributes:
+        frequency: In cycles for each unit of x, of shape `(Q,)`, or `(Q, d)` for one per column.
+        lengthscale: Of shape `(Q,)` or `(Q, d)`. A scalar is repeated for each component.
+        variance: Of shape `(Q,)`. A scalar is repeated for each component.
+
+    Example:
+        ```python
+        yearly_and_weekly = jk.SpectralMixture([1 / 365, 1 / 7], lengthscale=[2000.0, 100.0])
+        K = jk.gram(yearly_and_weekly, jnp.arange(30.0))
+        ```
+    """
+
+    frequency: Parameter = declare(Role(positive=True))
+    lengthscale: Parameter = declare(Role(positive=True), default=1.0)
+    variance: Parameter = declare(Role(positive=True, max_ndim=1), default=1.0)
+
+    def _check(self) -> None:
+        count = len(jnp.atleast_1d(self.frequency))
+        for name in ("frequency", "lengthscale", "variance"):
+            value = getattr(self, name)
+            if value.ndim == 0:
+                object.__setattr__(self, name, jnp.full(count, value))
+            elif value.ndim > 2 or len(value) != count:
+                raise ValueError(
+                    f"{name} has shape {value.shape}, but must have a row for each of the {count} "
+                    f"components that frequency gives: shape ({count},) or ({count}, d)."
+                )
+
+    def _by_column(self, name: str, d: int) -> Float[Array, "Q d"]:
+        value = getattr(self, name)
+        if value.shape[1:] not in ((), (d,)):
+            raise ValueError(
+                f"{name} has shape {value.shape}, but the points have shape ({d},). Give shape "
+                f"({len(value)},) or ({len(value)}, {d})."
+            )
+        return jnp.broadcast_to(value.reshape(len(value), -1), (len(value), d))
+
+    def _rates(self, d: int) -> tuple[Array, Array]:
+        return 2 * jnp.pi * self._by_column("frequency", d), 1 / self._by_column("lengthscale", d)
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        omega, scale = self._rates(x.size)
+        factors = jnp.exp(-0.5 * ((x - z) * scale) ** 2) * jnp.cos(omega * (x - z))
+        return jnp.sum(self.variance * jnp.prod(factors, axis=1))
+
+    def _block(self, F: Array, G: Array) -> Array:
+        # cos(a − b) = cos a cos b + sin a sin b takes n + m cosines, not n·m.
+        origin = jax.lax.stop_gradient(G[0])
+
+        def add(total: Array, component: Any) -> tuple[Array, None]:
+            variance, omega, scale = component
+            value = variance * jnp.exp(-0.5 * squared_distances(F, G, scale, True))
+            for a, b in zip((omega * (F - origin)).T, (omega * (G - origin)).T, strict=True):
+                left, right = (jnp.stack([jnp.cos(c), jnp.sin(c)]) for c in (a, b))
+                value *= matmul(left.T, right)
+            return total + value, None
+
+        zeros = jnp.zeros_like(F[:, :1] - G[:, 0])
+        components = self.variance, *self._rates(F.shape[1])
+        return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), zeros, components)[0]
+
+    def _start(self, scales: Scales) -> Self:
+        X, count = scales.X.astype(self.variance.dtype), len(self.variance)
+        self._rates(X.shape[1])
+        frequency, power = jax.lax.map(lambda t: _peaks(t, scales.y, count), X.T)
+        share = jnp.nansum(power, axis=0) / jnp.nansum(power) + 0.01
+        found = {
+            "frequency": frequency.T,
+            "lengthscale": jnp.tile(scales.length * jnp.ptp(X, axis=0), (count, 1)),
+            "variance": scales.variance * (share / jnp.sum(share))[:, None],
+        }
+
+        def usable(name: str) -> Array:
+            given, value = getattr(self, name), found[name]
+            value = value if given.ndim == 2 else jnp.nanmean(value, axis=1)
+            return jnp.where(jnp.isfinite(value) & (value > 0), value, given).astype(given.dtype)
+
+        return replace(self, **{name: usable(name) for name in found})
