@@ -1,6 +1,5 @@
 """Derivatives of a solution by the implicit function theorem, in forward and reverse mode."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -12,7 +11,7 @@ T = TypeVar("T")
 
 
 class Optimum(eqx.Module):
-    """The conditions F(point) = 0 of a solved problem, whose parameters are this module's leaves."""
+    """The conditions F(point) = 0 of a solved problem, whose parameters are the leaves."""
 
     def conditions(self, point: Any) -> Any:
         """F, which is zero at the solution."""

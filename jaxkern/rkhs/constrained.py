@@ -24,9 +24,9 @@ _MESSAGES = {
         "rougher kernel, or fit them with least_squares. Nonlinear ones may need another start."
     ),
     status.NON_FINITE: (
-        "min_norm met non-finite values (NaN or inf) in the constraints or their derivatives. Check "
-        "args and that the kernels are positive semi-definite, and start the unknowns where the "
-        "constraints are defined."
+        "min_norm met non-finite values (NaN or inf) in the constraints or their derivatives. "
+        "Check args, and that the kernels are positive semi-definite. Start the unknowns where "
+        "the constraints are defined."
     ),
     status.OUT_OF_STEPS: (
         "min_norm ran out of steps. Raise max_steps, or start the unknowns nearer to a solution."

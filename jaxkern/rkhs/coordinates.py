@@ -56,7 +56,7 @@ def parts_of(unknowns: Any, frozen: Callable[[Any], Any] | None) -> Parts:
 
 
 def check_unknowns(unknowns: Any, frozen: Callable[[Any], Any] | None) -> tuple[Any, Parts]:
-    """A user's unknowns, with every number as a finite floating array, and the part of each leaf."""
+    """A user's unknowns, with each number as a finite floating array, and each leaf's part."""
 
     def one(path: Any, node: Any) -> Any:
         if isinstance(node, eqx.Module):
