@@ -68,6 +68,11 @@ class StaticFloat(float):
     """A float that is part of a pytree's structure."""
 
 
+def amount(value: Parameter) -> Any:
+    """A field that may be a structural zero, as an operand that keeps the other's precision."""
+    return float(value) if isinstance(value, StaticFloat) else value
+
+
 @jax.tree_util.register_static
 class StaticInt(int):
     """An integer or a flag that is part of a pytree's structure."""

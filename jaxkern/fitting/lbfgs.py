@@ -105,7 +105,7 @@ def _iterate(loss: Loss, search: _Search, reach: Array, retreat: Array) -> _Sear
 
     # A log likelihood is judged in nats, and a loss that is smaller throughout by its own size.
     size = jnp.abs(jnp.where(first, value, path.value))
-    unit = jnp.minimum(1, size + jnp.abs(path.losses[0]))
+    unit = jnp.minimum(1, size + jnp.abs(jnp.where(first, 0, path.losses[0])))
     eps, error = jnp.finfo(x.dtype).eps, jnp.where(finite, error, 0)
     negligible = 1e-6 * unit + 10 * eps * size + 1e-3 * error
     blur = jnp.sqrt(eps) * (size + unit) + error

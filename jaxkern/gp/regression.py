@@ -14,7 +14,7 @@ from jaxkern.inputs import as_nonnegative, as_targets
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
 from jaxkern.numerics.cholesky import add_diagonal
-from jaxkern.parameters import Parameter, Scales, replace, scalar, start
+from jaxkern.parameters import Parameter, Scales, amount, replace, scalar, start
 
 
 class GP(Model):
@@ -67,7 +67,7 @@ class GP(Model):
     ) -> tuple[Kernel, Array, Array, Array]:
         """The arguments of an inference method."""
         residual = (y - mean_values(self.mean, X, y.shape)).reshape(len(y), -1)
-        noise = jnp.zeros(len(y), y.dtype) + self.noise_variance
+        noise = jnp.zeros(len(y), y.dtype) + amount(self.noise_variance)
         if y_variance is not None:
             noise += y_variance.reshape(-1)
         return self.kernel, X, residual, noise
@@ -86,8 +86,8 @@ class GP(Model):
     def _observe(self, latent: Prediction) -> Prediction:
         covariance = latent.covariance
         if covariance is not None:
-            covariance = add_diagonal(covariance, self.noise_variance)
-        return Prediction(latent.mean, latent.variance + self.noise_variance, covariance)
+            covariance = add_diagonal(covariance, amount(self.noise_variance))
+        return Prediction(latent.mean, latent.variance + amount(self.noise_variance), covariance)
 
     def _sample_prior(self, key: PRNGKeyArray, X: Array, count: int, p: int) -> Array:
         return self.inference._sample_prior(key, self.kernel, X, count, p)

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxkern.inputs import as_count
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.precision import matmul
-from jaxkern.parameters import Parameter, Scales, scalar
+from jaxkern.parameters import Parameter, Scales, amount, scalar
 
 
 class Constant(Kernel):
@@ -44,7 +44,7 @@ class Polynomial(Kernel):
     variance: Parameter = scalar(units="y2")
 
     def __call__(self, x: Array, z: Array) -> Array:
-        return self.variance * jnp.power(matmul(x, z) + self.offset, self.degree)
+        return self.variance * jnp.power(matmul(x, z) + amount(self.offset), self.degree)
 
     def _start(self, scales: Scales) -> Self:
         return super()._start(scales)._with_variance(scales)

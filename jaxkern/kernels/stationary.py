@@ -10,7 +10,6 @@ from jaxtyping import Array
 
 from jaxkern.kernels.base import Kernel, per_column
 from jaxkern.numerics.distance import squared_distances
-from jaxkern.numerics.precision import safe_sqrt
 from jaxkern.parameters import Parameter, Role, declare, scalar
 
 
@@ -58,8 +57,10 @@ class RBF(Radial):
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _matern(s: Array, order: int) -> Array:
     """The Matérn correlation of smoothness order + ½, as a function of s = a² = 2νr²."""
-    a = jnp.sqrt(s)
-    return (1, 1 + a, 1 + a + s * (1 / 3))[order] * jnp.exp(-a)
+    # JAX drops the rule below when it splits a loop, so the series keeps higher derivatives right.
+    series = 1 + s * (0, -1 / 2, s * (1 / 24) - 1 / 6)[order]
+    a = jnp.sqrt(jnp.where(s == 0, 1, s))
+    return jnp.where(s == 0, series, (1, 1 + a, 1 + a + s * (1 / 3))[order] * jnp.exp(-a))
 
 
 @_matern.defjvp
@@ -70,7 +71,7 @@ def _matern_jvp(order: int, primals: Any, tangents: Any) -> Any:
     if order > 0:
         slope = _matern(s, order - 1) * (-1 / (4 * order - 2))
     else:
-        slope = jnp.where(s == 0, 0, -0.5 * _matern(s, 0) / safe_sqrt(jnp.where(s == 0, 1, s)))
+        slope = jnp.where(s == 0, 0, -0.5 * _matern(s, 0) / jnp.sqrt(jnp.where(s == 0, 1, s)))
     return _matern(s, order), slope * ds
 
 
