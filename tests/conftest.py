@@ -7,6 +7,8 @@ import matplotlib
 import pandas as pd
 import pytest
 
+import jaxkern as jk
+
 jax.config.update("jax_enable_x64", True)
 matplotlib.use("Agg")
 hypothesis.settings.register_profile(
@@ -26,3 +28,16 @@ def dataset():
         return pd.read_csv(path)
 
     return read
+
+
+@pytest.fixture
+def co2(dataset):
+    """The model and data of Rasmussen and Williams (2006), section 5.4.3."""
+    data = dataset("mauna_loa").query("year <= 2003")
+    kernel = (
+        jk.RBF(67, 66**2)
+        + jk.RBF(90, 2.4**2) * jk.Periodic(1.3, 1, 1)
+        + jk.RationalQuadratic(1.2, 0.66**2, 0.78)
+        + jk.RBF(1.6 / 12, 0.18**2)
+    )
+    return jk.GP(kernel, noise_variance=0.19**2), data.t, data.co2 - data.co2.mean()
