@@ -58,8 +58,7 @@ class GP(Model):
                     f"y_variance has shape {y_variance.shape} and y has shape {y.shape}, but it "
                     f"must be a scalar or have one value for each row: shape ({len(y)},)."
                 )
-        if hasattr(self.inference, "_check_problem"):
-            self.inference._check_problem(self.kernel, X, self.noise_variance, y_variance)
+        self.inference._check_problem(self.kernel, X, self.noise_variance, y_variance)
         return X, y, y_variance
 
     def _problem(

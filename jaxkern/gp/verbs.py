@@ -43,9 +43,7 @@ def check_queries(source: Any, X: Any) -> tuple[Any, Array]:
 
 
 def _vouched(source: Model | Posterior, values: Array) -> Array:
-    if isinstance(source, Posterior) and hasattr(source._state, "vouched"):
-        return source._state.vouched(values)
-    return values
+    return source._state.vouched(values) if isinstance(source, Posterior) else values
 
 
 def _has_nan(values: Array) -> bool:
@@ -201,6 +199,7 @@ def leave_one_out(gp: Model, /, X: Any, y: Any, *, y_variance: Any = None) -> Pr
     if _has_nan(prediction.mean):
         raise ValueError(
             f"The Gram matrix is singular in {prediction.mean.dtype}, so the leave-one-out "
-            "variances are lost in rounding. Use a larger noise_variance."
+            "variances are lost in rounding. Use a larger noise_variance. For a LatentGP, "
+            "condition gives the cause."
         )
     return prediction
