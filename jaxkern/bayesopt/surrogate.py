@@ -1,0 +1,114 @@
+"""The Gaussian process that stands in for the objective, on the unit cube."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float
+
+from jaxkern.errors import is_traced
+from jaxkern.fitting.api import fit
+from jaxkern.gp.posterior import Posterior
+from jaxkern.gp.regression import GP
+from jaxkern.gp.verbs import condition, predict
+from jaxkern.inputs import float_dtype
+from jaxkern.kernels.stationary import Matern52
+from jaxkern.means import ConstantMean
+from jaxkern.numerics.precision import matmul, precise_jit
+
+_IGNORED = 1e15  # the noise variance of a row that must have no effect
+
+
+class Data(NamedTuple):
+    """Standardised evaluations, padded to a power of two so that few shapes are compiled."""
+
+    X: Float[Array, "size d"]
+    y: Float[Array, " size"]
+    observed: Bool[Array, " size"]
+    failed: Bool[Array, " size"]  # padding is neither observed nor failed
+
+
+class Surrogate(NamedTuple):
+    """A posterior, and the observed row at which its mean is lowest."""
+
+    posterior: Posterior
+    best_row: Array
+    best_x: Float[Array, " d"]
+    best_mean: Float[Array, ""]
+
+
+def standardise(X: Any, y: Any) -> tuple[Data, Any, Any]:
+    """The data for `learn`, and the level and scale taken out of y. X lies in the unit cube."""
+    # In NumPy where possible: JAX would compile each operation again for every length.
+    xp: Any = jnp if is_traced(X, y) else np
+    finite = xp.isfinite(y)
+    count = xp.maximum(finite.sum(), 1)
+    lowest = y[xp.argmin(xp.where(finite, y, np.inf))]
+    y = xp.where(finite, y, lowest) - lowest
+    span = xp.where(y.max() > 0, y.max(), 1)  # dividing by it first keeps the squares finite
+    level = (y / span).sum() / count
+    y = (y / span - level) * finite
+    scale = xp.where(y.max() > 0, xp.sqrt((y**2).sum() / count), 1)
+
+    index = np.arange(max(64, 1 << (len(y) - 1).bit_length()))
+    rows, real = index % len(y), index < len(y)
+    X, y = (array[rows].astype(float_dtype()) for array in (X, y / scale))
+    return (
+        Data(X, y, real & finite[rows], real & ~finite[rows]),
+        lowest + level * span,
+        scale * span,
+    )
+
+
+def _warp(y: Array, observed: Array, active: Array) -> Array:
+    """The Yeo–Johnson transform under which y looks most normal, standardised again.
+
+    Without it, a few steep walls would set the scale, and hide the shape of the valley.
+    """
+    weights, logs = observed.astype(y.dtype) / jnp.sum(observed), jnp.log1p(jnp.abs(y))
+    powers = jnp.where(active, jnp.linspace(-4, 6, 101, dtype=y.dtype), 1)
+    exponents = jnp.where(y >= 0, powers[:, None], 2 - powers[:, None])
+    exponents = jnp.where(exponents == 0, 1e-6, exponents)
+    warped = jnp.sign(y) * jnp.expm1(exponents * logs) / exponents
+    warped -= matmul(warped, weights)[:, None]
+    variances = matmul(warped**2, weights)
+    variances = jnp.where(variances > 0, variances, 1)
+    best = jnp.argmax(powers * matmul(jnp.sign(y) * logs, weights) - 0.5 * jnp.log(variances))
+    return warped[best] / jnp.sqrt(variances[best])
+
+
+def _log_prior(gp: Any, noisy: Array) -> Array:
+    """Normal densities of the logarithms. Distances in a cube grow as √d, as lengthscales do."""
+    terms = [
+        (gp.kernel.lengthscale, 0.25 * len(gp.kernel.lengthscale) ** 0.5, 1.0),
+        (gp.kernel.variance, 1.0, 1.5),
+        (gp.noise_variance, jnp.where(noisy, 0.05, 1e-6), jnp.where(noisy, 2.0, 3.0)),
+    ]
+    squares = (jnp.sum((jnp.log(value / median) / width) ** 2) for value, median, width in terms)
+    return -0.5 * (sum(squares) + gp.mean.value**2)
+
+
+@precise_jit
+def learn(data: Data, noisy: Array) -> Surrogate:
+    """Fit the hyperparameters to the evaluations that succeeded, and condition on all of them."""
+    X, y, observed, failed = data
+    y = _warp(
+        y, observed, jnp.logical_not(noisy)
+    )  # a warp would make the noise uneven, and bias the mean
+    nugget = 1e-9 if y.dtype == jnp.float64 else 1e-4
+
+    def variances(counted: Array) -> Array:
+        return jnp.where(counted, nugget, _IGNORED).astype(y.dtype)
+
+    gp = GP(Matern52(jnp.full(X.shape[1], 0.5, y.dtype)), ConstantMean(), 1e-3)
+    prior = Partial(_log_prior, noisy=noisy)
+    gp = fit(gp, X, y, y_variance=variances(observed), log_prior=prior, steps=50).model
+    known = predict(condition(gp, X, y, y_variance=variances(observed)), X)
+    row = jnp.argmin(jnp.where(observed, known.mean, jnp.inf))
+    # A failure counts as a poor but plausible value. Leaving it out would have it tried again,
+    # and the worst value would put a cliff in the model.
+    poor = jnp.maximum(known.mean, known.mean[row]) + 2 * known.std
+    y = jnp.where(failed, poor, y)
+    posterior = condition(gp, X, y, y_variance=variances(observed | failed))
+    return Surrogate(posterior, row, X[row], known.mean[row])
