@@ -6,6 +6,7 @@ Targets come with the mean taken off, as `(n, p)`, and the noise as one variance
 
 import abc
 import warnings
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +93,10 @@ class Conditioned(Module):
             )
         return self
 
+    def vouched(self, values: Array) -> Array:
+        """Variances or draws for a user. It is called outside `jit`, where it may raise."""
+        return values
+
 
 class Whitened(Conditioned):
     """A posterior whose covariance is k(x, z) − w(x)·w(z), for a linear map w of k(x, centers)."""
@@ -117,6 +122,11 @@ class Whitened(Conditioned):
 
 class Inference(Module):
     """A way to compute with y = f(X) + noise."""
+
+    def _check_problem(
+        self, kernel: Kernel, X: Array, noise_variance: Any, y_variance: Array | None
+    ) -> None:
+        """Refuse what this method cannot do. It is called outside `jit`, on checked data."""
 
     @abc.abstractmethod
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:

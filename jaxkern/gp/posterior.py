@@ -1,5 +1,7 @@
 """A model together with what it has learnt from data."""
 
+from typing import Any
+
 import equinox as eqx
 from jaxtyping import Array, Bool, Float
 
@@ -20,7 +22,8 @@ class Posterior(Module):
     model: Model
     _state: Conditioned
     _output_shape: tuple[int, ...] = eqx.field(static=True)  # y.shape[1:]
-    _others: tuple[Kernel, ...] = ()  # for a component, the parts of the sum that it leaves out
+    # For a component, the parts of the sum that it leaves out.
+    _others: tuple[Kernel, ...] | None = None
 
     @property
     def mean_function(self) -> KernelFunction:
@@ -37,3 +40,12 @@ class Posterior(Module):
     def converged(self) -> Bool[Array, ""]:
         """Whether conditioning succeeded: what to look at after `throw=False`."""
         return self._state.converged
+
+
+def require_posterior(posterior: Any) -> None:
+    """Refuse anything but a posterior."""
+    if not isinstance(posterior, Posterior):
+        raise ValueError(
+            f"posterior is a {type(posterior).__name__}, but must be the result of "
+            "condition(model, X, y)."
+        )

@@ -174,26 +174,19 @@ class Smoothed(Conditioned):
         (order, t, _), (n, p) = self._merged(X), self.residual.shape
         prior_key, noise_key = jax.random.split(key)
         states = _unsort(self.process.simulate(prior_key, t, count * p), order)
-        missed = jnp.tile(self.residual, count) - self.observe(noise_key, states[:n, 0])
+        normals = jax.random.normal(noise_key, (n, count * p), t.dtype)
+        errors = safe_sqrt(self.noise + self.jitter)[:, None] * normals
+        missed = jnp.tile(self.residual, count) - states[:n, 0] - errors
         f = self._filter()
         m, v = f.forward(missed[self.order])
         draws = replace(self, m=m, r=f.backward(v)[0]).moments(kernel, X)[0]
         draws += times(self.process.readout(self.parts), states[n:])[:, 0]
         return jnp.swapaxes(draws.reshape(len(X), count, p), 0, 1)
 
-    def observe(self, key: PRNGKeyArray, values: Array) -> Array:
-        """Values of f at the centres, with fresh noise."""
-        normals = jax.random.normal(key, values.shape, values.dtype)
-        return values + safe_sqrt(self.noise + self.jitter)[:, None] * normals
-
-    def explain(self, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
+    def solve(self, B: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """(K + noise + jitter)⁻¹B."""
         f = self._filter()
-        v = f.forward(self.observe(key, values)[self.order])[1]
-        return _unsort(f.backward(v)[1], self.order)
-
-    def extended(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> "Smoothed":
-        old, new = (self.centers, self.residual, self.noise), (X, residual, noise)
-        return StateSpace()._condition(kernel, *map(jnp.concatenate, zip(old, new, strict=True)))
+        return _unsort(f.backward(f.forward(B[self.order])[1])[1], self.order)
 
 
 class StateSpace(Inference):

@@ -1,0 +1,198 @@
+"""Draws of f as functions, by Matheron's rule on a prior of random waves (Wilson et al., 2020)."""
+
+import functools
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import cho_solve
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxkern.errors import is_traced
+from jaxkern.gp.exact import Factorised
+from jaxkern.gp.inference import Conditioned
+from jaxkern.gp.iterative import Solved
+from jaxkern.gp.model import Model
+from jaxkern.gp.posterior import Posterior, require_posterior
+from jaxkern.gp.sparse import Induced
+from jaxkern.gp.state_space import Smoothed
+from jaxkern.inputs import as_count, as_numbers, float_dtype, require_key
+from jaxkern.kernels.algebra import Sum
+from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.matrices import check_like, diagonal, product
+from jaxkern.kernels.nystrom import nugget
+from jaxkern.kernels.paths import Plane, Waves, draw_paths, path_values, terms
+from jaxkern.kernels.spectra import require_harmonics
+from jaxkern.means import Mean, mean_values
+from jaxkern.numerics.precision import matmul, precise_jit, safe_sqrt
+from jaxkern.parameters import Module, cast, checked, replace
+
+
+class FunctionDraws(Module):
+    """The result of `sample_functions`: draws of f that are the same function at every call.
+
+    `draws(x)` gives each draw's value at one point, and `draws.evaluate(X)` at many. `draws[i]` is
+    one draw, with the same two methods, so `jax.grad(draws[0])` is its derivative.
+    """
+
+    _kernel: Kernel
+    _mean: Mean
+    _centers: Float[Array, "n d"]  # a prior has no rows here
+    _coefficients: Float[Array, "*draws p n"]
+    _paths: tuple[Waves | Plane, ...]
+    _output_shape: tuple[int, ...] = eqx.field(static=True)
+
+    def __call__(self, x: Any) -> Float[Array, "*draws_and_outputs"]:
+        """The values at one point of shape `(d,)`, or at a scalar when d = 1."""
+        x = as_numbers(x, "x")
+        if (x.shape or (1,)) != self._centers.shape[1:]:
+            raise ValueError(
+                f"x has shape {x.shape}, but the draws take one point, of shape "
+                f"{self._centers.shape[1:]}. For many, use draws.evaluate(X). For a prior on "
+                "several columns, give sample_functions num_columns."
+            )
+        return jnp.squeeze(self._at(x.reshape(1, -1), "x"), self._coefficients.ndim - 2)
+
+    def evaluate(self, X: Any) -> Float[Array, "*draws_rows_and_outputs"]:
+        """The values at the rows of `X`, shaped as `sample` gives them, in tiles."""
+        return self._at(X, "X")
+
+    def _at(self, X: Any, name: str) -> Array:
+        known = "the training inputs" if len(self._centers) else "num_columns asks for rows like"
+        return _evaluate(self, check_like(self._kernel, X, self._centers, name, known))
+
+    def __len__(self) -> int:
+        if self._coefficients.ndim == 2:
+            raise TypeError("One draw has no length, and cannot be indexed.")
+        return len(self._coefficients)
+
+    def __getitem__(self, index: Any) -> Self:
+        """One draw, or a slice of them. A traced index out of range gives NaN."""
+        rows = np.arange(len(self))
+        index = index if is_traced(index) else rows[index]
+        own = self._coefficients, self._paths
+        coefficients, paths = jax.tree.map(lambda leaf: leaf.at[index].get(mode="fill"), own)
+        return replace(self, _coefficients=coefficients, _paths=paths)
+
+    def __repr__(self) -> str:
+        count = self._coefficients.shape[:-2] or (1,)
+        return f"FunctionDraws(num_samples={count[0]}, num_columns={self._centers.shape[1]})"
+
+
+@precise_jit
+def _evaluate(draws: FunctionDraws, X: Array) -> Array:
+    kernel, centers, n = draws._kernel, draws._centers, len(draws._centers)
+    values = path_values(kernel, draws._paths, X, centers[:1] if n else None)
+    if n:
+        columns = draws._coefficients.reshape(-1, n).T
+        values += product(kernel, X, centers, columns).T.reshape(values.shape)
+    mean = mean_values(draws._mean, X, (len(X), *draws._output_shape))
+    return mean + values.mT.reshape(*values.shape[:-2], *mean.shape)
+
+
+@functools.singledispatch
+def _explained(state: Conditioned, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
+    """β such that f − k(·, centers) β has the posterior's covariance, given the prior's f there."""
+    raise ValueError(
+        "sample_functions knows the posteriors of Exact, Iterative, Sparse, StateSpace and "
+        "LatentGP, but not this inference method's. Use sample."
+    )
+
+
+def _observed(key: PRNGKeyArray, values: Array, noise: Array) -> Array:
+    return values + safe_sqrt(noise)[:, None] * jax.random.normal(key, values.shape, values.dtype)
+
+
+@_explained.register(Factorised)
+def _by_factor(state: Factorised, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
+    return cho_solve((state.upper.T, True), _observed(key, values, state.noise + state.jitter))
+
+
+@_explained.register(Solved)
+@_explained.register(Smoothed)
+def _by_solve(state: Any, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
+    return state.solve(_observed(key, values, state.noise + state.jitter))
+
+
+@_explained.register(Induced)
+def _by_inducing_values(state: Induced, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
+    # Exchange the prior draw's inducing values, which carry the nugget, for the posterior's.
+    U, (first, second) = state.whitener, jax.random.split(key)
+    values = _observed(first, values, nugget(U.dtype) * diagonal(kernel, state.centers))
+    normals = jax.random.normal(second, values.shape, U.dtype)
+    return matmul(U, matmul(U.T, values) - matmul(state.root, normals))
+
+
+@functools.partial(precise_jit, static_argnums=(2, 3))
+def _from_posterior(
+    key: PRNGKeyArray, posterior: Posterior, count: int, size: int
+) -> FunctionDraws:
+    model, state, keys = posterior.model, posterior._state, jax.random.split(key)
+    keys = jax.lax.optimization_barrier(keys)  # or the compiler draws from a constant key, slowly
+    Z, (n, p) = state.centers, state.coefficients.shape
+    # The data see the whole sum, so a component's correction needs draws of the other parts too.
+    whole = Sum((model.kernel, *(posterior._others or ())))
+    paths = draw_paths(keys[0], whole, Z[:1], (count, p), size)
+    values = path_values(whole, paths, Z, Z[:1]).reshape(-1, n).T
+    explained = _explained(state, keys[1], whole, values)
+    coefficients = state.coefficients.T - explained.T.reshape(count, p, n)
+    own = paths[: len(terms(model.kernel, Z[:1]))]
+    return FunctionDraws(model.kernel, model.mean, Z, coefficients, own, posterior._output_shape)
+
+
+@functools.partial(precise_jit, static_argnums=(2, 3, 4))
+def _from_prior(key: PRNGKeyArray, model: Model, count: int, size: int, d: int) -> FunctionDraws:
+    model, row = cast(model, float_dtype()), jnp.zeros((1, d))
+    mean = mean_values(model.mean, row)
+    paths = draw_paths(key, model.kernel, row, (count, mean.size), size)
+    coefficients = jnp.zeros((count, mean.size, 0))
+    return FunctionDraws(model.kernel, model.mean, row[:0], coefficients, paths, mean.shape[1:])
+
+
+def sample_functions(
+    key: PRNGKeyArray,
+    /,
+    posterior: Posterior | Model,
+    n: int,
+    *,
+    num_features: int = 1024,
+    num_columns: int | None = None,
+) -> FunctionDraws:
+    """n draws of f that can be called and differentiated anywhere, at a linear cost in the points.
+
+    Each is m(x) + g(x) + k(x, X) C⁻¹(y − m(X) − g(X) − ε), where g is a sum of random waves with
+    the prior's covariance, ε is a draw of the noise, and C is the covariance of the data. The
+    draws are independent, and have the mean and covariance of `predict` for any `num_features`.
+    They become Gaussian as it grows.
+
+    The kernel may hold `RBF`, the Matérn kernels, `RationalQuadratic`, `Periodic`,
+    `SpectralMixture` and `Constant`, in sums, scalings, products, powers and `Columns`, and also
+    `Linear` and `Warped` outside a product.
+
+    Args:
+        key: A random key.
+        posterior: A posterior or a component of one, or a model for its prior.
+        n: The number of draws.
+        num_features: How many waves each draw has for each term of a sum.
+        num_columns: The number of input columns, which a prior does not know. By default 1.
+
+    Example:
+        ```python
+        posterior = jk.condition(jk.GP(jk.RBF(), noise_variance=0.1), [0.0, 1.0], [0.3, -0.2])
+        draws = jk.sample_functions(jax.random.key(0), posterior, 5)
+        draws(0.5), jax.grad(draws[0])(0.5), draws.evaluate(jnp.linspace(0, 2, 1000))
+        ```
+    """
+    require_key(key)
+    n, size = as_count(n, "n"), as_count(num_features, "num_features")
+    d = None if num_columns is None else as_count(num_columns, "num_columns")
+    require_harmonics(posterior)
+    if isinstance(posterior, Model):
+        return _from_prior(key, checked(posterior), n, size, d or 1)
+    require_posterior(posterior)
+    if d not in (None, columns := posterior._state.centers.shape[1]):
+        raise ValueError(f"num_columns is {d}, but the posterior has {columns}. Leave it out.")
+    draws = _from_posterior(key, posterior, n, size)
+    return replace(draws, _coefficients=posterior._state.vouched(draws._coefficients))
