@@ -1,4 +1,4 @@
-"""`min_norm` beside Ipopt, SLSQP and Clarabel: `python -m benchmarks.constrained [growth|monotone]`.
+"""`min_norm` beside its peers: `python -m benchmarks.constrained [growth|monotone]`.
 
 Every timing starts from the kernel and the grid, and so includes building the matrices. The
 program `ipopt` must be on the PATH.
@@ -80,8 +80,8 @@ def growth_ipopt():
     return measure(run, 7)
 
 
-def growth_slsqp():
-    """SLSQP at its best: in whitened coordinates, with a Jacobian derived by hand."""
+def growth_slsqp(by_hand):
+    """In whitened coordinates, with a Jacobian that is derived by hand or left to SciPy."""
     from scipy.optimize import minimize
 
     def run():
@@ -110,7 +110,7 @@ def growth_slsqp():
             np.append(np.zeros(2 * n), 1),
             jac=True,
             method="SLSQP",
-            constraints={"type": "eq", "fun": equations, "jac": jacobian},
+            constraints={"type": "eq", "fun": equations, "jac": jacobian if by_hand else None},
             tol=1e-9,
         )
         assert result.success, result.message
@@ -158,8 +158,12 @@ def monotone_clarabel(n):
 
 if __name__ == "__main__":
     if "monotone" not in sys.argv:
-        runs = {"jaxkern": growth_ours, "Pyomo + Ipopt": growth_ipopt, "SLSQP": growth_slsqp}
-        results = {name: isolated(run) for name, run in runs.items()}
+        results = {
+            "jaxkern": isolated(growth_ours),
+            "Pyomo + Ipopt": isolated(growth_ipopt),
+            "SLSQP": isolated(growth_slsqp, False),
+            "SLSQP, Jacobian by hand": isolated(growth_slsqp, True),
+        }
         report("Optimal growth on 41 times", results, rtol=1e-5)
     for n in () if "growth" in sys.argv else (200, 1000):
         results = {

@@ -8,6 +8,7 @@ columns are taken to be scaled to about unit size. Only Cholesky factors are use
 shows that H is positive on that null space.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -84,7 +85,7 @@ def solve(
         u = solve_triangular(L, r_top + (weights * r_bottom) @ C, lower=True)
         equalities = jax.scipy.linalg.cho_solve((L_schur, True), r_bottom[:e] - u @ B)
         dx = solve_triangular(L, u + share * (B @ equalities), lower=True, trans=1)
-        others = weights[e:] * (r_bottom[e:] - C[e:] @ dx)
+        others = weights[e:] * (r_bottom - C @ dx)[e:]
         return x + dx, multipliers + jnp.concatenate([equalities, others])
 
     return jax.lax.fori_loop(0, passes, refine, (jnp.zeros_like(top), jnp.zeros_like(bottom)))
@@ -95,3 +96,19 @@ def _cholesky(
 ) -> Float[Array, "n n"]:
     shift = relative * jnp.abs(jnp.diag(M)) + absolute
     return jax.lax.linalg.cholesky(add_diagonal(M, shift).T, symmetrize_input=False)
+
+
+def dual_solver(
+    C: Float[Array, "m n"],
+    products: Float[Array, "m m"],
+    d: Float[Array, " m"],
+    regularisation: Float[Array, ""],
+) -> Callable[[Array, Array], tuple[Array, Array]]:
+    """`solve` for H = I, given `products` = CCᵀ. A new d then costs one factor and no product."""
+    L = _cholesky(products, 0.0, d + regularisation * jnp.finfo(d.dtype).eps ** 0.85)
+
+    def solve(top: Array, bottom: Array) -> tuple[Array, Array]:
+        multipliers = jax.scipy.linalg.cho_solve((L, True), bottom - C @ top)
+        return top + multipliers @ C, multipliers
+
+    return solve

@@ -28,13 +28,18 @@ class Linearisation(NamedTuple):
     """A Jacobian with the scales that make `J * columns / rows[:, None]` about unit size.
 
     Attributes:
-        rounding: The size of the rounding error in each row of `J`.
+        rounding: The size of the rounding error in each row of `J`; not finite if the row is not.
     """
 
     J: Float[Array, "m n"]
     rows: Float[Array, " m"]
     columns: Float[Array, " n"]
     rounding: Float[Array, " m"]
+
+
+def length(v: Float[Array, " n"]) -> Float[Array, ""]:
+    """‖v‖₂ by an inner product, which compiles to less than a reduction does."""
+    return jnp.sqrt(v @ v)
 
 
 def default_tolerance(dtype: jnp.dtype) -> float:
@@ -82,7 +87,7 @@ def linearise(
     n, k = len(x), sizes.penalised
     J = derivatives[:n].T
     rounding = jnp.max(jnp.abs(derivatives[n:] - directions(x, sizes)[n:] @ derivatives[:n]), 0)
-    penalised = jnp.linalg.norm(J[:, :k], axis=1)
+    penalised = jnp.sqrt(J**2 @ (np.arange(n) < k).astype(x.dtype))
     genuine = penalised > 10 * rounding
     J = jnp.where(genuine[:, None] | (jnp.arange(n) >= k), J, 0)
 
@@ -90,9 +95,9 @@ def linearise(
     if k < n:
         free = _free_scales(jnp.abs(J[:, k:]), jnp.where(genuine, penalised, 0), x[k:])
         columns = jnp.concatenate([columns, free])
-    rows = jnp.maximum(jnp.linalg.norm(J * columns, axis=1), rounding / default_tolerance(x.dtype))
-    largest = jnp.max(rows)
-    rows = jnp.where(rows > 0, rows, jnp.where(largest > 0, largest, 1))
+    rows = jnp.maximum(jnp.sqrt(J**2 @ columns**2), rounding / default_tolerance(x.dtype))
+    overall = length(rows)
+    rows = jnp.where(rows > 0, rows, jnp.where(overall > 0, overall, 1))
     return Linearisation(J, rows, columns, rounding)
 
 
@@ -103,7 +108,7 @@ def _free_scales(
 
     def spread(_: int, scales: Array) -> Array:
         # An unknown that meets no function takes its scale from those that have one already.
-        reach = jnp.where(norms > 0, norms, jnp.linalg.norm(J * scales, axis=1))[:, None]
+        reach = jnp.where(norms > 0, norms, jnp.sqrt(J**2 @ scales**2))[:, None]
         meets = (J > 0) & (reach > 0)
         ratios = jnp.sort(jnp.where(meets, reach / J, jnp.inf), axis=0)
         quartile = jnp.take_along_axis(ratios, jnp.sum(meets, 0, keepdims=True) // 4, axis=0)[0]
@@ -138,7 +143,7 @@ def optimality(
     J, rows, columns, rounding = linearisation
     k, e = sizes
     eps, accuracy = float(jnp.finfo(x.dtype).eps), default_tolerance(x.dtype)
-    norm = jnp.linalg.norm(x[:k])
+    norm = length(x[:k])
     # How far the linearised constraints lie from the origin.
     data = jnp.max(jnp.abs(violation(c - J @ x, e)) / rows)
     # A huge norm must not excuse a miss, so a row is held to the smaller of the two scales,
@@ -148,7 +153,7 @@ def optimality(
     infeasibility = jnp.max(jnp.abs(violation(c, e)) / (rows * scale))
 
     force = norm + accuracy * data + 10 * eps / accuracy
-    blur = (jnp.linalg.norm(multipliers * rounding) + eps * jnp.abs(multipliers) @ rows) / accuracy
+    blur = (length(multipliers * (rounding + 10 * eps * rows))) / accuracy
     gradient = x.at[k:].set(0) - columns * (multipliers @ J)
     stationarity = jnp.max(jnp.abs(gradient)) / (force + blur)
     slack = jnp.minimum(jnp.maximum(c / rows, 0)[e:] / force, 1)

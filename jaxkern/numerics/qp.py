@@ -6,6 +6,8 @@ With `softness` δ > 0, a violation v of a row is allowed at the cost v²/(2δ),
 exists even when the rows contradict each other.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -39,9 +41,9 @@ class Answer(NamedTuple):
     radius: Float[Array, ""]
 
 
-def violation(c: Float[Array, "... m"], n_equalities: int) -> Float[Array, "... m"]:
+def violation(c: Float[Array, " m"], n_equalities: int) -> Float[Array, " m"]:
     """The part of each constraint's value that breaks it."""
-    return jnp.where(jnp.arange(c.shape[-1]) < n_equalities, c, jnp.minimum(c, 0))
+    return jnp.where(jnp.arange(len(c)) < n_equalities, c, jnp.minimum(c, 0))
 
 
 def active_set(
@@ -51,21 +53,27 @@ def active_set(
     return (jnp.arange(len(c)) < n_equalities) | (multipliers > jnp.maximum(c, 0))
 
 
-def solve(program: Program, n_equalities: int) -> Answer:
-    """Solve a program whose H is positive semi-definite on the null space of the equalities."""
+def solve(program: Program, n_equalities: int, *, identity: bool = False) -> Answer:
+    """Solve a program whose H is positive semi-definite on the null space of the equalities.
+
+    `identity` promises that H = I, which allows cheaper iterations.
+    """
     H, g, C, c, softness = program
     if n_equalities == len(c):
-        return solve_equalities(program, kkt.factor(H, C, jnp.full_like(c, softness), len(c)))
+        return solve_equalities(
+            program, kkt.factor(H, C, jnp.full_like(c, softness), len(c)), passes=4
+        )
     # The solution is proportional to (g, c), so the iteration may work at unit scale.
     size = jnp.maximum(_largest(violation(c, n_equalities)), _largest(g))
     unit = jnp.where(size > 0, size, 1)
-    answer = _interior_point(Program(H, g / unit, C, c / unit, softness), n_equalities)
+    scaled = Program(H, g / unit, C, c / unit, softness)
+    answer = _interior_point(scaled, n_equalities, dual_form=identity and len(c) < 1.5 * len(g))
     return Answer(*(size * part for part in answer))
 
 
-def solve_equalities(program: Program, system: kkt.System) -> Answer:
+def solve_equalities(program: Program, system: kkt.System, passes: int) -> Answer:
     """Solve a program with no inequality, given its factorised system."""
-    x, multipliers = kkt.solve(system, -program.g, -program.c, passes=3)
+    x, multipliers = kkt.solve(system, -program.g, -program.c, passes=passes)
     return Answer(x, multipliers, _radius(program, multipliers))
 
 
@@ -91,11 +99,17 @@ class _State(NamedTuple):
     iteration: Array
 
 
-def _interior_point(program: Program, e: int) -> Answer:
+def _interior_point(program: Program, e: int, dual_form: bool) -> Answer:
     H, g, C, c, softness = program
     eps = float(jnp.finfo(c.dtype).eps)
     inequality = jnp.arange(len(c)) >= e
     count = len(c) - e
+    products = C @ C.T if dual_form else None
+
+    def solver(d: Array, regularisation: Array) -> Callable[[Array, Array], tuple[Array, Array]]:
+        if products is not None:
+            return kkt.dual_solver(C, products, d, regularisation)
+        return functools.partial(kkt.solve, kkt.factor(H, C, d, e, regularisation), passes=2)
 
     def residuals(x: Array, multipliers: Array, slacks: Array) -> tuple[Array, Array]:
         return H @ x + g - multipliers @ C, C @ x + c + softness * multipliers - slacks
@@ -115,7 +129,7 @@ def _interior_point(program: Program, e: int) -> Answer:
     def iterate(state: _State) -> _State:
         x, multipliers, slacks = state[:3]
         divisor = jnp.where(inequality, multipliers, 1)
-        system = kkt.factor(H, C, softness + slacks / divisor, e, state.regularisation)
+        newton = solver(softness + slacks / divisor, state.regularisation)
         dual, primal = residuals(x, multipliers, slacks)
         gap = multipliers @ slacks
         first = state.iteration == 0
@@ -123,7 +137,7 @@ def _interior_point(program: Program, e: int) -> Answer:
         def direction(target: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
             """Newton's step to sᵢλᵢ = targetᵢ, and the target that corrects it."""
             wanted = target / divisor - slacks
-            dx, d_multipliers = kkt.solve(system, -dual, wanted - primal, passes=2)
+            dx, d_multipliers = newton(-dual, wanted - primal)
             d_slacks = wanted - slacks * d_multipliers / divisor
             longest = longest_step(state, d_multipliers, d_slacks)
             t = jnp.minimum(longest, 1)

@@ -51,10 +51,10 @@ def solve_affine(
     x = start.at[:k].set(0)
     along = jax.vmap(lambda v: jax.jvp(constraints, (x,), (v,)), out_axes=(None, 0))
     c, derivatives = along(directions(x, sizes))
-    linearisation = J, rows, columns, _ = linearise(derivatives, x, sizes)
-    finite = jnp.isfinite(jnp.sum(c + derivatives))
+    linearisation = J, rows, columns, rounding = linearise(derivatives, x, sizes)
+    finite = jnp.isfinite(c @ rounding)
     H, C, hard = _objective_hessian(x, sizes), J * columns / rows[:, None], jnp.zeros((), x.dtype)
-    answer = qp.solve(qp.Program(H, jnp.zeros_like(x), C, c / rows, hard), e)
+    answer = qp.solve(qp.Program(H, jnp.zeros_like(x), C, c / rows, hard), e, identity=k == len(x))
     data = jnp.max(jnp.abs(qp.violation(c / rows, e)))
 
     x, multipliers = x + columns * answer.x, answer.multipliers / rows
@@ -90,9 +90,9 @@ def solve_nonlinear(
         search, last, restarts = state
         x, multipliers, steps = search.x, search.multipliers, last.steps + 1
         c, derivatives, curvature = _expand(constraints, x, multipliers, directions(x, sizes))
-        linearisation = _, rows, columns, _ = linearise(derivatives, x, sizes)
+        linearisation = _, rows, columns, rounding = linearise(derivatives, x, sizes)
         verdict = optimality(x, c, multipliers, linearisation, sizes)
-        finite = jnp.isfinite(jnp.sum(c + derivatives))
+        finite = jnp.isfinite(c @ rounding)
         residual = jnp.where(finite, verdict.residual, jnp.nan)
 
         # Once within tolerance, one more Newton step usually doubles the digits.

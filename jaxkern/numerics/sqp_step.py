@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxkern.numerics import kkt, qp
-from jaxkern.numerics.linearisation import Constraints, Linearisation, Sizes
+from jaxkern.numerics.linearisation import Constraints, Linearisation, Sizes, length
 
 _SOFTEST = 0.1
 _MAX_TRIALS = 50
@@ -68,24 +68,22 @@ def step(
     g = jnp.where(jnp.arange(len(x)) < k, x, 0)
 
     def miss(c: Array) -> Array:
-        return jnp.linalg.norm(qp.violation(c, e), axis=-1)
+        return length(qp.violation(c, e))
 
     # A row's scale may shrink only as fast as the violation does, so that the penalty function
     # settles when progress stops.
-    now, then = miss(jnp.stack([values, search.values]) / rows)
-    rows = jnp.maximum(rows, jnp.fmin(now / then, 1) * search.rows)
+    progress = jnp.fmin(miss(values / rows) / miss(search.values / rows), 1)
+    rows = jnp.maximum(rows, progress * search.rows)
     c, C = values / rows, J * columns / rows[:, None]
-    before, norm = miss(c), jnp.linalg.norm(g)
+    before, norm = miss(c), length(g)
 
     # A soft step leaves a violation of softness·λ: choose what share of today's that should be.
-    share = jnp.where(search.damping > 0, 0.3, jnp.fmin(0.03, jnp.sqrt(before / norm)))
-    softness = jnp.fmin(
-        share * before / jnp.linalg.norm(search.multipliers * rows), search.softness
-    )
+    share = jnp.where(search.damping > 0, 0.3, jnp.fmin(0.01, before / norm))
+    softness = jnp.fmin(share * before / length(search.multipliers * rows), search.softness)
     program = qp.Program(H + search.damping * jnp.eye(len(x), dtype=x.dtype), g, C, c, softness)
     system, stiffness, shift = _convexify(program, search.active, e)
     program = program._replace(H=system.H)
-    answer = qp.solve_equalities(program, system) if e == len(c) else qp.solve(program, e)
+    answer = qp.solve_equalities(program, system, passes=2) if e == len(c) else qp.solve(program, e)
     d, multipliers, active = answer.x, answer.multipliers, search.active
     slopes = C @ d
     if e < len(c):
@@ -95,18 +93,18 @@ def step(
 
     # The step minimises the model of the penalty function whose weight is ‖λ‖, so that one falls.
     # A larger weight is safe only if the step lessens the violation.
-    force, gain = jnp.linalg.norm(answer.multipliers), before - miss(c + slopes)
+    force, gain = length(answer.multipliers), before - miss(c + slopes)
     penalty = jnp.where(
         gain > 0, jnp.sqrt(2 * force * jnp.maximum(2 * force, search.penalty)), force
     )
     slope = jnp.minimum(g @ d - penalty * gain, 0)
-    blur = 100 * precision.eps * (norm**2 + penalty * jnp.linalg.norm(x / columns))
+    blur = 100 * precision.eps * (norm**2 + penalty * length(x / columns))
 
     def attempt(trial: _Trial) -> _Trial:
         t = trial.next_length
         move = t * d + t**2 * trial.bend
         c_new = constraints(x + columns * move) / rows
-        growth = jnp.sum((g + move / 2)[:k] * move[:k])
+        growth = (g + move / 2)[:k] @ move[:k]
         after = miss(c_new)
         # NaN fails the comparison, so a step into it is cut like any other bad step.
         accepted = growth + penalty * (after - before) <= 1e-4 * t * slope + blur
@@ -117,7 +115,7 @@ def step(
 
         straight = trial.count % 2 == 0
         bend = jax.lax.cond(straight & ~accepted, correction, lambda: jnp.zeros_like(d))
-        retry = straight & (jnp.sum((t * bend) ** 2 - d**2) < 0)
+        retry = straight & (t**2 * (bend @ bend) < d @ d)
         useful = (after < 0.999 * before) | (growth < -1e-9 * norm**2) & (before < 1e-3 * norm)
         return _Trial(
             jnp.where(accepted | retry, t, t / 2),
