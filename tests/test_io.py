@@ -1,0 +1,113 @@
+import json
+import os
+import pickle
+import zipfile
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkern as jk
+from tests.problems import Cauchy, cloud
+
+X, y = cloud()
+GP = jk.GP(jk.Polynomial(2, 0) + 2 * jk.Columns(jk.RBF([1, 2]), [0, 2]), jk.ConstantMean(0.3), 0.1)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.jk"
+
+
+def assert_identical(found, expected):
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(a, b, strict=True)
+
+
+def test_objects_come_back_identical(path):
+    posterior = jk.condition(GP, X.astype("float32"), y)
+    objects = {"kernel": GP.kernel, "gp": GP, "rest": (posterior, posterior.mean_function)}
+    jk.save(path, objects)
+    assert_identical(jk.load(str(path)), objects)
+
+
+def warped(seed, activation=jnp.tanh):
+    network = eqx.nn.MLP(3, 2, 4, 1, activation=activation, key=jax.random.key(seed))
+    return jk.GP(jk.Warped(Cauchy(1 + seed, 2), network), lambda x: x[0])
+
+
+def test_a_users_code_comes_from_like_and_every_value_from_the_file(path):
+    posterior = jk.condition(warped(0), X, y)
+    jk.save(path, posterior)
+    assert_identical(jk.predict(jk.load(path, like=warped(1)), X), jk.predict(posterior, X))
+    with pytest.raises(ValueError, match="model.jk holds Cauchy.*like="):
+        jk.load(path)
+    with pytest.raises(ValueError, match="holds tanh"):
+        jk.load(path, like=warped(0, jax.nn.relu))
+
+
+def test_arrays_inside_any_pytree_of_a_users_are_kept(path):
+    def kernel(scale):
+        return jk.Warped(jk.RBF(), jax.tree_util.Partial(jnp.multiply, scale))
+
+    jk.save(path, kernel(2.0))
+    assert jk.load(path, like=kernel(5.0))(0, 1) == pytest.approx(np.exp(-2))
+
+
+def test_float64_is_not_loaded_while_64_bit_mode_is_off(path):
+    jk.save(path, GP)
+    with jax.enable_x64(False), pytest.raises(ValueError, match="model.jk.*jax_enable_x64"):
+        jk.load(path)
+
+
+def test_a_file_cut_anywhere_or_with_a_changed_value_is_refused(path):
+    jk.save(path, GP)
+    whole = path.read_bytes()
+    changed = whole.replace(np.float64(0.3).tobytes(), np.float64(0.4).tobytes())
+    for data in [changed, *(whole[:end] for end in range(0, len(whole), 37))]:
+        path.write_bytes(data)
+        with pytest.raises(ValueError, match="model.jk.*cut short"):
+            jk.load(path)
+
+
+def test_a_foreign_file_is_refused(path):
+    for write in (lambda file: pickle.dump(GP, file), lambda file: np.savez(file, X=X)):
+        with open(path, "wb") as file:
+            write(file)
+        with pytest.raises(ValueError, match="model.jk was not written by jaxkern"):
+            jk.load(path)
+
+
+@pytest.mark.parametrize(
+    ("manifest", "message"),
+    [
+        ({"format": 2}, "has format 2.*Upgrade"),
+        ({"format": 1, "object": {"class": "Popen", "own": True, "fields": {}}}, "damaged"),
+        ({"format": 1, "object": {"class": "RBF", "own": True, "fields": {}}}, "fields"),
+        ({"format": 1, "object": {"array": 0}}, "damaged.*allow_pickle"),
+    ],
+)
+def test_a_newer_or_altered_manifest_is_refused(path, manifest, message):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("jaxkern.json", json.dumps(manifest))
+        with archive.open("0.npy", "w") as member:
+            np.save(member, np.array([{}]))
+    with pytest.raises(ValueError, match=f"model.jk .*{message}"):
+        jk.load(path)
+
+
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    jk.save(path, GP)
+    with pytest.raises(ValueError, match="holds a function"):
+        jk.save(path, warped)
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        jk.save(path, jk.RBF())
+    assert list(path.parent.iterdir()) == [path]
+    assert_identical(jk.load(path), GP)
