@@ -1,0 +1,67 @@
+import pickle
+
+import jax
+import numpy as np
+import pytest
+from sklearn import datasets, decomposition, gaussian_process, kernel_ridge, svm
+from sklearn.gaussian_process import kernels as sk
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+import jaxkern as jk
+from jaxkern.sklearn import SVC, GPClassifier, GPRegressor, KernelPCA, KernelRidge
+
+IRIS = datasets.load_iris(as_frame=True)
+X, species = IRIS.data, IRIS.target_names[IRIS.target]
+sizes, width = X.iloc[:, :3], X.iloc[:, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.filterwarnings("ignore::jaxkern.ConvergenceWarning", "ignore::jaxkern.JitterWarning")
+@pytest.mark.parametrize("estimator", [GPRegressor, GPClassifier, KernelRidge, SVC, KernelPCA])
+def test_scikit_learns_own_checks_pass(estimator):
+    results = check_estimator(estimator(), on_fail=None)
+    assert len(results) > 40
+    assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []
+
+
+def test_the_regressor_equals_scikit_learns_in_float64_even_with_64_bit_mode_off():
+    with jax.enable_x64(False):
+        ours = GPRegressor(mean=jk.ZeroMean(), noise_variance=0.1, optimize=False).fit(sizes, width)
+        found = pickle.loads(pickle.dumps(ours)).predict(sizes, return_std=True)
+    peer = gaussian_process.GaussianProcessRegressor(
+        sk.RBF() + sk.WhiteKernel(0.1), alpha=0, optimizer=None
+    )
+    np.testing.assert_allclose(found, peer.fit(sizes, width).predict(sizes, return_std=True), 1e-9)
+
+
+def test_the_classifiers_equal_scikit_learns_on_three_classes():
+    peer = gaussian_process.GaussianProcessClassifier(sk.RBF(), optimizer=None).fit(X, species)
+    ours = GPClassifier(optimize=False).fit(X, species)
+    np.testing.assert_allclose(ours.predict_proba(X), peer.predict_proba(X), atol=1e-3)
+    peer, ours = svm.SVC(gamma=0.5, tol=1e-6).fit(X, species), SVC().fit(X, species)
+    np.testing.assert_allclose(ours.decision_function(X), peer.decision_function(X), atol=1e-3)
+    assert list(ours.predict(X)) == list(peer.predict(X))
+
+
+def test_a_grid_search_over_a_pipeline_on_a_frame_scores_as_scikit_learns_does():
+    def scores(pca, ridge, grid):
+        pipeline = make_pipeline(StandardScaler(), pca, ridge).set_output(transform="pandas")
+        return GridSearchCV(pipeline, grid, cv=3).fit(sizes, width).cv_results_["mean_test_score"]
+
+    ours = scores(KernelPCA(), KernelRidge(), {"kernelridge__kernel__lengthscale": [0.5, 1]})
+    pca, ridge = (
+        decomposition.KernelPCA(2, kernel="rbf", gamma=0.5),
+        kernel_ridge.KernelRidge(kernel="rbf"),
+    )
+    np.testing.assert_allclose(ours, scores(pca, ridge, {"kernelridge__gamma": [2, 0.5]}), 1e-6)
+
+
+def test_fields_of_a_composite_kernel_can_be_set_and_wrong_ones_are_named():
+    estimator = SVC(jk.RBF() + jk.Linear()).set_params(kernel__kernels__1__variance=3)
+    assert estimator.kernel.kernels[1].variance == 3
+    with pytest.raises(ValueError, match="'gamma'"):
+        estimator.set_params(kernel__gamma=1)
