@@ -96,7 +96,7 @@ def as_floats(value: Any, name: str, dtype: Any = None) -> Float[Array, "..."]:
         return jnp.where(jnp.isinf(array), jnp.nan, array)
     if dtype == np.float32 and array.dtype != dtype and array.ndim > 0 and array.size > 0:
         _check_resolution(np.asarray(concrete(array)), name)
-    return jnp.asarray(array.astype(dtype))
+    return jax.device_put(array.astype(dtype))
 
 
 def as_rows(X: Any, name: str = "X") -> Any:
@@ -144,7 +144,7 @@ def as_nonnegative(value: Any, name: str, dtype: Any) -> Float[Array, "..."]:
     require(array, lambda values: values >= 0, name, "zero or positive")
     if is_traced(array):
         return array.astype(dtype) * jnp.where(array >= 0, 1, jnp.nan).astype(dtype)
-    return jnp.asarray(array.astype(dtype))
+    return jax.device_put(array.astype(dtype))
 
 
 def as_count(value: Any, name: str, minimum: int = 1) -> int:

@@ -1,0 +1,39 @@
+# Each target builds the environment that it needs, in a folder .venv*.
+PYTHON ?= python3
+DEV := .venv/bin
+BENCHMARKS := exact constrained ridge iterative sparse state_space svm_pca bayesopt
+
+.PHONY: demo test test-slow lint docs bench bench-all
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/forecast_co2.py
+
+# One BLAS thread for each worker: idle BLAS threads spin, and starve the other workers.
+test: .venv/ready
+	OPENBLAS_NUM_THREADS=1 $(DEV)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow"
+
+test-slow: .venv/ready
+	OPENBLAS_NUM_THREADS=1 $(DEV)/pytest -n auto --maxprocesses 4 --dist worksteal -m slow
+
+lint: .venv/ready
+	$(DEV)/ruff check .
+	$(DEV)/ruff format --check .
+	$(DEV)/mypy
+	$(DEV)/lint-imports
+
+docs: .venv/ready
+	$(DEV)/mkdocs build --strict
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks.exact
+
+bench-all: .venv-bench/ready
+	for name in $(BENCHMARKS); do .venv-bench/bin/python -m benchmarks.$$name || exit; done
+
+.venv/ready: EXTRA := dev
+.venv-demo/ready: EXTRA := examples
+.venv-bench/ready: EXTRA := bench
+%/ready: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet --editable ".[$(EXTRA)]"
+	touch $@

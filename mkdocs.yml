@@ -1,0 +1,36 @@
+site_name: jaxkern
+theme:
+  name: readthedocs
+  highlightjs: false
+nav:
+  - index.md
+  - guide.md
+  - kernels.md
+  - fitting.md
+  - rkhs.md
+  - scaling.md
+  - latent.md
+  - posteriors.md
+  - svm_pca.md
+  - structured_kernels.md
+  - bayesopt.md
+  - files.md
+  - sklearn.md
+  - precision.md
+  - performance.md
+  - migrating.md
+  - reference.md
+markdown_extensions:
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_", "^__call__$"]
+            merge_init_into_class: true
+            members_order: source
+            show_bases: false
+            show_root_heading: true
+            show_source: false
