@@ -83,8 +83,9 @@ def _run(problem: Problem, optimizer: Any, state: Any, progress: bool | None) ->
 def _warn(path: lbfgs.Path, limit: int) -> None:
     if not np.isfinite(path.value):
         cause = (
-            "the objective was not finite at any point tried. A noise-free model with repeated or "
-            "very close rows does that: give it a positive noise_variance"
+            "the objective or its gradient was not finite at any point tried. Repeated rows need a "
+            "positive noise_variance; a kernel of your own must have a derivative at x = z, which "
+            "a square root has not; and Iterative may need a higher rank or max_steps"
         )
     elif path.steps == limit:
         cause = f"it is not stationary after {limit} steps. Raise steps, or fit the result again"
@@ -92,7 +93,7 @@ def _warn(path: lbfgs.Path, limit: int) -> None:
         cause = (
             "no step improves the objective, although its gradient is not small. The optimum may "
             "lie where the Gram matrix is singular, as for data without noise: freeze a small "
-            "noise_variance, or work in float64"
+            "noise_variance, or work in float64. With Iterative, raise rank or max_steps"
         )
     message = f"fit did not converge, and returns its best iterate: {cause}."
     warnings.warn(message, ConvergenceWarning, stacklevel=3)

@@ -19,6 +19,7 @@ Loss = Callable[[Array], tuple[Array, Array]]
 
 _DIRECTION = optax.scale_by_lbfgs(memory_size=30)
 _MAX_TRIALS = 15
+_MAX_WALLS = 30
 
 
 class Path(NamedTuple):
@@ -41,6 +42,7 @@ class _Search(NamedTuple):
     high: Array
     trials: Array
     calm: Array  # how many directions in a row have promised no gain worth having
+    walls: Array  # how many trials have not been finite
     done: Array
 
 
@@ -64,7 +66,7 @@ def _begin(x: Array, max_steps: int) -> _Search:
     path = Path(x, zero + jnp.inf, jnp.full(max_steps, jnp.inf, x.dtype), count, no)
     memory = _DIRECTION.init(x)
     memory = memory._replace(weights_memory=memory.weights_memory.astype(x.dtype))
-    return _Search(path, 0 * x, memory, 0 * x, zero, zero, zero + jnp.inf, count, count, no)
+    return _Search(path, 0 * x, memory, 0 * x, zero, zero, zero + jnp.inf, count, count, count, no)
 
 
 def begin(starts: Float[Array, "s k"], max_steps: int) -> State:
@@ -152,7 +154,9 @@ def _iterate(loss: Loss, search: _Search, reach: Array, retreat: Array) -> _Sear
         calm=calm,
         done=converged | stuck | (turned.path.steps >= len(losses)),
     )
-    return select(accept | failed, turned, retry)
+    following, walls = select(accept | failed, turned, retry), search.walls + ~finite
+    # A path that keeps meeting the edge of the finite region would creep along it for ever.
+    return following._replace(walls=walls, done=following.done | (walls >= _MAX_WALLS))
 
 
 def advance(loss: Loss, state: State, reach: Array, retreat: Array) -> State:
