@@ -83,6 +83,11 @@ def minimise(
             return jnp.where(better, bent, straight), jnp.where(better, reached_bent, reached)
 
         rounding = 10 * eps * jnp.linalg.norm(jnp.abs(J) @ jnp.abs(x))
+        # Large coefficients cancel inside r, out of J's sight, so that rounding is measured, over a
+        # step too short to bend. Only a small amount of it is an excuse.
+        tiny = eps**0.75 * x.at[k:].set(0)
+        measured = jnp.linalg.norm(residuals(x + tiny) - r - J @ tiny)
+        rounding += jnp.fmin(measured, eps**0.25 * jnp.sqrt(value))
         scale = jnp.sqrt(value) + 10 * rounding / default_tolerance(x.dtype)
         decrement = jnp.maximum(whitened @ u, 0)
         residual = jnp.sqrt(decrement) / jnp.where(scale > 0, scale, 1)

@@ -51,7 +51,7 @@ def least_squares(
 ) -> Solution:
     """Minimise ‖r‖² + (penalty/2)·Σ αᵀKα, where r may use values, derivatives and integrals.
 
-    Linear residuals take one step; nonlinear ones end at a local minimum. The solution is
+    Nonlinear residuals end at a local minimum. The solution is
     differentiable in `args`, in the penalty and in the kernels' hyperparameters.
 
     Args:

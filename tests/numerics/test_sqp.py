@@ -9,7 +9,7 @@ from scipy import sparse
 from jaxkern.numerics import sqp, status
 from jaxkern.numerics.linearisation import Sizes, is_affine
 
-PENALISED, N, EQUALITIES, M = 12, 15, 6, 26
+N, EQUALITIES, M = 18, 6, 26
 
 
 def random_program(seed):
@@ -35,28 +35,30 @@ def random_program(seed):
     return C, c
 
 
-def by_clarabel(C, c):
+def by_clarabel(C, c, penalised):
     settings = clarabel.DefaultSettings()
     settings.verbose = False
-    P = sparse.diags(1.0 * (np.arange(N) < PENALISED)).tocsc()
+    P = sparse.diags(1.0 * (np.arange(N) < penalised)).tocsc()
     cones = [clarabel.ZeroConeT(EQUALITIES), clarabel.NonnegativeConeT(M - EQUALITIES)]
     return clarabel.DefaultSolver(P, np.zeros(N), sparse.csc_matrix(-C), c, cones, settings).solve()
 
 
-@jax.jit
-def solve(C, c):
-    return sqp.solve_affine(lambda x: C @ x + c, jnp.zeros(N), Sizes(PENALISED, EQUALITIES), 1e-6)
+@jax.jit(static_argnums=2)
+def solve(C, c, penalised):
+    return sqp.solve_affine(lambda x: C @ x + c, jnp.zeros(N), Sizes(penalised, EQUALITIES), 1e-6)
 
 
 @pytest.mark.parametrize("decades", [0, 6])
-def test_random_programs_agree_with_clarabel_in_any_units(decades):
+@pytest.mark.parametrize("penalised", [N - 3, N])
+def test_random_programs_agree_with_clarabel_in_any_units(decades, penalised):
     infeasible = 0
     for seed in range(200):
         C, c = random_program(seed)
         units = 10 ** np.random.default_rng(seed).uniform(-decades, decades, M + N + 1)
         rows, size = units[:M], units[-1]
-        columns = np.where(np.arange(N) < PENALISED, 1, units[M:-1])
-        peer, ours = by_clarabel(C, c), solve(rows[:, None] * C * columns, rows * c * size)
+        columns = np.where(np.arange(N) < penalised, 1, units[M:-1])
+        peer = by_clarabel(C, c, penalised)
+        ours = solve(rows[:, None] * C * columns, rows * c * size, penalised)
         assert (ours.status == status.CONVERGED) == (ours.residual <= 1e-6)
         if str(peer.status) == "PrimalInfeasible":
             assert ours.status == status.INFEASIBLE, seed
@@ -64,7 +66,7 @@ def test_random_programs_agree_with_clarabel_in_any_units(decades):
             continue
         assert str(peer.status) == "Solved" and ours.status == status.CONVERGED, seed
         x, multipliers = np.array(ours.x) * columns / size, np.array(ours.multipliers) * rows / size
-        z, values = x * (np.arange(N) < PENALISED), C @ x + c
+        z, values = x * (np.arange(N) < penalised), C @ x + c
         assert_allclose(z @ z / 2, peer.obj_val, rtol=1e-6, atol=1e-7)
         assert_allclose(multipliers @ C, z, atol=1e-6)
         assert_allclose(values[:EQUALITIES], 0, atol=1e-7)

@@ -97,6 +97,38 @@ def test_growth_survives_a_poor_start(mu0):
     assert_allclose(1 / solve_growth(1.0, mu0=mu0).value["mu0"], 0.693383, rtol=3e-3)
 
 
+def test_a_control_problem_with_a_bound_has_its_closed_form():
+    # The least ∫u² that takes x′ = u from 0 to 1 is u = 1; a bound u(t) ≤ 4t tilts it.
+    t = (np.arange(40) + 0.5) / 40
+    control = jk.KernelFunction(jk.RBF(1e-4), t)
+
+    def arrive(u, _):
+        return jnp.expm1(jnp.mean(jk.evaluate(u, t)) - 1)
+
+    def bound(u, slope):
+        return (slope * t + 1) ** 2 - (jk.evaluate(u, t) + 1) ** 2
+
+    def plateau(slope):
+        return jk.min_norm(control, arrive, bound, args=slope).value(t[-1])
+
+    def exact(slope):
+        below = t < (slope - jnp.sqrt(slope**2 - 2 * slope)) / slope
+        return (40 - slope * jnp.sum(t * below)) / jnp.sum(~below)
+
+    assert_allclose(*(jax.jit(jax.value_and_grad(f))(4.0) for f in (plateau, exact)), rtol=1e-7)
+
+
+def test_a_nonlinear_boundary_value_problem_takes_its_lower_branch():
+    # Bratu: f″ + exp f = 0 with f(0) = f(1) = 0 has two solutions; the other reaches 4.09.
+    t = np.linspace(0, 1, 15)
+
+    def bratu(f, _):
+        return f(0.0), f(1.0), jax.vmap(lambda t: jax.hessian(f)(t) + jnp.exp(f(t)))(t)
+
+    f = jk.min_norm(jk.KernelFunction(jk.RBF(0.2), np.linspace(-0.3, 1.3, 25)), bratu).value
+    assert_allclose(f(0.5), 0.1405392144, atol=1e-5)
+
+
 def test_failures_are_told_apart():
     with pytest.raises(jk.ConvergenceError, match="non-finite"):
         solve_growth(-1.0)

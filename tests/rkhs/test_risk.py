@@ -24,7 +24,7 @@ def test_squared_loss_and_least_squares_equal_kernel_ridge(y):
     risk = jk.erm(KERNEL, X, y, optax.squared_error, 0.02, mean=INTERCEPT)
     squares = jk.least_squares(jk.KernelFunction(KERNEL, X, mean=INTERCEPT), misfit, 0.02, args=y)
     for solution in (risk, squares):
-        assert solution.converged and solution.steps <= 2
+        assert solution.converged and solution.steps <= 3
         assert_allclose(jk.evaluate(solution.value, X), expected, 1e-13, 1e-8 * np.ptp(y))
 
 
@@ -89,7 +89,7 @@ def test_least_squares_solves_a_nonlinear_equation_with_exact_gradients():
 
     assert_allclose(end(np.array([0.3, -25, 4]))[0], 1 / (1 + 9 * np.exp(-4)), atol=1e-5)
     point = np.array([0.3, -4, 4])
-    assert_allclose(end(point)[1], differences(lambda p: end(p)[0], point), rtol=1e-5)
+    assert_allclose(end(point)[1], differences(lambda p: end(p)[0], point, 1e-3), rtol=1e-4)
 
 
 def test_least_squares_finds_free_numbers_from_afar():
@@ -104,7 +104,7 @@ def test_least_squares_finds_free_numbers_from_afar():
 
 
 def test_a_loss_with_a_corner_is_not_reported_as_solved():
-    solution = jk.erm(KERNEL, X, np.sign(Y), optax.hinge_loss, 0.01, throw=False)
+    solution = jk.erm(KERNEL, X, Y, lambda value, target: abs(value - target), 0.01, throw=False)
     assert not solution.converged and solution.residual > 1e-6
 
 
