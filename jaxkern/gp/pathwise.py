@@ -125,21 +125,30 @@ def _by_inducing_values(state: Induced, key: PRNGKeyArray, kernel: Kernel, value
     return matmul(U, matmul(U.T, values) - matmul(state.root, normals))
 
 
-@functools.partial(precise_jit, static_argnums=(2, 3))
-def _from_posterior(
-    key: PRNGKeyArray, posterior: Posterior, count: int, size: int
-) -> FunctionDraws:
-    model, state, keys = posterior.model, posterior._state, jax.random.split(key)
-    keys = jax.lax.optimization_barrier(keys)  # or the compiler draws from a constant key, slowly
-    Z, (n, p) = state.centers, state.coefficients.shape
+@functools.partial(precise_jit, static_argnums=(3, 4))
+def _prior_at(
+    key: PRNGKeyArray, kernel: Kernel, Z: Array, batch: tuple[int, int], size: int
+) -> tuple[tuple[Waves | Plane, ...], Float[Array, "count p n"]]:
+    paths = draw_paths(key, kernel, Z[:1], batch, size)
+    return paths, path_values(kernel, paths, Z, Z[:1])
+
+
+@precise_jit
+def _corrections(key: PRNGKeyArray, state: Conditioned, kernel: Kernel, values: Array) -> Array:
+    key = jax.lax.optimization_barrier(key)  # or the compiler draws from a constant key, slowly
+    explained = _explained(state, key, kernel, values.reshape(-1, len(state.centers)).T)
+    return state.coefficients.T - explained.T.reshape(values.shape)
+
+
+def _from_posterior(key: PRNGKeyArray, source: Posterior, count: int, size: int) -> FunctionDraws:
+    model, state, (first, second) = source.model, source._state, jax.random.split(key)
+    Z, p = state.centers, state.coefficients.shape[1]
     # The data see the whole sum, so a component's correction needs draws of the other parts too.
-    whole = Sum((model.kernel, *(posterior._others or ())))
-    paths = draw_paths(keys[0], whole, Z[:1], (count, p), size)
-    values = path_values(whole, paths, Z, Z[:1]).reshape(-1, n).T
-    explained = _explained(state, keys[1], whole, values)
-    coefficients = state.coefficients.T - explained.T.reshape(count, p, n)
+    whole = Sum((model.kernel, *(source._others or ())))
+    paths, values = _prior_at(first, whole, Z, (count, p), size)
+    coefficients = state.vouched(_corrections(second, state, whole, values))
     own = paths[: len(terms(model.kernel, Z[:1]))]
-    return FunctionDraws(model.kernel, model.mean, Z, coefficients, own, posterior._output_shape)
+    return FunctionDraws(model.kernel, model.mean, Z, coefficients, own, source._output_shape)
 
 
 @functools.partial(precise_jit, static_argnums=(2, 3, 4))
@@ -194,5 +203,4 @@ def sample_functions(
     require_posterior(posterior)
     if d not in (None, columns := posterior._state.centers.shape[1]):
         raise ValueError(f"num_columns is {d}, but the posterior has {columns}. Leave it out.")
-    draws = _from_posterior(key, posterior, n, size)
-    return replace(draws, _coefficients=posterior._state.vouched(draws._coefficients))
+    return _from_posterior(key, posterior, n, size)

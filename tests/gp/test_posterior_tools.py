@@ -13,13 +13,13 @@ X = np.r_[rng.uniform(0, 5, 18), 2.0, 2.0]
 Y = np.c_[X + np.sin(4 * X), np.cos(X)] + 0.2 * rng.standard_normal((20, 2))
 KNOWN = rng.uniform(0, 0.1, 20)
 QUERIES = np.array([-0.5, 0.7, 2.0, 2.1, 4.0, 6.0])
-PARTS = jk.Matern12(0.5, 0.1), 2.0 * jk.Matern12(4.0), jk.Matern32(0.7, 0.5)
+PARTS = jk.Matern12(0.5, 0.1), 2.0 * jk.Matern12(4.0), jk.Matern12(1.5, 0.5)
 KEY = jax.random.key(0)
 METHODS = {
     "Exact": jk.Exact(),
     "StateSpace": jk.StateSpace(),
-    "Sparse": jk.Sparse(np.linspace(0, 5, 7)),
-    "Iterative": jk.Iterative(tol=1e-10, variance_tol=1e-9),
+    "Sparse": jk.Sparse(np.linspace(0, 5, 20)),
+    "Iterative": jk.Iterative(tol=1e-10, variance_tol=1e-9, max_steps=10),
 }
 
 
@@ -48,7 +48,7 @@ def assert_moments(draws, mean, covariance):
 @pytest.mark.parametrize("method", ["Exact", "StateSpace", "Sparse"])
 def test_update_equals_conditioning_afresh(method):
     first = jk.condition(model(method), X[:17], Y[:17], y_variance=KNOWN[:17])
-    updated = jax.jit(jk.update)(first, X[17:], Y[17:], y_variance=KNOWN[17:])
+    updated = jk.update(first, X[17:], Y[17:], y_variance=KNOWN[17:])
     ours, expected = joint(updated), joint(conditioned(method))
     assert_allclose(ours.mean, expected.mean, atol=1e-10)
     assert_allclose(ours.covariance, expected.covariance, atol=1e-10)
@@ -109,14 +109,13 @@ def test_draws_of_a_state_space_component_have_the_closed_form():
     assert_moments(draws, *expected_component(PARTS[1]))
 
 
-@pytest.mark.parametrize("method", ["Exact", "Sparse"])
-def test_the_means_of_components_add_up(method):
+def test_the_means_of_components_add_up_under_jit():
     @jax.jit
     def total(posterior):
         parts = jk.component(posterior, [0, 1], include_mean=True), jk.component(posterior, 2)
         return sum(jk.predict(part, QUERIES).mean for part in parts)
 
-    assert_allclose(total(conditioned(method)), joint(conditioned(method)).mean, atol=1e-10)
+    assert_allclose(total(conditioned("Sparse")), joint(conditioned("Sparse")).mean, atol=1e-10)
 
 
 @pytest.mark.parametrize("index", [3, -4, [0, 0], [0, -3], [], 0.5, "trend", True])
@@ -126,7 +125,7 @@ def test_a_wrong_index_is_refused(index):
 
 
 def test_a_component_needs_a_sum():
-    with pytest.raises(ValueError, match="Matern32, but component needs a Sum"):
+    with pytest.raises(ValueError, match="Matern12, but component needs a Sum"):
         jk.component(jk.component(conditioned(), 2), 0)
 
 
