@@ -16,11 +16,13 @@ from jaxkern.gp.verbs import check_problem, evidence
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.draws import as_draws, completed_draws
 from jaxkern.kernels.matrices import dense, product, tile_size
-from jaxkern.kernels.nystrom import Preconditioner, spread_rows, take, whitener
+from jaxkern.kernels.nystrom import Preconditioner, nugget, spread_rows, take, whitener
 from jaxkern.kernels.operator import Covariance, multiply
 from jaxkern.kernels.solve import MEND, Report, Solver, as_share, count_field
 from jaxkern.numerics.cg import Iterate
+from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.sharding import require_automatic
 from jaxkern.numerics.tiles import map_rows
 from jaxkern.parameters import Module
 
@@ -69,6 +71,11 @@ class Iterative(Solver, Inference):
         kw_only=True,
         converter=functools.partial(as_share, name="variance_tol"),
     )
+
+    def _check_problem(
+        self, kernel: Kernel, X: Array, noise_variance: Any, y_variance: Array | None
+    ) -> None:
+        require_automatic(X, self.mesh)
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> "Estimate":
         C = Covariance(kernel, kernel._features(X), noise)
@@ -124,6 +131,10 @@ class Solved(Conditioned):
     report: Report
     method: Iterative
 
+    @property
+    def converged(self) -> Array:
+        return self.report.converged
+
     def _system(self) -> tuple[Covariance, Preconditioner]:
         C = Covariance(self.kernel, self.kernel._features(self.centers), self.noise)
         return C, self.method._preconditioner(C)
@@ -143,6 +154,8 @@ class Solved(Conditioned):
         return product(kernel, X, self.centers, self.coefficients), variance
 
     def covariance(self, kernel: Kernel, X: Array) -> Array:
+        mend = "Ask for the joint covariance at fewer rows."
+        require_memory(len(X), len(self.centers), self.noise.dtype, copies=3, mend=mend)
         (C, P), centers = self._system(), kernel._features(self.centers)
 
         def tile(rows: Any) -> tuple[Array, Array]:
@@ -197,15 +210,17 @@ def _variance(problem: Any, P: Preconditioner, *, method: Iterative) -> Array:
     # In units of the prior, whose squares stay in range.
     unit = jnp.sqrt(jnp.where(prior > 0, prior, 1))
     cross, prior = cross / unit, prior / unit**2
-    noise = jnp.maximum(C.noise, jnp.finfo(prior.dtype).eps * P.floor)
-    least, rounding = jnp.min(noise / P.diagonal), 10 * jnp.finfo(prior.dtype).eps
+    # Without noise there is no bound, and C's eigenvalues are taken to exceed their rounding.
+    noise, eps = jnp.where(C.noise == 0, P.floor, C.noise), jnp.finfo(prior.dtype).eps
+    least = jnp.min(noise / P.diagonal)
+    rounding = jnp.where(jnp.any(C.noise == 0), nugget(prior.dtype), 32 * eps)
 
     def above(now: Iterate) -> Array:
         return prior - jnp.sum(now.solution * (cross + now.residual), axis=0)
 
     def accurate(now: Iterate, margin: float) -> Array:
         plain = jnp.sum(now.residual**2 / noise[:, None], axis=0)
-        excess = jnp.minimum(plain, jnp.abs(now.energy) / least)
+        excess = jnp.minimum(jnp.minimum(plain, jnp.abs(now.energy) / least), jnp.abs(above(now)))
         return excess <= margin * jnp.maximum(method.variance_tol * (above(now) - excess), rounding)
 
     A, R, *_ = method._iterate(C, P, cross, lambda now, _: accurate(now, 0.8))

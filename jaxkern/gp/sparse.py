@@ -20,7 +20,7 @@ from jaxkern.kernels.matrices import check_kernel, check_like, dense, rows_per_t
 from jaxkern.kernels.nystrom import nugget, spread_rows, take, whitener
 from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul, precise_jit
-from jaxkern.numerics.sharding import as_mesh
+from jaxkern.numerics.sharding import as_mesh, require_automatic
 from jaxkern.numerics.tiles import map_rows
 from jaxkern.parameters import Parameter, Role, cast, declare
 
@@ -67,6 +67,7 @@ class Sparse(Inference):
     def _check_problem(
         self, kernel: Kernel, X: Array, noise_variance: Any, y_variance: Array | None
     ) -> None:
+        require_automatic(X, self.mesh)
         check_like(kernel, self.inducing_points, X, "inducing_points", "X has shape")
         if is_traced(noise_variance, y_variance) or noise_variance > 0:
             return
@@ -77,11 +78,11 @@ class Sparse(Inference):
             )
 
     def _points(self, kernel: Kernel, X: Array) -> Array:
-        """Z in the dtype of X. Integer points are stored as floats, and have no gradient."""
+        """Z, shuffled as `spread_rows` explains, in the dtype of X: integers have no gradient."""
         Z = check_like(kernel, self.inducing_points, X, "inducing_points", "X has shape")
         mend = "Use fewer inducing_points, or inference=Iterative()."
         require_memory(len(Z), len(Z), float_dtype(X), copies=10, mend=mend)
-        return Z.astype(X.dtype)
+        return Z.astype(X.dtype)[spread_rows(len(Z), len(Z), 0)]
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
         problem = Problem(kernel, self._points(kernel, X), X, residual, noise)

@@ -1,5 +1,6 @@
 """The Nyström approximation Q = k(X, Z) k(Z, Z)⁻¹ k(Z, X), and the preconditioner made of it."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -58,10 +59,14 @@ def whitener(kernel: Kernel, G: Any) -> Float[Array, "m m"]:
 
 
 def spread_rows(n: int, count: int, seed: int) -> np.ndarray:
-    """One random row from each of `count` equal stretches, so that a sorted series has no gap."""
-    count = min(n, count)
+    """One random row from each of `count` equal stretches, so that a sorted series has no gap.
+
+    They come shuffled. The columns of L then fall in size, as they would with pivoting, and sums
+    of their products keep many more digits.
+    """
+    count, random = min(n, count), np.random.default_rng(seed)
     edges = np.arange(count + 1) * n // count
-    return np.random.default_rng(seed).integers(edges[:-1], edges[1:])
+    return random.permutation(random.integers(edges[:-1], edges[1:]))
 
 
 def take(features: Any, rows: Any) -> Any:
@@ -72,7 +77,10 @@ def take(features: Any, rows: Any) -> Any:
 class Preconditioner(NamedTuple):
     """P = Q + D, where the diagonal D gives P the diagonal of C. With V = D^-½ L,
 
-    P⁻¹ = D^-½ (I − V (I + VᵀV)⁻¹ Vᵀ) D^-½.
+    P⁻¹ = D^-½ (I − V (I + VᵀV)⁻¹ Vᵀ) D^-½ = D^-½ G Gᵀ D^-½,
+
+    where G = I − V M Vᵀ, M = R⁻ᵀ(R + I)⁻¹ and RRᵀ = I + VᵀV. The second form stays positive
+    where the first is lost in rounding, as with little noise in float32.
 
     The landmarks do not depend on the kernel, so P, and any estimate that uses it, is smooth in
     the hyperparameters.
@@ -82,18 +90,18 @@ class Preconditioner(NamedTuple):
     whitener: Float[Array, "r r"]
     diagonal: Float[Array, " n"]  # D
     factor: Float[Array, "t b r"]  # V, in tiles that are split between the devices
-    root: Float[Array, "r r"]  # (I + VᵀV)⁻¹ = root·rootᵀ
+    root: Float[Array, "r r"]  # R⁻ᵀ
+    shifted_root: Float[Array, "r r"]  # (R + I)⁻ᵀ
     floor: Float[Array, ""]  # the rounding error of C's eigenvalues, and the least entry of D
-
-    def _expand(self, W: Array, mesh: Mesh | None) -> Array:
-        return from_tiles(matmul(self.factor, W), len(self.diagonal), mesh)
 
     def solve(self, B: Float[Array, "n k"], mesh: Mesh | None) -> Float[Array, "n k"]:
         """P⁻¹B."""
-        scale = jax.lax.rsqrt(self.diagonal)[:, None]
-        rows = to_tiles(scale * B, block_size(), mesh).reshape(-1, B.shape[1])
-        W = matmul(matmul(rows.T, self.factor.reshape(len(rows), -1)), self.root)
-        return scale * (scale * B - self._expand(matmul(self.root, W.T), mesh))
+        scale, V = jax.lax.rsqrt(self.diagonal)[:, None], self.factor.reshape(-1, len(self.root))
+        rows = to_tiles(scale * B, block_size(), mesh).reshape(len(V), -1)
+        # M is applied in its two factors, because their product rounds away the small entries.
+        for left, right in itertools.permutations((self.root, self.shifted_root)):
+            rows -= matmul(V, matmul(right, matmul(matmul(rows.T, V), left).T))
+        return scale * from_tiles(rows.reshape(*self.factor.shape[:2], -1), len(B), mesh)
 
     def log_determinant(self) -> Float[Array, ""]:
         """log det P."""
@@ -103,7 +111,8 @@ class Preconditioner(NamedTuple):
         """Vectors with covariance P, made of random signs, which vary less than normal ones."""
         n, dtype = len(self.diagonal), self.diagonal.dtype
         signs = jax.random.rademacher(key, (n + len(self.root), count), dtype)
-        return jnp.sqrt(self.diagonal)[:, None] * (signs[:n] + self._expand(signs[n:], mesh))
+        low_rank = from_tiles(matmul(self.factor, signs[n:]), n, mesh)
+        return jnp.sqrt(self.diagonal)[:, None] * (signs[:n] + low_rank)
 
 
 def preconditioner(C: Covariance, rank: int, seed: int, mesh: Mesh | None) -> Preconditioner:
@@ -127,9 +136,10 @@ def preconditioner(C: Covariance, rank: int, seed: int, mesh: Mesh | None) -> Pr
     rows = to_tiles((F, variance, noise), block_size(), mesh, "edge")
     real = to_tiles(jnp.ones_like(noise), block_size(), mesh)
     inner, (D, V) = stream(block, (kernel, G, U, floor), (rows, real), mesh)
-    root = inverse_root(cholesky(add_diagonal(mirror(inner), 1)))
+    R = cholesky(add_diagonal(mirror(inner), 1))
+    roots = inverse_root(R), inverse_root(add_diagonal(R, 1))
     D = from_tiles(D, len(noise), mesh)
-    return Preconditioner(jnp.asarray(landmarks), U, D, V, root, floor)
+    return Preconditioner(jnp.asarray(landmarks), U, D, V, *roots, floor)
 
 
 def control_variate(

@@ -23,6 +23,17 @@ def as_mesh(mesh: Any) -> Mesh | None:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * mesh.devices.ndim)
 
 
+def require_automatic(X: Array, mesh: Mesh | None) -> None:
+    """Refuse shardings that are part of an array's type, under which rows cannot be tiled."""
+    in_context = mesh is not None and jax.sharding.get_abstract_mesh().explicit_axes
+    if in_context or any(jax.typeof(X).sharding.spec):
+        raise ValueError(
+            "X is split over, or jax.set_mesh has set, a mesh with explicit axes, which is what "
+            'jax.make_mesh gives by default. Use jax.sharding.Mesh(jax.devices(), ("rows",)), '
+            "whose axes are automatic."
+        )
+
+
 def count_devices(mesh: Mesh | None) -> int:
     """How many shares the work is split into."""
     return 1 if mesh is None else mesh.size
@@ -39,11 +50,15 @@ def to_tiles(rows: Any, size: int, mesh: Mesh | None, mode: str = "constant") ->
     tiles = -(-share // size)
     b = -(-share // tiles)
 
+    def lengthened(leaf: Array, axis: int, length: int) -> Array:
+        first = jax.lax.slice_in_dim(leaf, 0, 1, axis=axis)
+        filler = first if mode == "edge" else jnp.zeros_like(first)
+        return jnp.concatenate([leaf, jnp.repeat(filler, length - leaf.shape[axis], axis)], axis)
+
     def split(leaf: Array) -> Array:
-        rest, kept = leaf.shape[1:], [(0, 0)] * (leaf.ndim - 1)
-        leaf = jnp.pad(leaf, [(0, devices * share - n), *kept], mode).reshape(devices, share, *rest)
-        leaf = jnp.pad(leaf, [(0, 0), (0, tiles * b - share), *kept], mode)
-        return leaf.reshape(devices * tiles, b, *rest)
+        rest = leaf.shape[1:]
+        shares = lengthened(leaf, 0, devices * share).reshape(devices, share, *rest)
+        return lengthened(shares, 1, tiles * b).reshape(devices * tiles, b, *rest)
 
     return jax.tree.map(split, rows)
 
