@@ -14,7 +14,7 @@ from jaxkern.parameters import replace
 def _as_indices(index: int | Sequence[int], count: int) -> tuple[int, ...]:
     given = np.empty(0) if is_traced(index) else np.atleast_1d(index)
     if given.ndim == 1 and given.size and given.dtype.kind in "iu":
-        indices = sorted({i % count for i in given.tolist() if -count <= i < count})
+        indices = sorted({int(i) % count for i in given.tolist() if -count <= i < count})
         if len(indices) == given.size:
             return tuple(indices)
     raise ValueError(

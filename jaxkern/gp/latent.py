@@ -94,7 +94,7 @@ class LatentGP(Model):
     """
 
     kernel: Kernel
-    likelihood: Likelihood
+    likelihood: Likelihood  # type: ignore[misc]  # mypy counts Model's abstract fields
     mean: Mean = ZeroMean()
     tol: float | None = eqx.field(
         static=True,

@@ -90,5 +90,5 @@ def path_values(
     """The draws at the rows of X. Phases count from one row, so an offset costs no digits."""
     rows = [term[1] for term in terms(kernel, X)]
     origins = [0] * len(rows) if origin is None else [term[1] for term in terms(kernel, origin)]
-    values = [path(*where) for path, *where in zip(paths, rows, origins, strict=True)]
+    values = [path(x, start) for path, x, start in zip(paths, rows, origins, strict=True)]
     return sum(values[1:], values[0])
