@@ -14,7 +14,10 @@ def _value(value: Any) -> str:
     if isinstance(value, jax.Array | np.ndarray):
         if is_traced(value) or value.size > 12 or value.ndim > 1:
             return f"{value.dtype}{list(value.shape)}"
-        numbers = ", ".join(f"{v:.4g}" for v in np.asarray(value).ravel().tolist())
+        numbers = ", ".join(
+            f"{v:.4g}" if isinstance(v, float) else str(v)
+            for v in np.asarray(value).ravel().tolist()
+        )
         return f"[{numbers}]" if value.ndim else numbers
     if isinstance(value, dict):
         return "{" + ", ".join(f"{k!r}: {_value(v)}" for k, v in value.items()) + "}"

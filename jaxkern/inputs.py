@@ -87,6 +87,12 @@ def _check_resolution(values: np.ndarray, name: str) -> None:
             )
 
 
+def _on_device(array: Any, dtype: Any) -> Array:
+    # `jnp.asarray` would compile for each new shape.
+    array = array.astype(dtype)
+    return array if isinstance(array, jax.Array) else jax.device_put(array)
+
+
 def as_floats(value: Any, name: str, dtype: Any = None) -> Float[Array, "..."]:
     """A finite floating array of any shape. Traced infinities become NaN."""
     array = as_numbers(value, name)
@@ -96,7 +102,7 @@ def as_floats(value: Any, name: str, dtype: Any = None) -> Float[Array, "..."]:
         return jnp.where(jnp.isinf(array), jnp.nan, array)
     if dtype == np.float32 and array.dtype != dtype and array.ndim > 0 and array.size > 0:
         _check_resolution(np.asarray(concrete(array)), name)
-    return jax.device_put(array.astype(dtype))
+    return _on_device(array, dtype)
 
 
 def as_rows(X: Any, name: str = "X") -> Any:
@@ -105,7 +111,7 @@ def as_rows(X: Any, name: str = "X") -> Any:
     if X.ndim not in (1, 2) or X.size == 0:
         raise ValueError(
             f"{name} has shape {X.shape}, but must have shape (n, d), or (n,) for one column, "
-            "with at least one row and one column."
+            "with at least one row and one column. One point x is [x]."
         )
     return X[:, None] if X.ndim == 1 else X
 
@@ -144,7 +150,7 @@ def as_nonnegative(value: Any, name: str, dtype: Any) -> Float[Array, "..."]:
     require(array, lambda values: values >= 0, name, "zero or positive")
     if is_traced(array):
         return array.astype(dtype) * jnp.where(array >= 0, 1, jnp.nan).astype(dtype)
-    return jax.device_put(array.astype(dtype))
+    return _on_device(array, dtype)
 
 
 def as_count(value: Any, name: str, minimum: int = 1) -> int:
