@@ -36,7 +36,9 @@ class Coordinates:
         self.y = y.reshape(len(y), -1)
         self.template = problem.raw(problem.model)
         self.unravel = ravel_pytree(self.template)[1]
-        self.units = self.each(self._unit)
+        # Powers of two scale exactly, so a category's code among inducing points stays whole.
+        units = self.each(self._unit)
+        self.units = jnp.ldexp(jnp.ones_like(units), jnp.frexp(units)[1] - 1)
 
     def each(self, value: Any) -> Float[Array, " k"]:
         """`value(leaf, role)` for each coordinate."""
