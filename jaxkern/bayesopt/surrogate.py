@@ -80,7 +80,7 @@ def _warp(y: Array, observed: Array, active: Array) -> Array:
 
 def _log_prior(gp: Any, noisy: Array) -> Array:
     """Normal densities of the logarithms. Distances in a cube grow as √d, as lengthscales do."""
-    terms = [
+    terms: list[tuple[Array, Any, Any]] = [
         (gp.kernel.lengthscale, 0.25 * len(gp.kernel.lengthscale) ** 0.5, 1.0),
         (gp.kernel.variance, 1.0, 1.5),
         (gp.noise_variance, jnp.where(noisy, 0.05, 1e-6), jnp.where(noisy, 2.0, 3.0)),

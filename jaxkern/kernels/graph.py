@@ -32,7 +32,8 @@ def _as_adjacency(adjacency: Any) -> np.ndarray:
             f"adjacency has shape {A.shape}, but must be square, with a row for each node. For a "
             "networkx graph, use networkx.to_numpy_array(graph)."
         )
-    require_memory(*A.shape, np.float64, copies=6, mend="Use a smaller or a coarser graph.")
+    N = A.shape[0]
+    require_memory(N, N, np.float64, copies=6, mend="Use a smaller or a coarser graph.")
     A = np.asarray(as_numbers(A.toarray(), "adjacency") if sparse else A, np.float64)
     require(A, lambda A: A >= 0, "adjacency", "zero or positive")
     rule = "symmetric: for a directed graph, use A + A.T"
@@ -57,7 +58,7 @@ class _OnGraph(Kernel):
     adjacency: Float[Array, "N N"] = fixed()
     _eigenvalues: Float[Array, " N"] = fixed()
     _eigenvectors: Float[Array, "N N"] = fixed()
-    normalized: bool = eqx.field(static=True)
+    normalized: bool = eqx.field(static=True, default=False)
     lengthscale: Parameter = scalar()
     variance: Parameter = scalar(units="y2")
 

@@ -108,7 +108,7 @@ def _pair_steps(K: Array, box: Box, beta: Array, score: Array, tol: Array) -> tu
     def unfinished(state: tuple[Array, ...]) -> Array:
         return (state[2] > tol) & (state[3] < 8 * len(K))
 
-    first = beta, score, box.gap(beta, score), jnp.asarray(0)
+    first: tuple[Array, ...] = beta, score, box.gap(beta, score), jnp.asarray(0)
     return jax.lax.while_loop(unfinished, step, first)[:2]
 
 

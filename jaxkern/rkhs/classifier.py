@@ -106,7 +106,8 @@ def _dual_jvp(primals: Any, tangents: Any) -> Any:
     dbeta = jnp.where(follows, tangents[3].lower + tangents[3].upper, 0)
     dbeta -= free * jnp.sum(dbeta) / jnp.maximum(jnp.sum(free), 1).astype(y.dtype)
     dbeta += solve_on_face(K, free, -pull - matmul(K, dbeta))
-    return dual, Dual(dbeta, -pull - matmul(K, dbeta), np.zeros((), jax.dtypes.float0))
+    dsteps: Any = np.zeros((), jax.dtypes.float0)
+    return dual, Dual(dbeta, -pull - matmul(K, dbeta), dsteps)
 
 
 @precise_jit
