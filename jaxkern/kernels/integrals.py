@@ -19,7 +19,7 @@ from jaxkern.numerics.quadrature import integrate
 def _matern(u: Array, order: int) -> Array:
     rate = math.sqrt(2 * order + 1)
     a = rate * jnp.abs(u)
-    whole, rest = [(1, 0), (2, a), (8 / 3, a * (5 + a) / 3)][order]
+    whole, rest = (1, 2, 8 / 3)[order], (0 * a, a, a * (5 + a) / 3)[order]
     return jnp.sign(u) * (-whole * jnp.expm1(-a) - rest * jnp.exp(-a)) / rate
 
 

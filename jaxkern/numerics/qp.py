@@ -162,7 +162,9 @@ def _interior_point(program: Program, e: int, dual_form: bool) -> Answer:
             jnp.fmax(state.best.radius, _radius(program, point[1])),
         )
         return _State(
-            *point,
+            point[0],
+            point[1],
+            point[2],
             state.regularisation * jnp.where(sound, 1, 30),
             best,
             jnp.fmin(new_error, state.best_error),

@@ -50,7 +50,7 @@ def _sum(f: Callable[[Array], Array], a: Array, b: Array, split: Array) -> Array
         return (state[0] < _MIN_PASSES) | (state[0] < _MAX_PASSES) & (state[-1] > eps**0.65)
 
     zero, zeros = jnp.zeros((), a.dtype), jnp.zeros(shape, a.dtype).ravel()
-    state = (zero, zero + 1, zeros, zero, zeros, zero)
+    state: tuple[Array, ...] = (zero, zero + 1, zeros, zero, zeros, zero)
     *_, estimate, error = jax.lax.while_loop(unfinished, add_pass, state)
     return jnp.where(error <= max(1e-4, eps**0.5), estimate, jnp.nan).reshape(shape)
 
@@ -77,7 +77,8 @@ class _Partial(eqx.Module):
         leaves, structure = jax.tree.flatten(self.f)
 
         def moved(value: Array) -> Array:
-            return structure.unflatten([*leaves[: self.leaf], value, *leaves[self.leaf + 1 :]])(t)
+            changed = [*leaves[: self.leaf], value, *leaves[self.leaf + 1 :]]
+            return jax.tree.unflatten(structure, changed)(t)
 
         return jax.jacrev(moved)(leaves[self.leaf])
 
@@ -90,7 +91,8 @@ def _integrate_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     for limit, moved, sign in [(b, db, 1), (a, da, -1)]:
         if moved is not None:
             tangent += sign * f(limit) * moved
-    for leaf, moved in enumerate(jax.tree.structure(f).flatten_up_to(df)):
+    structure: Any = jax.tree.structure(f)
+    for leaf, moved in enumerate(structure.flatten_up_to(df)):
         if moved is not None:
             partial = integrate(_Partial(f, leaf), a, b, split)
             tangent += jnp.tensordot(partial, moved, moved.ndim, precision="highest")

@@ -113,7 +113,7 @@ def step(
             second_order = jnp.where(active, (c_new - c - t * slopes) / t**2, 0)
             return kkt.solve(system, jnp.zeros_like(d), -second_order, passes=1)[0]
 
-        straight = trial.count % 2 == 0
+        straight = trial.tries % 2 == 0
         bend = jax.lax.cond(straight & ~accepted, correction, lambda: jnp.zeros_like(d))
         retry = straight & (t**2 * (bend @ bend) < d @ d)
         useful = (after < 0.999 * before) | (growth < -1e-9 * norm**2) & (before < 1e-3 * norm)
@@ -123,12 +123,12 @@ def step(
             jnp.where(accepted, move, 0),
             accepted,
             accepted & useful,
-            trial.count + jnp.where(straight & ~retry, 2, 1),
+            trial.tries + jnp.where(straight & ~retry, 2, 1),
         )
 
     no, still = jnp.bool_(False), jnp.zeros_like(d)
     t, _, move, accepted, useful, _ = jax.lax.while_loop(
-        lambda trial: ~trial.accepted & (trial.count < _MAX_TRIALS),
+        lambda trial: ~trial.accepted & (trial.tries < _MAX_TRIALS),
         attempt,
         _Trial(jnp.ones((), x.dtype), still, still, no, no, jnp.int32(0)),
     )
@@ -156,7 +156,7 @@ class _Trial(NamedTuple):
     move: Array
     accepted: Array
     useful: Array
-    count: Array
+    tries: Array
 
 
 def _convexify(

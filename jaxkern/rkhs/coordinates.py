@@ -41,7 +41,7 @@ def _functions(tree: Any) -> list[KernelFunction]:
 
 def parts_of(unknowns: Any, frozen: Callable[[Any], Any] | None) -> Parts:
     """The part of each leaf: kernels, centres and what `frozen` selects are held."""
-    structure = jax.tree.structure(unknowns)
+    structure: Any = jax.tree.structure(unknowns)
     functions = _functions(structure.unflatten(range(structure.num_leaves)))
     kernels = set(jax.tree.leaves([f.kernel for f in functions]))
     coefficients = [f.coefficients for f in functions]
@@ -96,7 +96,7 @@ def with_free(tree: Any, parts: Parts, vector: Float[Array, " q"]) -> Any:
         if parts[i] is Part.FREE:
             piece, vector = jnp.split(vector, [leaves[i].size])
             leaves[i] = (jnp.exp(piece) if role.positive else piece).reshape(leaves[i].shape)
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 class Coordinates(eqx.Module):
@@ -117,7 +117,7 @@ class Coordinates(eqx.Module):
         arrays = [f.centers for f in _functions(unknowns)] or jax.tree.leaves(unknowns)
         dtype = functools.reduce(np.promote_types, map(float_dtype, arrays))
         unknowns = cast(unknowns, dtype)
-        marks = _functions(jax.tree.structure(unknowns).unflatten(parts))
+        marks = _functions(jax.tree.unflatten(jax.tree.structure(unknowns), parts))
         grams = [
             dense(f.kernel, f.centers).astype(dtype)
             for f, mark in zip(_functions(unknowns), marks, strict=True)
@@ -155,7 +155,7 @@ class Coordinates(eqx.Module):
                 z, x = jnp.split(x, [leaves[i].size])
                 z = z.reshape(leaves[i].shape)
                 leaves[i] = solve_triangular(next(factors), z, lower=True, trans=1)
-        return with_free(structure.unflatten(leaves), self.parts, x)
+        return with_free(jax.tree.unflatten(structure, leaves), self.parts, x)
 
     def __call__(self, x: Float[Array, " n"]) -> Float[Array, " n"]:
         """The gradient of ½ Σ αᵀKα in x. It is (z, 0), but moves with K while L is held."""
