@@ -213,6 +213,10 @@ class Module(eqx.Module):
                 values[field.name] = start(value, scales)
         return replace(self, **values)
 
+    def __hash__(self) -> int:
+        # Arrays have no hash, and `jax.jit(f)` needs one of a kernel or a function.
+        return id(self) if jax.tree.leaves(self) else hash(type(self))
+
     def __repr__(self) -> str:
         return describe(self)
 

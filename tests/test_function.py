@@ -12,6 +12,7 @@ def test_values_derivative_and_norm_have_their_closed_forms():
     expected = 3 * x + 1 + 2 * np.exp(-(x**2) / 2) - np.exp(-((x - 1) ** 2) / 2)
     np.testing.assert_allclose(jk.evaluate(f, x), expected)
     np.testing.assert_allclose(f(0.5), expected[1])
+    np.testing.assert_allclose(jax.jit(f)(0.5), expected[1])
     np.testing.assert_allclose(jax.grad(f)(0.0), 3 - np.exp(-0.5))
     np.testing.assert_allclose(jk.rkhs_norm(f) ** 2, 5 - 4 * np.exp(-0.5))
 

@@ -16,7 +16,7 @@ from jaxkern.errors import JitterWarning, is_traced
 from jaxkern.inputs import float_dtype
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.matrices import dense, diagonal, rows_per_tile
+from jaxkern.kernels.matrices import dense, diagonal, rows_per_tile, strips
 from jaxkern.numerics.cholesky import jitter_cap, jittered_cholesky
 from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul
@@ -109,9 +109,11 @@ class Whitened(Conditioned):
         centers = kernel._features(self.centers)
 
         def tile(rows: Array) -> tuple[Array, Array]:
-            cross = kernel._block(rows, centers)
+            cross = strips(kernel, rows, centers)
             mean = matmul(cross, self.coefficients)
-            return mean, kernel._diagonal(rows) - jnp.sum(self.whiten(cross) ** 2, axis=1)
+            # A product with ones is faster than XLA's sum, which would transpose first.
+            squares = self.whiten(cross) ** 2
+            return mean, kernel._diagonal(rows) - matmul(squares, jnp.ones_like(squares[0]))
 
         return map_rows(tile, kernel._features(X), rows_per_tile(len(self.centers)))
 
