@@ -63,7 +63,7 @@ def step(
 ) -> Search:
     """Move on from `search.x`, where H is the Lagrangian's Hessian in scaled unknowns."""
     k, e = sizes
-    J, rows, columns, _ = linearisation
+    J, rows, columns, rounding = linearisation
     x, precision = search.x, jnp.finfo(H.dtype)
     g = jnp.where(jnp.arange(len(x)) < k, x, 0)
 
@@ -98,7 +98,9 @@ def step(
         gain > 0, jnp.sqrt(2 * force * jnp.maximum(2 * force, search.penalty)), force
     )
     slope = jnp.minimum(g @ d - penalty * gain, 0)
+    # Near the solution the penalty function changes by less than its own rounding error.
     blur = 100 * precision.eps * (norm**2 + penalty * length(x / columns))
+    blur += 10 * penalty * norm * length(rounding / rows)
 
     def attempt(trial: _Trial) -> _Trial:
         t = trial.next_length
