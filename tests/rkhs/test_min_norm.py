@@ -183,7 +183,7 @@ def test_gradients_through_active_inequalities_match_differences():
 
     point = np.array([0.0, 0.3])
     for transform in (jax.jacfwd, jax.grad):
-        assert_allclose(transform(value)(point), differences(value, point), rtol=1e-4, atol=1e-7)
+        assert_allclose(transform(value)(point), differences(value, point, 1e-3), rtol=1e-4)
 
 
 def test_rows_that_cancel_to_rounding_constrain_nothing():
