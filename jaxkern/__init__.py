@@ -1,56 +1,130 @@
 """Kernel methods and Gaussian processes in JAX."""
 
-import importlib
-from typing import Any
+from jaxkern import bayesopt as bayesopt
+from jaxkern.errors import ConvergenceError, ConvergenceWarning, JitterWarning
+from jaxkern.fitting.api import FitResult, fit
+from jaxkern.function import KernelFunction, evaluate, rkhs_norm
+from jaxkern.gp.components import component
+from jaxkern.gp.exact import Exact
+from jaxkern.gp.iterative import Iterative, diagnose
+from jaxkern.gp.latent import LatentGP
+from jaxkern.gp.likelihoods import Bernoulli, Poisson
+from jaxkern.gp.pathwise import sample_functions
+from jaxkern.gp.posterior import Posterior
+from jaxkern.gp.prediction import Prediction
+from jaxkern.gp.regression import GP
+from jaxkern.gp.sparse import Sparse, select_inducing_points
+from jaxkern.gp.state_space import StateSpace
+from jaxkern.gp.updating import update
+from jaxkern.gp.verbs import condition, leave_one_out, log_marginal_likelihood, predict, sample
+from jaxkern.io import load, save
+from jaxkern.kernels.algebra import Exponentiated, Product, Scaled, Sum
+from jaxkern.kernels.arc_cosine import ArcCosine
+from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.brownian import Brownian
+from jaxkern.kernels.categorical import Categorical
+from jaxkern.kernels.dot_product import Constant, Linear, Polynomial
+from jaxkern.kernels.graph import GraphDiffusion, GraphMatern
+from jaxkern.kernels.matrices import gram, gram_diagonal, gram_matvec
+from jaxkern.kernels.spectral_mixture import SpectralMixture
+from jaxkern.kernels.stationary import (
+    RBF,
+    Matern12,
+    Matern32,
+    Matern52,
+    Periodic,
+    RationalQuadratic,
+)
+from jaxkern.kernels.text import Spectrum, encode_strings
+from jaxkern.kernels.wrappers import Columns, FunctionKernel, Warped
+from jaxkern.means import ConstantMean, LinearMean, ZeroMean
+from jaxkern.parameters import constrain, fixed, log_jacobian, positive, unconstrain
+from jaxkern.rkhs.classifier import svm
+from jaxkern.rkhs.constrained import min_norm
+from jaxkern.rkhs.interpolation import interpolate
+from jaxkern.rkhs.linear import linear_ridge, polynomial_features
+from jaxkern.rkhs.pca import kernel_pca
+from jaxkern.rkhs.residuals import least_squares
+from jaxkern.rkhs.ridge import kernel_ridge, kernel_ridge_loo
+from jaxkern.rkhs.risk import erm
+from jaxkern.rkhs.solution import Solution
 
-_MODULES = {
-    "errors": "ConvergenceError ConvergenceWarning JitterWarning",
-    "parameters": "positive fixed constrain unconstrain log_jacobian",
-    "kernels.base": "Kernel",
-    "kernels.algebra": "Sum Product Scaled Exponentiated",
-    "kernels.stationary": "RBF Matern12 Matern32 Matern52 RationalQuadratic Periodic",
-    "kernels.dot_product": "Linear Constant Polynomial",
-    "kernels.wrappers": "Columns Warped FunctionKernel",
-    "kernels.matrices": "gram gram_diagonal gram_matvec",
-    "kernels.graph": "GraphDiffusion GraphMatern",
-    "kernels.text": "Spectrum encode_strings",
-    "kernels.categorical": "Categorical",
-    "kernels.spectral_mixture": "SpectralMixture",
-    "kernels.arc_cosine": "ArcCosine",
-    "kernels.brownian": "Brownian",
-    "means": "ZeroMean ConstantMean LinearMean",
-    "function": "KernelFunction evaluate rkhs_norm",
-    "gp.regression": "GP",
-    "gp.exact": "Exact",
-    "gp.posterior": "Posterior",
-    "gp.prediction": "Prediction",
-    "gp.verbs": "log_marginal_likelihood condition predict sample leave_one_out",
-    "gp.iterative": "Iterative diagnose",
-    "gp.sparse": "Sparse select_inducing_points",
-    "gp.state_space": "StateSpace",
-    "gp.latent": "LatentGP",
-    "gp.likelihoods": "Bernoulli Poisson",
-    "gp.updating": "update",
-    "gp.pathwise": "sample_functions",
-    "gp.components": "component",
-    "fitting.api": "fit FitResult",
-    "rkhs.interpolation": "interpolate",
-    "rkhs.linear": "linear_ridge polynomial_features",
-    "rkhs.ridge": "kernel_ridge kernel_ridge_loo",
-    "rkhs.risk": "erm",
-    "rkhs.residuals": "least_squares",
-    "rkhs.constrained": "min_norm",
-    "rkhs.solution": "Solution",
-    "rkhs.classifier": "svm",
-    "rkhs.pca": "kernel_pca",
-    "io": "save load",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("bayesopt", "plot"):
-        return importlib.import_module(f"jaxkern.{name}")
-    for module, names in _MODULES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"jaxkern.{module}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "ArcCosine",
+    "Bernoulli",
+    "Brownian",
+    "Categorical",
+    "Columns",
+    "Constant",
+    "ConstantMean",
+    "ConvergenceError",
+    "ConvergenceWarning",
+    "Exact",
+    "Exponentiated",
+    "FitResult",
+    "FunctionKernel",
+    "GP",
+    "GraphDiffusion",
+    "GraphMatern",
+    "Iterative",
+    "JitterWarning",
+    "Kernel",
+    "KernelFunction",
+    "LatentGP",
+    "Linear",
+    "LinearMean",
+    "Matern12",
+    "Matern32",
+    "Matern52",
+    "Periodic",
+    "Poisson",
+    "Polynomial",
+    "Posterior",
+    "Prediction",
+    "Product",
+    "RBF",
+    "RationalQuadratic",
+    "Scaled",
+    "Solution",
+    "Sparse",
+    "SpectralMixture",
+    "Spectrum",
+    "StateSpace",
+    "Sum",
+    "Warped",
+    "ZeroMean",
+    "component",
+    "condition",
+    "constrain",
+    "diagnose",
+    "encode_strings",
+    "erm",
+    "evaluate",
+    "fit",
+    "fixed",
+    "gram",
+    "gram_diagonal",
+    "gram_matvec",
+    "interpolate",
+    "kernel_pca",
+    "kernel_ridge",
+    "kernel_ridge_loo",
+    "least_squares",
+    "leave_one_out",
+    "linear_ridge",
+    "load",
+    "log_jacobian",
+    "log_marginal_likelihood",
+    "min_norm",
+    "polynomial_features",
+    "positive",
+    "predict",
+    "rkhs_norm",
+    "sample",
+    "sample_functions",
+    "save",
+    "select_inducing_points",
+    "svm",
+    "unconstrain",
+    "update",
+]

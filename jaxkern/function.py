@@ -11,7 +11,7 @@ from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.matrices import check_like, product
 from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
 from jaxkern.numerics.precision import matmul, precise_jit, safe_sqrt
-from jaxkern.parameters import Module, cast, checked, fixed
+from jaxkern.parameters import Module, Parameter, cast, checked, fixed
 
 
 class KernelFunction(Module):
@@ -35,8 +35,8 @@ class KernelFunction(Module):
 
     kernel: Kernel
     centers: Shaped[Array, "n d"] = fixed()
-    coefficients: Float[Array, "n *p"]
-    mean: Mean
+    coefficients: Parameter = None
+    mean: Mean = ZeroMean()
 
     def __init__(
         self, kernel: Kernel, centers: Any, coefficients: Any = None, mean: Mean = ZeroMean()

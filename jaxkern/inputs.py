@@ -52,7 +52,7 @@ def as_numbers(value: Any, name: str) -> Any:
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     if not isinstance(value, jax.Array):
         try:
             value = np.asarray(value)

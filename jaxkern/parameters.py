@@ -129,7 +129,7 @@ def roles(tree: Any) -> tuple[Role, ...]:
 def map_roles(fn: Callable[[Any, Role], Any], tree: T) -> T:
     """`jax.tree.map`, with each leaf's role as a second argument."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten(map(fn, leaves, _roles(structure)))
+    return jax.tree.unflatten(structure, map(fn, leaves, _roles(structure)))
 
 
 def _hold_leaf(leaf: Any, role: Role) -> Any:
@@ -283,7 +283,7 @@ def trainable(tree: Any, frozen: Callable[[Any], Any] | None = None) -> tuple[bo
     if frozen is not None:
         mend = "frozen must select leaves or subtrees, as in frozen=lambda gp: gp.kernel.period"
         try:
-            held = set(jax.tree.leaves(frozen(structure.unflatten(marks))))
+            held = set(jax.tree.leaves(frozen(jax.tree.unflatten(structure, marks))))
         except (AttributeError, LookupError, TypeError) as error:
             raise ValueError(f"{mend}, but it failed with: {error}") from error
         if not held <= set(marks):

@@ -160,7 +160,9 @@ def surface(
     is_function = isinstance(source, KernelFunction)
     if statistic not in (("mean",) if is_function else ("mean", "std")):
         raise ValueError(f"statistic is {statistic!r}, but must be 'mean', or 'std' for a GP.")
-    grid = np.meshgrid(*np.linspace(*bounds.T, as_count(resolution, "resolution", 2)).T)
+    grid = np.meshgrid(
+        *np.linspace(bounds[:, 0], bounds[:, 1], as_count(resolution, "resolution", 2)).T
+    )
     X = np.stack(grid, axis=-1).reshape(-1, 2)
     values = (
         evaluate(source, X) if is_function else getattr(predict(source, X, noisy=noisy), statistic)
@@ -172,5 +174,5 @@ def surface(
     if data is not None:
         X, y = _data(data, 2)
         colours: Any = {"c": y, "norm": contours.norm} if statistic == "mean" else {"c": "black"}
-        ax.scatter(*X.T, s=18, edgecolors="white", linewidths=0.6, **colours)
+        ax.scatter(X[:, 0], X[:, 1], s=18, edgecolors="white", linewidths=0.6, **colours)
     return ax

@@ -23,7 +23,7 @@ class Problem(eqx.Module):
 
     def trained(self, model: Any) -> Any:
         """The model with None in place of every leaf that is not trained."""
-        return eqx.filter(model, jax.tree.structure(self.model).unflatten(self.mask))
+        return eqx.filter(model, jax.tree.unflatten(jax.tree.structure(self.model), self.mask))
 
     def raw(self, model: Any) -> Any:
         """The trained leaves of a model, unconstrained."""

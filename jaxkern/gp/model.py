@@ -1,9 +1,8 @@
 """What a model provides to the verbs. All but `_check_data` is called inside `jit`."""
 
 import abc
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import equinox as eqx
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxkern.gp.inference import Conditioned, Evidence
@@ -16,8 +15,11 @@ from jaxkern.parameters import Module
 class Model(Module):
     """A Gaussian-process prior on f, and a way of observing it."""
 
-    kernel: eqx.AbstractVar[Kernel]
-    mean: eqx.AbstractVar[Mean]
+    kernel: Kernel
+    if TYPE_CHECKING:  # each model places this field among its own
+
+        @property
+        def mean(self) -> Mean: ...
 
     @abc.abstractmethod
     def _check_data(self, X: Any, y: Any, y_variance: Any) -> tuple[Array, Array, Array | None]:

@@ -109,7 +109,8 @@ def _pair_steps(K: Array, box: Box, beta: Array, score: Array, tol: Array) -> tu
         return (state[2] > tol) & (state[3] < 8 * len(K))
 
     first: tuple[Array, ...] = beta, score, box.gap(beta, score), jnp.asarray(0)
-    return jax.lax.while_loop(unfinished, step, first)[:2]
+    beta, score, _, _ = jax.lax.while_loop(unfinished, step, first)
+    return beta, score
 
 
 def _newton_steps(K: Array, box: Box, beta: Array, score: Array, wanted: Array) -> Array:
