@@ -1,0 +1,77 @@
+"""The files in format_1/ were written by the first release from `objects()`. Never rewrite them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxkern as jk
+from tests.problems import assert_trees_close
+
+FOLDER = Path(__file__).with_name("format_1")
+X, y = np.array([0.0, 1.0, 2.0, 4.0]), np.array([1.0, 0.0, 1.0, 1.0])
+QUERIES = np.array([1.0, 3.0])
+
+
+def kernels():
+    ring = np.roll(np.eye(5), 1, axis=0) + np.roll(np.eye(5), -1, axis=0)
+    return [
+        jk.RBF(2, 3) + jk.Matern12(2) * jk.Matern32(3) + 2 * jk.Matern52([4]),
+        jk.RationalQuadratic(2, 3, 4) + jk.Periodic(2, 3, 5) + jk.Constant(2) + jk.Brownian(2),
+        jk.Exponentiated(jk.Linear(0.1)) + jk.Columns(jk.Polynomial(2, 0), [0]) ** 2,
+        jk.GraphDiffusion(ring, 2) + jk.GraphMatern(ring, 2) + jk.Categorical(5) + jk.Spectrum(1),
+        jk.SpectralMixture([0.1, 0.3]) + jk.ArcCosine(1),
+    ]
+
+
+def model(method="exact"):
+    if method == "laplace":
+        return jk.LatentGP(jk.RBF(2), jk.Bernoulli())
+    inference = {
+        "exact": jk.Exact(),
+        "iterative": jk.Iterative(tol=1e-10),
+        "sparse": jk.Sparse([0.5, 3]),
+        "state_space": jk.StateSpace(),
+    }[method]
+    return jk.GP(jk.Matern32(2), jk.LinearMean([0.1], 0.2), 0.1, inference)
+
+
+METHODS = ["exact", "iterative", "sparse", "state_space", "laplace"]
+
+
+def objects():
+    yield "kernels", kernels()
+    yield "models", [model(), jk.LatentGP(jk.RBF(2), jk.Poisson(), jk.ConstantMean(1))]
+    yield "function", jk.KernelFunction(jk.RBF(), X, y, jk.ConstantMean(2))
+    for method in METHODS:
+        yield f"posterior_{method}", jk.condition(model(method), X, y)
+
+
+def test_saved_kernels_give_the_matrices_of_new_ones():
+    for saved, new in zip(jk.load(FOLDER / "kernels.jk"), kernels(), strict=True):
+        assert_trees_close(jk.gram(saved, X), jk.gram(new, X))
+
+
+def test_saved_models_give_the_likelihoods_of_new_ones():
+    new = next(obj for name, obj in objects() if name == "models")
+    for pair in zip(jk.load(FOLDER / "models.jk"), new, strict=True):
+        assert_trees_close(*(jk.log_marginal_likelihood(each, X, y) for each in pair))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_saved_posterior_predicts_as_a_new_one(method):
+    saved, new = jk.load(FOLDER / f"posterior_{method}.jk"), jk.condition(model(method), X, y)
+    assert_trees_close(jk.predict(saved, QUERIES), jk.predict(new, QUERIES), 1e-7)
+
+
+def test_a_saved_function_has_its_closed_form_in_a_new_process():
+    program = """
+import sys, jax, jaxkern as jk
+jax.config.update("jax_enable_x64", True)
+print(float(jk.load(sys.argv[1])(3.0)))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program, FOLDER / "function.jk"])
+    np.testing.assert_allclose(json.loads(printed), 2 + np.exp(-((3 - X) ** 2) / 2) @ y)
