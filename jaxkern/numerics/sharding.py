@@ -50,15 +50,16 @@ def to_tiles(rows: Any, size: int, mesh: Mesh | None, mode: str = "constant") ->
     tiles = -(-share // size)
     b = -(-share // tiles)
 
-    def lengthened(leaf: Array, axis: int, length: int) -> Array:
-        first = jax.lax.slice_in_dim(leaf, 0, 1, axis=axis)
-        filler = first if mode == "edge" else jnp.zeros_like(first)
-        return jnp.concatenate([leaf, jnp.repeat(filler, length - leaf.shape[axis], axis)], axis)
-
     def split(leaf: Array) -> Array:
         rest = leaf.shape[1:]
-        shares = lengthened(leaf, 0, devices * share).reshape(devices, share, *rest)
-        return lengthened(shares, 1, tiles * b).reshape(devices * tiles, b, *rest)
+        if n % devices:
+            # A gather, because XLA warns when it has to broadcast one row across the devices.
+            beyond = "clip" if mode == "edge" else "fill"
+            leaf = jnp.take(leaf, jnp.arange(devices * share), 0, mode=beyond, fill_value=0)
+        shares = leaf.reshape(devices, share, *rest)
+        filler = shares[:, :1] if mode == "edge" else jnp.zeros_like(shares[:, :1])
+        shares = jnp.concatenate([shares, jnp.repeat(filler, tiles * b - share, axis=1)], axis=1)
+        return shares.reshape(devices * tiles, b, *rest)
 
     return jax.tree.map(split, rows)
 

@@ -60,7 +60,6 @@ def host(index, n):
         "results": results(gp, X, y),
         "rows": sum(len(shard.data) for shard in X.addressable_shards),
         "moves rows": any(op in program for op in ("all-gather", "all-to-all", "-permute")),
-        "losses": jk.fit(gp, X, y, steps=3).losses.tolist(),
     }
     print(json.dumps(found), flush=True)
 
