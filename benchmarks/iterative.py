@@ -104,7 +104,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=workloads, help=" ".join(workloads))
     parser.add_argument("--rows", type=int, default=10_000, help="for the gpytorch workload")
-    parser.add_argument("--settings", nargs="*", default=list(GPYTORCH_SETTINGS))
+    parser.add_argument("--settings", nargs="*", default=["defaults", "rank 100"])
     options = parser.parse_args()
     for workload in options.workloads:
         if workload == "kin40k":

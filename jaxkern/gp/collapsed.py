@@ -111,5 +111,6 @@ def bound(problem: Problem, *, mesh: Mesh | None) -> Float[Array, ""]:
 
 @bound.def_jvp
 def _bound_jvp(primals: Any, tangents: Any, *, mesh: Mesh | None) -> tuple[Array, Array]:
-    summary = summarise(*primals, mesh)
-    return _or_impossible(summary.bound), along(_gradient(*primals, summary, mesh), *tangents)
+    (problem,) = primals
+    summary = summarise(problem, mesh)
+    return _or_impossible(summary.bound), along(_gradient(problem, summary, mesh), *tangents)

@@ -53,8 +53,8 @@ class Iterative(Solver, Inference):
         mesh: A `jax.sharding.Mesh`, between all of whose devices the work is split.
         probes: How many random vectors estimate the log-determinant.
         variance_tol: A predictive variance is never too small, and too large by at most this
-            share. The covariance of draws at many rows is right to within this share of the
-            prior's mean variance, or under a posterior, of a new observation's variance.
+            share. The covariance of draws at many rows is right to within this share of a new
+            observation's variance, or under the prior, of a tenth of the mean variance.
 
     Example:
         ```python
@@ -90,7 +90,8 @@ class Iterative(Solver, Inference):
     ) -> Array:
         if len(X) <= _DENSE_PRIOR:
             return super()._sample_prior(key, kernel, X, count, p)
-        scale = jnp.mean(kernel._diagonal(kernel._features(X)))
+        # The fine structure of a rough draw is a small part of its variance.
+        scale = 0.1 * jnp.mean(kernel._diagonal(kernel._features(X)))
         return as_draws(self._draw(key, kernel, X, count * p, scale), count)
 
     def _draw(self, key: PRNGKeyArray, kernel: Kernel, X: Array, k: int, scale: Array) -> Array:
@@ -169,7 +170,7 @@ class Solved(Conditioned):
         return dense(kernel, X) - 0.5 * (explained + explained.T)
 
     def sample(self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int) -> Array:
-        is_part = jax.tree.structure(kernel) != jax.tree.structure(self.kernel)
+        is_part = jax.tree.structure(kernel) != jax.tree.structure(self.kernel)  # type: ignore
         if len(X) <= _DENSE_POSTERIOR or is_part:
             require_dense(X)
             mean = product(kernel, X, self.centers, self.coefficients)

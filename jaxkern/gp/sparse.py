@@ -53,7 +53,7 @@ class Sparse(Inference):
     """
 
     inducing_points: Parameter = declare(Role(units="x"))
-    mesh: Mesh | None = eqx.field(static=True)
+    mesh: Mesh | None = eqx.field(static=True, default=None)
 
     def __init__(self, inducing_points: Any, *, mesh: Mesh | None = None):
         if isinstance(inducing_points, int):

@@ -39,7 +39,7 @@ def square_root_times(
     top = jnp.maximum(top, rounding * degree**2)
     correction = 1 / (2 * degree + 1) ** 2
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: tuple) -> tuple:
         j, before, now, total = state
         image = now - (2 / top) * multiply(now)
         following = jnp.where(j == 1, image, 2 * image - before)

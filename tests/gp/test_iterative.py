@@ -199,7 +199,9 @@ def test_prior_draws_at_many_rows_have_the_innovations_of_their_process():
     rho = np.exp(-1 / 20)
     innovations = (f[:, 1:] - rho * f[:, :-1]) / np.sqrt(4 * (1 - rho**2))
     assert np.var(innovations) == pytest.approx(1, abs=0.03)
-    assert abs(np.mean(innovations[:, 1:] * innovations[:, :-1])) < 0.02
+    # The stated error of the covariance, a thousandth of the variance, as it reaches them.
+    allowed = 1e-3 * (1 + rho) / (1 - rho)
+    assert abs(np.mean(innovations[:, 1:] * innovations[:, :-1])) < allowed
     assert np.var(f) == pytest.approx(4, rel=0.1)
 
 
