@@ -149,6 +149,8 @@ def optimality(
     # A huge norm must not excuse a miss, so a row is held to the smaller of the two scales,
     # but no closer than rounding allows.
     floor = (10 * eps / accuracy) * (1 + 100 * jnp.abs(J[:, k:]) @ jnp.abs(x[k:]) / rows)
+    # The value of a row that cancels is rounding error too, and that grows with the norm.
+    floor += jnp.all(J[:, :k] == 0, axis=1) * norm * rounding / (accuracy * rows)
     scale = jnp.minimum(norm, data) + floor
     infeasibility = jnp.max(jnp.abs(violation(c, e)) / (rows * scale))
 

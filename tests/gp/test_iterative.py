@@ -136,7 +136,9 @@ def test_cg_cut_off_after_two_steps_reports_its_true_residual():
     assert found.residual == pytest.approx(
         max(np.linalg.norm(miss, axis=0) / np.linalg.norm(r, axis=0))
     )
-    assert np.isnan(jk.predict(posterior, QUERIES).variance).all()
+    # Only the last query is so far from the data that its variance needs no step.
+    variance = jk.predict(posterior, QUERIES).variance
+    assert np.isnan(variance[:-1]).all() and np.allclose(variance[-1], gp.kernel.variance)
 
 
 def test_a_failed_solve_raises_except_in_diagnose():
