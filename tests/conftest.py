@@ -19,7 +19,20 @@ hypothesis.settings.load_profile("quick")
 
 @pytest.fixture(scope="session")
 def dataset():
-    """Reads a reference data set by name. Their licences keep them out of the repository."""
+    """Reads a public data set by name. Their licences keep them out of the repository.
+
+    | name | columns | credit |
+    |---|---|---|
+    | mauna_loa | year, month, t, co2 | Keeling and Whorf, as in GPstuff |
+    | snelson | x, y | Snelson and Ghahramani, as in GPflow |
+    | mcycle | times, accel | Silverman, as in R's MASS |
+    | meuse | x, y, zinc, ... | Rikken and van Rijn; Pebesma, as in R's sp |
+    | concrete | eight inputs, strength | Yeh; the UCI repository |
+    | kin40k | fold, x1 to x8, y | the Delve family |
+    | pima | seven inputs, test, diabetes | Smith et al.; Ripley's split, as in R's MASS |
+    | banana | x1, x2, label | Rätsch |
+    | coal_yearly | year, disasters | Jarrett, binned by year |
+    """
 
     def read(name):
         path = Path(os.environ.get("JAXKERN_DATA", "data")) / f"{name}.csv"

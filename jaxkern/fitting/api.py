@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxkern.callables import user_function
 from jaxkern.errors import ConvergenceWarning, is_traced
 from jaxkern.fitting import descent, lbfgs
 from jaxkern.fitting.problem import Problem
@@ -78,6 +79,12 @@ def _run(problem: Problem, optimizer: Any, state: Any, progress: bool | None) ->
         step = functools.partial(_advance, problem, optimizer)
         state = jax.lax.while_loop(lambda state: ~state.done, step, state)
     return state.best
+
+
+def _held(function: Any, name: str) -> Any:
+    """A plain function as structure. A callable pytree keeps its arrays as leaves."""
+    is_plain = jax.tree_util.all_leaves([function])
+    return user_function(function, name, "that returns a scalar") if is_plain else hold(function)
 
 
 def _warn(path: lbfgs.Path, limit: int) -> None:
@@ -157,8 +164,9 @@ def fit(
     if key is not None:
         require_key(key)
     steps = 1000 if steps is None else as_count(steps, "steps")
-    objective, log_prior, optimizer = hold((objective, log_prior, optimizer))
+    objective, log_prior = _held(objective, "objective"), _held(log_prior, "log_prior")
     problem = Problem(model, X, y, y_variance, objective, log_prior, trainable(model, frozen))
+    optimizer = hold(optimizer)
 
     path = _run(problem, optimizer, _begin(problem, optimizer, steps, key), progress)
     fitted, losses = eqx.combine(_trained(problem, optimizer, path.x), model), path.losses

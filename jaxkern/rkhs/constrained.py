@@ -7,6 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxkern.callables import UserFunction, user_function
 from jaxkern.numerics import sqp, status
 from jaxkern.numerics.implicit import constant, differentiable
 from jaxkern.numerics.linearisation import Sizes, default_tolerance, is_affine
@@ -15,7 +16,7 @@ from jaxkern.numerics.precision import precise_jit
 from jaxkern.rkhs.coordinates import Coordinates, Parts, check_unknowns
 from jaxkern.rkhs.failure import raise_failure
 from jaxkern.rkhs.solution import Solution
-from jaxkern.rkhs.statement import UserFunction, check_args, check_limits, user_function
+from jaxkern.rkhs.statement import check_args, check_limits
 
 _MESSAGES = {
     status.INFEASIBLE: (

@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array
 
+from jaxkern.callables import UserFunction, user_function
 from jaxkern.numerics import gauss_newton, status
 from jaxkern.numerics.implicit import constant, differentiable
 from jaxkern.numerics.linearisation import default_tolerance
@@ -14,13 +15,7 @@ from jaxkern.numerics.precision import precise_jit
 from jaxkern.rkhs.coordinates import Coordinates, Parts, check_unknowns
 from jaxkern.rkhs.failure import raise_failure
 from jaxkern.rkhs.solution import Solution
-from jaxkern.rkhs.statement import (
-    UserFunction,
-    check_args,
-    check_limits,
-    check_scalar,
-    user_function,
-)
+from jaxkern.rkhs.statement import check_args, check_limits, check_scalar
 
 _MESSAGES = {
     status.NON_FINITE: (

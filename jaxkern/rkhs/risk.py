@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxkern.callables import UserFunction, user_function
 from jaxkern.function import KernelFunction
 from jaxkern.inputs import require
 from jaxkern.kernels.base import Kernel
@@ -26,7 +27,7 @@ from jaxkern.numerics.precision import precise_jit
 from jaxkern.rkhs.coordinates import Parts
 from jaxkern.rkhs.failure import raise_failure
 from jaxkern.rkhs.solution import Solution
-from jaxkern.rkhs.statement import UserFunction, check_limits, check_scalar, user_function
+from jaxkern.rkhs.statement import check_limits, check_scalar
 from jaxkern.rkhs.trend import Trend, check_regression, padded
 
 _MESSAGES = {

@@ -5,6 +5,8 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxkern.display import describe
+
 
 class Solution(eqx.Module):
     """What a solver found, and how well it meets the conditions for an optimum.
@@ -21,3 +23,6 @@ class Solution(eqx.Module):
     converged: Bool[Array, ""]
     steps: Int[Array, ""]
     residual: Float[Array, ""]
+
+    def __repr__(self) -> str:
+        return describe(self)

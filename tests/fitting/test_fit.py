@@ -146,6 +146,14 @@ def test_another_objective_of_any_size_trains_any_pytree(size):
     np.testing.assert_allclose([p["slope"], p["level"]], expected, rtol=1e-4)
 
 
+def test_a_changed_value_that_the_objective_reads_is_not_stale():
+    def objective(level, X, y):
+        return -((level - target) ** 2)
+
+    for target in (1.0, 2.0):
+        assert jk.fit(0.0, x, y, objective=objective).model == pytest.approx(target)
+
+
 def test_fit_under_jit_and_vmap_equals_separate_fits_and_is_silent(capsys):
     Y = np.stack([y, 3 * y[::-1] + x])
     run = jax.vmap(lambda y: jk.fit(GP, x, y, key=jax.random.key(0), progress=True))
