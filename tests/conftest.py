@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import jaxkern as jk
 
 jax.config.update("jax_enable_x64", True)
 matplotlib.use("Agg")
+gc.set_threshold(100_000, 50, 100)  # JAX's caches make each full collection slow
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=15, database=None
 )

@@ -16,9 +16,9 @@ from jaxkern.gp.prediction import Prediction
 from jaxkern.inputs import as_count, as_targets
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.matrices import dense
-from jaxkern.kernels.solve import as_share
+from jaxkern.kernels.solve import Report, as_share
 from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
-from jaxkern.numerics.laplace import Report, find_mode, log_noise
+from jaxkern.numerics.laplace import find_mode, log_noise
 from jaxkern.numerics.memory import require_memory
 from jaxkern.parameters import Scales, replace, start
 
@@ -142,7 +142,8 @@ class LatentGP(Model):
         m = mean_values(self.mean, X, (len(X),))
         tol = self.tol or (1e-8 if y.dtype == jnp.float64 else 1e-4)
         K = dense(self.kernel, X)
-        return m, *find_mode(self.likelihood, K, m, y.ravel(), tol, self.max_steps)
+        a, f, outcome = find_mode(self.likelihood, K, m, y.ravel(), tol, self.max_steps)
+        return m, a, f, Report(**outcome._asdict())
 
     def _evidence(self, X: Array, y: Array, y_variance: Array | None) -> LaplaceEvidence:
         m, a, f, report = self._mode(X, y)

@@ -25,11 +25,12 @@ MEND = "Raise rank or max_steps, add noise or ridge, loosen the tolerance, or wo
 
 
 class Report(Module):
-    """How a matrix-free solve went.
+    """How an iterative solve went.
 
     Attributes:
-        residual: The largest ‖b − Ca‖ / ‖b‖ of its columns, from a fresh product with C.
-        steps: The number of conjugate-gradient steps.
+        residual: For conjugate gradients, the largest ‖b − Ca‖ / ‖b‖ of the columns, from a fresh
+            product with C.
+        steps: The number of steps.
         converged: Whether every column reached the tolerance.
     """
 

@@ -29,7 +29,7 @@ class LogConcave(Protocol):
     def _guess(self, y: Array) -> Array: ...
 
 
-class Report(NamedTuple):
+class Outcome(NamedTuple):
     """How the search went. The residual is the largest change in f that Newton last asked for."""
 
     residual: Float[Array, ""]
@@ -53,12 +53,12 @@ def _share(likelihood: LogConcave, y: Array, f: Array, a: Array, df: Array, da: 
 
 def _newton(
     likelihood: LogConcave, tol: float, max_steps: int, K: Array, m: Array, y: Array
-) -> tuple[Array, Report]:
-    def unfinished(state: tuple[Array, Report]) -> Array:
+) -> tuple[Array, Outcome]:
+    def unfinished(state: tuple[Array, Outcome]) -> Array:
         residual, steps, converged = state[1]
         return ~converged & ~jnp.isnan(residual) & (steps < max_steps)
 
-    def step(state: tuple[Array, Report]) -> tuple[Array, Report]:
+    def step(state: tuple[Array, Outcome]) -> tuple[Array, Outcome]:
         a, steps = state[0], state[1].steps
         f = m + matmul(K, a)
         # The first step expands around the data, which is near the mode however large the counts.
@@ -70,9 +70,9 @@ def _newton(
         residual = jnp.max(jnp.abs(df))
         rounding = jnp.finfo(K.dtype).eps * jnp.max(jnp.sum(jnp.abs(K * a), axis=1) + jnp.abs(f))
         converged = (steps > 0) & (residual <= tol + jnp.minimum(2 * rounding, 0.01))
-        return a + _share(likelihood, y, f, a, df, da) * da, Report(residual, steps + 1, converged)
+        return a + _share(likelihood, y, f, a, df, da) * da, Outcome(residual, steps + 1, converged)
 
-    first = Report(jnp.asarray(jnp.inf, K.dtype), jnp.int32(0), jnp.asarray(False))
+    first = Outcome(jnp.asarray(jnp.inf, K.dtype), jnp.int32(0), jnp.asarray(False))
     return jax.lax.while_loop(unfinished, step, (jnp.zeros_like(m), first))
 
 
@@ -100,7 +100,7 @@ def find_mode(
     y: Float[Array, " n"],
     tol: float,
     max_steps: int,
-) -> tuple[Float[Array, " n"], Float[Array, " n"], Report]:
+) -> tuple[Float[Array, " n"], Float[Array, " n"], Outcome]:
     """a and f at the mode. It stops when a step moves f by `tol`, beyond the rounding of Ka."""
     a, report = _newton(likelihood, tol, max_steps, *jax.lax.stop_gradient((K, m, y)))
     return *_implicit(likelihood, K, m, y, a), report

@@ -25,6 +25,7 @@ def run():
     return minimize(KEY, bowl, BOUNDS, 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("acquisition", ["expected_improvement", "confidence_bound", "thompson"])
 def test_each_acquisition_finds_the_minimum(acquisition):
     result = minimize(KEY, bowl, BOUNDS, 30, acquisition=acquisition)
@@ -109,6 +110,7 @@ def test_growing_data_compile_only_when_they_double(run, caplog):
     assert sizes == {64, 128, 256, 512}
 
 
+@pytest.mark.slow
 def test_suggest_works_under_jit_in_float32(run):
     with jax.enable_x64(False):
         x = jax.jit(suggest, static_argnames="acquisition")(

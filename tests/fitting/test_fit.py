@@ -21,6 +21,7 @@ def test_snelson_reaches_the_best_known_optimum(dataset):
     np.testing.assert_allclose(jax.tree.leaves(result.model), [0.59676, 0.68328, 0.079595], 1e-4)
 
 
+@pytest.mark.slow
 def test_raw_units_need_no_standardising(dataset):
     gp = jk.GP(jk.Matern32(), jk.ConstantMean())
     cycle, meuse = dataset("mcycle"), dataset("meuse")
@@ -30,6 +31,7 @@ def test_raw_units_need_no_standardising(dataset):
     assert result.model.kernel.lengthscale == pytest.approx(762.3, abs=0.1)
 
 
+@pytest.mark.slow
 def test_concrete_reaches_the_best_known_fit(dataset):
     rows = dataset("concrete").to_numpy()[np.random.default_rng(0).permutation(1030)]
     test, train = (rows[:103, :8], rows[:103, 8]), (rows[103:, :8], rows[103:, 8])
@@ -40,6 +42,7 @@ def test_concrete_reaches_the_best_known_fit(dataset):
     assert prediction.log_density(test[1]).mean() >= -3.03
 
 
+@pytest.mark.slow
 def test_mauna_loa_improves_on_the_textbook_with_the_period_frozen(co2):
     result = jk.fit(*co2, frozen=lambda gp: gp.kernel.kernels[1].kernels[1].period)
     assert -result.losses[-1] >= -108.50
@@ -119,6 +122,7 @@ def test_frozen_and_fixed_leaves_come_back_bit_identical_in_float32():
     assert 0.02 < model.noise_variance**0.5 < 0.06
 
 
+@pytest.mark.slow
 def test_a_prior_and_known_noise_give_scipys_map_estimate():
     def log_prior(gp):
         return -20 * gp.kernel.lengthscale
@@ -136,6 +140,7 @@ def test_a_prior_and_known_noise_give_scipys_map_estimate():
     assert model.noise_variance == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 1e-9])
 def test_another_objective_of_any_size_trains_any_pytree(size):
     def objective(p, X, y, y_variance):
@@ -154,6 +159,7 @@ def test_a_changed_value_that_the_objective_reads_is_not_stale():
         assert jk.fit(0.0, x, y, objective=objective).model == pytest.approx(target)
 
 
+@pytest.mark.slow
 def test_fit_under_jit_and_vmap_equals_separate_fits_and_is_silent(capsys):
     Y = np.stack([y, 3 * y[::-1] + x])
     run = jax.vmap(lambda y: jk.fit(GP, x, y, key=jax.random.key(0), progress=True))
@@ -171,6 +177,7 @@ def test_the_progress_bar_shows_on_request_and_not_in_a_pipe(capsys):
     assert "loss -55.03" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_noise_free_fit_stays_finite_and_says_why_it_stopped():
     gp, x = jk.GP(jk.RBF(0.3), noise_variance=0), np.linspace(0, 1, 30)
     with pytest.warns(jk.ConvergenceWarning, match="singular"):

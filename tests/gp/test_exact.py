@@ -53,6 +53,7 @@ def test_predictions_equal_scikit_learns():
     assert posterior.jitter == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "n", "cpu"),
     [

@@ -42,6 +42,7 @@ def slopes(gp, X, y, known):
     return jax.value_and_grad(value, (0, 1, 2, 3))(jk.unconstrain(gp), X, y, known)
 
 
+@pytest.mark.slow
 def test_gradients_in_hyperparameters_inputs_targets_and_noise_are_near_exact():
     found, expected = (slopes(model(m), X, Y, KNOWN)[1] for m in (METHOD, jk.Exact()))
     for a, b, least in zip(found, expected, (0.999, 0.98, 0.99999, 0.99), strict=True):
@@ -98,6 +99,7 @@ def test_a_prediction_does_not_depend_on_the_other_rows():
     np.testing.assert_allclose(a, b, rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_the_covariance_and_the_derivatives_of_a_prediction_are_exact():
     @jax.jit
     def run(gp, Q):
@@ -114,6 +116,7 @@ def test_the_covariance_and_the_derivatives_of_a_prediction_are_exact():
     np.testing.assert_allclose(np.tril(S, -1), np.tril(T, -1), atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stretch", "noise"), [(1.0, 1e-2), (1.3, 1e-6)], ids=["plain", "ill"])
 def test_defaults_match_exact_on_kin40k(dataset, stretch, noise):
     rows = dataset("kin40k").drop(columns="fold").to_numpy()
@@ -141,6 +144,7 @@ def test_cg_cut_off_after_two_steps_reports_its_true_residual():
     assert np.isnan(variance[:-1]).all() and np.allclose(variance[-1], gp.kernel.variance)
 
 
+@pytest.mark.slow
 def test_a_failed_solve_raises_except_in_diagnose():
     gp = jk.GP(jk.RBF(), noise_variance=0, inference=jk.Iterative(rank=5, max_steps=2))
     x, y = X[:50], Y[:50, 0]
@@ -184,6 +188,7 @@ def test_second_derivatives_estimate_the_exact_ones():
     assert found == pytest.approx(float(curvature(jk.Exact())), rel=0.03)
 
 
+@pytest.mark.slow
 def test_the_default_fit_copes_with_an_estimate_in_raw_units():
     x, y = 1e5 + 1e3 * X[:200], 3e5 + 1e4 * Y[:200, 0]
     gp = jk.GP(jk.Matern52(), jk.ConstantMean())
@@ -207,6 +212,7 @@ def test_prior_draws_at_many_rows_have_the_innovations_of_their_process():
     assert np.var(f) == pytest.approx(4, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [8, 260], ids=["factorised", "matrix-free"])
 def test_posterior_draws_have_the_exact_moments(rows):
     Q = np.vstack([QUERIES, X[100 : 92 + rows]])

@@ -138,6 +138,7 @@ def test_a_single_row_in_a_column_keeps_its_shape():
     assert_allclose(prediction.latent.mean[:, 0], textbook(np.ones(1), np.array([4]))[1])
 
 
+@pytest.mark.slow
 def test_too_few_steps_raise_or_are_reported():
     with pytest.raises(jk.ConvergenceError, match="max_steps.*After 2 steps"):
         jk.log_marginal_likelihood(counts_model(max_steps=2), X, COUNTS)
@@ -192,6 +193,7 @@ def test_pima_reaches_the_known_likelihoods_and_errors(dataset):
     assert errors(model) == 67
 
 
+@pytest.mark.slow
 def test_the_coal_mining_rate_falls_and_its_band_holds_the_averages(dataset):
     year, counts = dataset("coal_yearly").to_numpy().T
     posterior = jk.condition(jk.fit(counts_model(), year, counts).model, year, counts)

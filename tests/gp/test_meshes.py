@@ -25,6 +25,7 @@ def run(*arguments, prefix=()):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "n"), [("Sparse", 8302), ("Iterative", 1031)])
 def test_four_devices_give_the_results_of_one(method, n):
     found = run("virtual", method, n)
@@ -32,6 +33,7 @@ def test_four_devices_give_the_results_of_one(method, n):
     assert "explicit axes" in found["refusal"]
 
 
+@pytest.mark.slow
 def test_two_processes_that_each_hold_their_own_rows_give_the_results_of_one():
     if not shutil.which("unshare") or subprocess.run([*LOOPBACK_ONLY, "true"]).returncode:
         pytest.skip("needs a network namespace with only loopback: unshare -rn, and ip")

@@ -133,6 +133,7 @@ def draws_at_queries(posterior):
     return jk.sample_functions(KEY, posterior, 2000, num_features=32).evaluate(QUERIES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_function_draws_of_a_component_have_the_moments_of_predict(method):
     posterior = jk.component(conditioned(method), 2)

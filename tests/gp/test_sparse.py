@@ -92,6 +92,7 @@ def test_the_posterior_is_exact_when_the_points_are_the_data():
     np.testing.assert_allclose(jk.evaluate(found.mean_function, QUERIES), b.mean, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_draws_at_many_rows_have_the_predicted_moments():
     t, x = np.linspace(0, 10, 4100), np.linspace(0, 10, 100)
     gp = jk.GP(jk.Matern32(0.3), noise_variance=0.1, inference=jk.Sparse(np.linspace(0, 10, 25)))

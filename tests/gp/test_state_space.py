@@ -76,6 +76,7 @@ def test_gradients_of_predictions_equal_exact():
     assert_same(lambda gp: gradients(gp, T, QUERIES), jk.Matern32(0.8))
 
 
+@pytest.mark.slow
 def test_the_associative_scans_equal_exact(monkeypatch):
     monkeypatch.setattr(tiles, "on_cpu", lambda: False)
     # Seven rows is a shape that no other test has compiled. A noise-free row follows its tie.
@@ -137,6 +138,7 @@ def test_noise_free_ties_have_no_likelihood_and_condition_with_jitter():
     assert_allclose(prediction.variance, expected.variance, atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("conditioned", [False, True])
 def test_draws_have_the_exact_mean_and_covariance(conditioned):
     ours, exact = both(SUM)

@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import jaxkern as jk
 
@@ -23,6 +24,7 @@ def test_the_network_runs_once_for_each_row():
     assert len(rows) == 20
 
 
+@pytest.mark.slow
 def test_a_deep_kernel_beats_an_rbf_on_a_step():
     rng = np.random.default_rng(0)
     X = rng.uniform(-1, 1, 600)

@@ -21,6 +21,7 @@ KERNELS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: type(kernel).__name__)
 def test_the_waves_average_to_the_kernel(kernel):
     @jax.jit

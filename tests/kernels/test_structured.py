@@ -114,6 +114,7 @@ def test_spectral_mixture_is_its_formula_at_any_offset():
     np.testing.assert_allclose(K, factors.prod(axis=-1) @ [2.0, 0.5], atol=1e-13)
 
 
+@pytest.mark.slow
 def test_fit_finds_a_mixtures_frequencies_in_any_units_and_extrapolates():
     rng = np.random.default_rng(0)
     t, later = rng.uniform(0, 10, 80), np.linspace(10, 15, 20)

@@ -63,6 +63,7 @@ def test_gram_is_symmetric_and_positive_semi_definite(kernel, draw, seed, factor
     assert np.linalg.eigvalsh(K)[0] > -1e-12 * K.max()
 
 
+@pytest.mark.slow
 def test_pairs_diagonals_and_float32_agree_with_gram(mixed):
     kernel, X, K, _ = mixed
 
@@ -78,6 +79,7 @@ def test_pairs_diagonals_and_float32_agree_with_gram(mixed):
     assert single.dtype == np.float32
 
 
+@pytest.mark.slow
 def test_fit_reaches_a_maximum_of_the_likelihood(mixed):
     kernel, X, _, y = mixed
     truth = jk.GP(kernel, noise_variance=0.1)
@@ -97,6 +99,7 @@ def test_fit_reaches_a_maximum_of_the_likelihood(mixed):
             assert likelihood(moved) < best + 1e-3
 
 
+@pytest.mark.slow
 def test_the_estimators_agree_with_those_on_a_precomputed_matrix(mixed):
     kernel, X, K, y = mixed
     ridge = K @ np.linalg.solve(K + 0.1 * np.eye(N), y)

@@ -90,6 +90,7 @@ def waechter_biegler(x, level):
     return jnp.stack([x[1] ** 2 - x[2] - 1, x[1] - x[3] - 0.5, x[0] - x[1] - level, x[2], x[3]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("constraints", "sizes", "start", "answers"),
     [

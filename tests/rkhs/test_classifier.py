@@ -57,6 +57,7 @@ def test_svm_solves_an_ill_conditioned_problem_in_raw_units(dataset):
     assert duality_gap(solution.value, X, y, 10.0) < 1e-5 and solution.steps < 100
 
 
+@pytest.mark.slow
 def test_svm_matches_libsvm_with_repeated_and_contradictory_rows():
     X, y = problem(n=500)
     X, y = np.vstack([X, X, X[:100]]), np.concatenate([y, y, 1 - y[:100]])
@@ -113,6 +114,7 @@ def test_under_vmap_each_problem_stands_alone_and_bad_ones_are_nan():
     assert np.isnan(values[2:]).all()
 
 
+@pytest.mark.slow
 def test_gradients_match_differences_of_solves():
     X, y = problem()
     X[50:], y[50:] = X[:10], y[:10]

@@ -61,6 +61,7 @@ def test_the_asset_price_has_no_bubble_and_takes_one_step():
     assert_allclose(np.max(np.abs(error)), 7.2e-4, rtol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "n", "errors"),
     [
@@ -77,6 +78,7 @@ def test_growth_follows_the_saddle_path(family, n, errors):
     assert_allclose(np.max(np.abs(np.array(found)), axis=1), errors, rtol=0.1)
 
 
+@pytest.mark.slow
 def test_growth_solves_from_every_capital_in_one_vmap():
     starts = np.append(np.linspace(0.2, 5, 25), ((DELTA + RHO) / A) ** (1 / (A - 1)))
     solutions = jax.jit(jax.vmap(lambda k0: solve_growth(k0, throw=False)))(starts)
@@ -151,6 +153,7 @@ def differences(f, point, h=1e-5):
     return [(f(point + h * e) - f(point - h * e)) / (2 * h) for e in np.eye(len(point))]
 
 
+@pytest.mark.slow
 def test_growth_gradients_match_differences_of_full_solves():
     def consumption(p):
         return 1 / solve_growth(p[0], jk.Matern12(p[1])).value["mu0"]
@@ -177,6 +180,7 @@ def test_monotone_interpolation_has_the_known_norm_in_any_units(unit):
     assert_allclose((jk.rkhs_norm(solve_monotone(unit * Y).value) / unit) ** 2, 121.284826, 1e-7)
 
 
+@pytest.mark.slow
 def test_gradients_through_active_inequalities_match_differences():
     def value(p):
         return solve_monotone(Y + p[0] * X**2, p[1]).value(0.33)
@@ -220,6 +224,7 @@ def test_a_changed_global_is_not_stale_and_frozen_leaves_stay():
         assert_allclose([u["f"](0.0), u["shift"]], [settings["level"] - 0.25, 0.25])
 
 
+@pytest.mark.slow
 def test_float32_works():
     solution = solve_growth(1.0, times=TIMES.astype(np.float32))
     assert solution.value["mu0"].dtype == np.float32

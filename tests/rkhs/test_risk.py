@@ -28,6 +28,7 @@ def test_squared_loss_and_least_squares_equal_kernel_ridge(y):
         assert_allclose(jk.evaluate(solution.value, X), expected, 1e-13, 1e-8 * np.ptp(y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 3])
 def test_cross_entropy_with_a_linear_kernel_is_logistic_regression(classes):
     x = RNG.standard_normal((40, 2))
@@ -50,6 +51,7 @@ def poisson(value, target):
     return jnp.exp(value) - target * value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "y"),
     [(optax.huber_loss, 5000 + 50 * Y), (cauchy, Y + 20 * (X > 0.93)), (poisson, 1e4 * (2 + Y))],
@@ -80,6 +82,7 @@ def logistic_growth(f, rate):
     return f(0.0) - 0.1, jax.vmap(lambda t: jax.grad(f)(t) - rate * f(t) * (1 - f(t)))(X)
 
 
+@pytest.mark.slow
 def test_least_squares_solves_a_nonlinear_equation_with_exact_gradients():
     @jax.jit
     @jax.value_and_grad
