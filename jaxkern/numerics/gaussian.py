@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
+from jax.experimental.buffer_callback import buffer_callback
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
@@ -61,8 +62,11 @@ def _xla(tiles: Array, noise: Array, r: Array, *, gradient: bool) -> Any:
     return _Gradient(value, folded, jnp.diagonal(W), -alpha)
 
 
-def _lapack(tiles: Any, noise: Any, r: Any, *, gradient: bool) -> Any:
-    tiles, noise, r = np.asarray(tiles), np.asarray(noise), np.asarray(r)
+@np.errstate(all="ignore")
+def _lapack(_context: Any, results: Any, *arguments: Any) -> None:
+    """`_xla` on XLA's own buffers. It fills in the value alone, or a whole `_Gradient`."""
+    tiles, noise, r = map(np.asarray, arguments)
+    value, *slopes = map(np.asarray, results)
     (n, p), b = r.shape, tiles.shape[1]
     potrf, potri, trtrs = scipy.linalg.get_lapack_funcs(("potrf", "potri", "trtrs"), (r,))
     syrk = scipy.linalg.get_blas_funcs("syrk", (r,))
@@ -76,30 +80,38 @@ def _lapack(tiles: Any, noise: Any, r: Any, *, gradient: bool) -> Any:
     diagonal += noise
     before = diagonal.copy()
     if potrf(K.T, clean=False, overwrite_a=True)[1] or not pivots_hold(diagonal, before):
-        failed = _Gradient(*(np.full_like(a, np.nan) for a in (noise[0], tiles, noise, r)))
-        return failed if gradient else failed.value
+        for result in (value, *slopes):
+            result[...] = np.nan
+        return
     whitened = trtrs(K.T, r, trans=1)[0]
-    value = np.asarray(_value(np, diagonal, whitened), r.dtype)
-    if not gradient:
-        return value
+    value[...] = _value(np, diagonal, whitened)
+    if not slopes:
+        return
     alpha = trtrs(K.T, whitened)[0]
     potri(K.T, overwrite_c=True)
     syrk(1.0, alpha, beta=-p, c=K.T, overwrite_c=True)
     # An entry below the diagonal stands for its mirror image too, so it keeps 2W.
     diagonal *= 0.5
-    folded = np.zeros(tiles.shape, r.dtype)
-    for (i, j), view, tile in zip(places, views, folded, strict=True):
-        tile[: view.shape[0], : view.shape[1]] = np.tril(view) if i == j else view
-    return _Gradient(value, folded, diagonal.copy(), -alpha)
+    for (i, j), view, tile in zip(places, views, slopes[0], strict=True):
+        rows, columns = view.shape
+        tile[:rows, :columns] = np.tril(view) if i == j else view
+        tile[rows:], tile[:, columns:] = 0, 0
+    slopes[1][...], slopes[2][...] = diagonal, -alpha
 
 
 def _evaluate(tiles: Array, noise: Array, r: Array, *, gradient: bool) -> Any:
     if tiles.shape[0] == 1:
         return _xla(tiles, noise, r, gradient=gradient)
+    # Not `pure_callback`: it queues a copy of the tiles on XLA's threads, and can then wait for
+    # ever on the very thread that was to make it.
     value = jax.ShapeDtypeStruct((), r.dtype)
-    shapes = _Gradient(value, tiles, noise, r) if gradient else value
-    callback = np.errstate(all="ignore")(functools.partial(_lapack, gradient=gradient))
-    return jax.pure_callback(callback, shapes, tiles, noise, r, vmap_method="sequential")
+    results = buffer_callback(
+        _lapack,
+        (value, tiles, noise, r) if gradient else (value,),
+        input_output_aliases={0: 1} if gradient else None,
+        vmap_method="sequential",
+    )(tiles, noise, r)
+    return _Gradient(*results) if gradient else results[0]
 
 
 @jax.custom_jvp
