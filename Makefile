@@ -3,17 +3,20 @@ PYTHON ?= python3
 DEV := .venv/bin
 BENCHMARKS := exact constrained ridge iterative sparse state_space svm_pca bayesopt
 
-.PHONY: demo test test-slow lint docs bench bench-all
+.PHONY: demo test test-slow test-tour lint docs bench bench-all
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/forecast_co2.py
 
 # One BLAS thread for each worker: idle BLAS threads spin, and starve the other workers.
 test: .venv/ready
-	OPENBLAS_NUM_THREADS=1 $(DEV)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow"
+	OPENBLAS_NUM_THREADS=1 $(DEV)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow and not tour"
 
 test-slow: .venv/ready
 	OPENBLAS_NUM_THREADS=1 $(DEV)/pytest -n auto --maxprocesses 4 --dist worksteal -m slow
+
+test-tour: .venv/ready
+	OPENBLAS_NUM_THREADS=1 $(DEV)/pytest -n auto --maxprocesses 4 --dist worksteal -m tour
 
 lint: .venv/ready
 	$(DEV)/ruff check .
