@@ -28,6 +28,8 @@ plugins:
       handlers:
         python:
           options:
+            docstring_options:
+              warn_missing_types: false  # an inherited constructor has them
             filters: ["!^_", "^__call__$"]
             merge_init_into_class: true
             members_order: source
