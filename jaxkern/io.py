@@ -17,8 +17,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern.callables import Static
 from jaxkern.errors import is_traced
-from jaxkern.parameters import Static, StaticFloat, StaticInt, StaticStr
+from jaxkern.parameters import StaticFloat, StaticInt, StaticStr
 
 FORMAT = 1
 _MANIFEST = "jaxkern.json"
@@ -61,6 +62,8 @@ def _encode(node: Any, arrays: list[Any], code: _Code) -> Any:
     for kind, static in _STATICS.items():
         if type(node) is static:
             return {"static": kind, "value": node}
+    if type(node) is Static:
+        return {"held": recur(node.value)}
     if type(node) in _SEQUENCES.values():
         return {"sequence": name, "items": [recur(item) for item in node]}
     if type(node) is dict:
@@ -106,6 +109,8 @@ def _decode(node: Any, archive: zipfile.ZipFile, code: _Code) -> Any:
             return _read_array(archive, index)
         case {"static": kind, "value": value}:
             return _STATICS[kind](value)
+        case {"held": value}:
+            return Static(recur(value))
         case {"sequence": kind, "items": items}:
             return _SEQUENCES[kind](map(recur, items))
         case {"dict": pairs}:
@@ -142,7 +147,7 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
     if is_traced(obj):
         raise ValueError("obj holds traced values. Call save outside jit, grad and vmap.")
     for leaf in jax.tree.leaves(obj):
-        if not eqx.is_array_like(leaf) and not isinstance(leaf, str | Static):
+        if not eqx.is_array_like(leaf) and not isinstance(leaf, str):
             raise ValueError(
                 f"obj holds a {type(leaf).__name__}, but save takes kernels, models, posteriors "
                 "and KernelFunctions, in the order save(path, obj)."

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxkern.callables import require_callable
 from jaxkern.inputs import as_floats, as_point, float_dtype
-from jaxkern.kernels.wrappers import require_callable
 from jaxkern.numerics.precision import matmul
 from jaxkern.parameters import Module, Parameter, Role, Scales, declare, replace
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxkern.callables import Static, refreshed
 from jaxkern.display import describe
 from jaxkern.errors import is_traced
 from jaxkern.inputs import as_numbers, float_dtype, require
@@ -81,18 +82,6 @@ class StaticInt(int):
 @jax.tree_util.register_static
 class StaticStr(str):
     """A string that is part of a pytree's structure."""
-
-
-class Static(eqx.Module):
-    """A function, or any other object that is no array, kept out of a pytree's leaves."""
-
-    value: Any = eqx.field(static=True)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.value(*args, **kwargs)
-
-    def __repr__(self) -> str:
-        return getattr(self.value, "__name__", None) or repr(self.value)
 
 
 def field_role(owner: Any, field: dataclasses.Field) -> Role:
@@ -254,7 +243,7 @@ def checked(tree: T) -> T:
 
     Call it in a public function; `cast` in the jitted core deals with traced leaves.
     """
-    tree = hold(tree)
+    tree = hold(refreshed(tree))
     for leaf, role in zip(jax.tree.leaves(tree), roles(tree), strict=True):
         if role.positive:
             require(leaf, lambda v: (v >= 0) & (v < np.inf), role.name, "positive and finite")

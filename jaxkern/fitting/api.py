@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxkern.callables import user_function
+from jaxkern.callables import UserFunction
 from jaxkern.errors import ConvergenceWarning, is_traced
 from jaxkern.fitting import descent, lbfgs
 from jaxkern.fitting.problem import Problem
@@ -84,7 +84,7 @@ def _run(problem: Problem, optimizer: Any, state: Any, progress: bool | None) ->
 def _held(function: Any, name: str) -> Any:
     """A plain function as structure. A callable pytree keeps its arrays as leaves."""
     is_plain = jax.tree_util.all_leaves([function])
-    return user_function(function, name, "that returns a scalar") if is_plain else hold(function)
+    return UserFunction(function, name, "that returns a scalar") if is_plain else hold(function)
 
 
 def _warn(path: lbfgs.Path, limit: int) -> None:

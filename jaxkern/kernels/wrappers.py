@@ -10,15 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxkern.callables import require_callable
 from jaxkern.inputs import as_inputs, as_rows, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.parameters import Scales, Static, replace
-
-
-def require_callable(value: Any, name: str, form: str) -> None:
-    """Refuse a field that cannot be called."""
-    if not callable(value.value if isinstance(value, Static) else value):
-        raise ValueError(f"{name} is {value!r}, but must be a function {form}.")
+from jaxkern.parameters import Scales, replace
 
 
 class _Mapped(Kernel):

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxkern.callables import UserFunction, user_function
+from jaxkern.callables import UserFunction
 from jaxkern.numerics import sqp, status
 from jaxkern.numerics.implicit import constant, differentiable
 from jaxkern.numerics.linearisation import Sizes, default_tolerance, is_affine
@@ -87,7 +87,7 @@ def min_norm(
     """
     unknowns, parts = check_unknowns(unknowns, frozen)
     functions = tuple(
-        None if g is None else user_function(g, name, "g(unknowns, args)")
+        None if g is None else UserFunction(g, name, "g(unknowns, args)")
         for g, name in [(equalities, "equalities"), (inequalities, "inequalities")]
     )
     limits = check_limits(tol, max_steps)

@@ -6,7 +6,7 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array
 
-from jaxkern.callables import UserFunction, user_function
+from jaxkern.callables import UserFunction
 from jaxkern.numerics import gauss_newton, status
 from jaxkern.numerics.implicit import constant, differentiable
 from jaxkern.numerics.linearisation import default_tolerance
@@ -75,7 +75,7 @@ def least_squares(
         ```
     """
     unknowns, parts = check_unknowns(unknowns, frozen)
-    function = user_function(residuals, "residuals", "r(unknowns, args)")
+    function = UserFunction(residuals, "residuals", "r(unknowns, args)")
     penalty, limits = check_scalar(penalty, "penalty"), check_limits(tol, max_steps)
     solution, outcome = _solve(unknowns, function, penalty, check_args(args), *limits, parts=parts)
     return raise_failure(solution, outcome, _MESSAGES) if throw else solution

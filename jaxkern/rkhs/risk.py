@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxkern.callables import UserFunction, user_function
+from jaxkern.callables import UserFunction
 from jaxkern.function import KernelFunction
 from jaxkern.inputs import require
 from jaxkern.kernels.base import Kernel
@@ -87,7 +87,7 @@ def erm(
         ```
     """
     f, y, parts = check_regression(kernel, X, y, mean, frozen)
-    function = user_function(loss, "loss", "loss(prediction, target)")
+    function = UserFunction(loss, "loss", "loss(prediction, target)")
     penalty = check_scalar(penalty, "penalty", y.dtype)
     require(penalty, lambda value: value > 0, "penalty", "positive; for none, use interpolate")
     require_memory(y.size, y.size, y.dtype, copies=4, mend="Use fewer rows or outputs.")
