@@ -33,6 +33,8 @@ class Prediction(Module):
     def interval(self, level: Any = 0.95) -> tuple[Float[Array, "m *p"], Float[Array, "m *p"]]:
         """The lower and upper ends of the central interval with probability `level`."""
         level = as_floats(level, "level", self.mean.dtype)
+        if level.ndim:
+            raise ValueError(f"level has shape {level.shape}, but must be one number.")
         require(level, lambda v: (v > 0) & (v < 1), "level", "between 0 and 1, such as 0.95")
         return self._interval(jnp.where(level > 0, level, jnp.nan))
 

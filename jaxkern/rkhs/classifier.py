@@ -10,13 +10,10 @@ from jaxtyping import Array, Float
 from jaxkern.errors import raise_if
 from jaxkern.function import KernelFunction
 from jaxkern.inputs import (
-    as_count,
-    as_floats,
     as_nonnegative,
     as_numbers,
     concrete,
     float_dtype,
-    require,
 )
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.matrices import check_kernel, dense, diagonal, product
@@ -24,8 +21,10 @@ from jaxkern.means import ConstantMean
 from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul, precise_jit
 from jaxkern.numerics.smo import WORKING, Box, Dual, solve_dual, solve_on_face
+from jaxkern.numerics.tiles import take
 from jaxkern.parameters import cast
 from jaxkern.rkhs.solution import Solution
+from jaxkern.rkhs.statement import check_limits
 
 
 def _as_signs(y: Any, X: Array) -> Float[Array, " n"]:
@@ -68,8 +67,8 @@ def _as_costs(C: Any, signs: Array) -> Array:
 def _solve_large(kernel: Kernel, X: Array, y: Array, box: Box, tol: Array, steps: Array) -> Dual:
     F = kernel._features(X)
 
-    def block(*indices: Any) -> Array:
-        return kernel._block(*(jax.tree.map(lambda leaf, i=i: leaf[i], F) for i in indices))
+    def block(rows: Any, columns: Any) -> Array:
+        return kernel._block(take(F, rows), take(F, columns))
 
     return solve_dual(block, y, box, tol, steps)
 
@@ -175,11 +174,13 @@ def svm(
     kernel, X = check_kernel(kernel, X)
     signs = _as_signs(y, X)
     C = _as_costs(C, signs)
-    if tol is None:
-        tol = 1e-5 if signs.dtype == jnp.float64 else 1e-3
-    tol = as_floats(tol, "tol", signs.dtype)
-    require(tol, lambda value: (value > 0) & (value.ndim == 0), "tol", "one positive number")
-    steps = 1000 + len(X) if max_steps is None else as_count(max_steps, "max_steps")
+    default = 1e-5 if signs.dtype == jnp.float64 else 1e-3
+    tol, steps = check_limits(
+        default if tol is None else tol,
+        1000 + len(X) if max_steps is None else max_steps,
+        signs.dtype,
+    )
+
     kernel, box, limit = _state(kernel, X, signs, C, steps)
     solution = _solution(kernel, X, box, _dual(kernel, X, signs, box, tol, limit), tol, limit)
     if not throw:

@@ -46,8 +46,8 @@ def least_squares(
 ) -> Solution:
     """Minimise ‖r‖² + (penalty/2)·Σ αᵀKα, where r may use values, derivatives and integrals.
 
-    Nonlinear residuals end at a local minimum. The solution is
-    differentiable in `args`, in the penalty and in the kernels' hyperparameters.
+    Nonlinear residuals end at a local minimum. The solution is differentiable in `args`, in
+    the penalty and in the kernels' hyperparameters.
 
     Args:
         unknowns: A pytree of `KernelFunction`s and numbers. Coefficients, mean parameters and the

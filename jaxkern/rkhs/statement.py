@@ -30,9 +30,9 @@ def check_scalar(value: Any, name: str, dtype: Any = float) -> Float[Array, ""]:
     return array
 
 
-def check_limits(tol: Any, max_steps: Any) -> tuple[Float[Array, ""] | None, int]:
+def check_limits(tol: Any, max_steps: Any, dtype: Any = float) -> tuple[Any, int]:
     """A solver's tolerance, which may be None for the default, and its limit on steps."""
     if tol is not None:
-        tol = check_scalar(tol, "tol")
+        tol = check_scalar(tol, "tol", dtype)
         require(tol, lambda value: value > 0, "tol", "positive")
     return tol, as_count(max_steps, "max_steps")
