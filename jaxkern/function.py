@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Shaped
 
 from jaxkern.inputs import as_floats, as_numbers, as_point, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.kernels.integrals import kernel_integrals, quadrature
 from jaxkern.kernels.matrices import check_like, product
 from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
 from jaxkern.numerics.precision import matmul, precise_jit, safe_sqrt
@@ -91,8 +92,6 @@ def _evaluate(f: KernelFunction, X: Array) -> Array:
 
 @precise_jit
 def _integral(f: KernelFunction, a: Array, b: Array) -> Array:
-    from jaxkern.kernels.integrals import kernel_integrals, quadrature
-
     f = cast(f, a.dtype)
     total = matmul(kernel_integrals(f.kernel, f.centers, a, b), f.coefficients)
     if isinstance(f.mean, ZeroMean):

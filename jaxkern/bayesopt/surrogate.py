@@ -93,9 +93,8 @@ def _log_prior(gp: Any, noisy: Array) -> Array:
 def learn(data: Data, noisy: Array) -> Surrogate:
     """Fit the hyperparameters to the evaluations that succeeded, and condition on all of them."""
     X, y, observed, failed = data
-    y = _warp(
-        y, observed, jnp.logical_not(noisy)
-    )  # a warp would make the noise uneven, and bias the mean
+    # A warp would make noise uneven, and bias the mean.
+    y = _warp(y, observed, jnp.logical_not(noisy))
     nugget = 1e-9 if y.dtype == jnp.float64 else 1e-4
 
     def variances(counted: Array) -> Array:

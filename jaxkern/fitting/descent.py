@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from jaxkern.fitting.lbfgs import Path, select
+from jaxkern.fitting.lbfgs import Path
 from jaxkern.fitting.problem import Problem
 from jaxkern.fitting.starts import Coordinates
+from jaxkern.numerics.trees import select
 
 
 class State(NamedTuple):

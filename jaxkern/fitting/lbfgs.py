@@ -6,14 +6,15 @@ are too inexact to compare, it goes by the slope alone, as Hager and Zhang (2005
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-T = TypeVar("T")
+from jaxkern.numerics.trees import select
+
 Loss = Callable[[Array], tuple[Array, Array]]
 """A vector's loss, and the standard error of that value (zero unless it is an estimate)."""
 
@@ -54,11 +55,6 @@ class State(NamedTuple):
     search: _Search
     best: Path
     done: Array
-
-
-def select(condition: Array, a: T, b: T) -> T:
-    """`jnp.where` on pytrees, in the dtypes of the second."""
-    return jax.tree.map(lambda u, v: jnp.where(condition, u, v).astype(v.dtype), a, b)
 
 
 def _begin(x: Array, max_steps: int) -> _Search:

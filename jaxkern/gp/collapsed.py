@@ -16,9 +16,10 @@ from jaxtyping import Array, Float, Shaped
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.nystrom import block_size, cross_and_diagonal, landmark_gram, whitener
 from jaxkern.numerics.cholesky import add_diagonal, cholesky
+from jaxkern.numerics.gaussian import or_impossible
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.sharding import from_tiles, stream, to_tiles
-from jaxkern.numerics.slopes import add, along, pull_back
+from jaxkern.numerics.trees import add, along, pull_back
 from jaxkern.numerics.triangular import cross_product, inverse_root, mirror, times_upper
 
 
@@ -99,18 +100,14 @@ def _gradient(problem: Problem, summary: Summary, mesh: Mesh | None) -> Problem:
     return Problem(add(d_kernel, through_features), d_Z, *from_tiles(rows, n, mesh))
 
 
-def _or_impossible(value: Array) -> Array:
-    return jnp.where(jnp.isnan(value), -jnp.inf, value)
-
-
 @eqx.filter_custom_jvp
 def bound(problem: Problem, *, mesh: Mesh | None) -> Float[Array, ""]:
     """The bound, or −inf where it cannot be computed."""
-    return _or_impossible(summarise(problem, mesh).bound)
+    return or_impossible(summarise(problem, mesh).bound)
 
 
 @bound.def_jvp
 def _bound_jvp(primals: Any, tangents: Any, *, mesh: Mesh | None) -> tuple[Array, Array]:
     (problem,) = primals
     summary = summarise(problem, mesh)
-    return _or_impossible(summary.bound), along(_gradient(problem, summary, mesh), *tangents)
+    return or_impossible(summary.bound), along(_gradient(problem, summary, mesh), *tangents)

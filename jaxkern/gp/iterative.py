@@ -16,14 +16,14 @@ from jaxkern.gp.verbs import check_problem, evidence
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.draws import as_draws, completed_draws
 from jaxkern.kernels.matrices import dense, product, tile_size
-from jaxkern.kernels.nystrom import Preconditioner, nugget, spread_rows, take, whitener
+from jaxkern.kernels.nystrom import Preconditioner, nugget, spread_rows, whitener
 from jaxkern.kernels.operator import Covariance, multiply
 from jaxkern.kernels.solve import MEND, Report, Solver, as_share, count_field
 from jaxkern.numerics.cg import Iterate
 from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.sharding import require_automatic
-from jaxkern.numerics.tiles import map_rows
+from jaxkern.numerics.tiles import map_rows, take
 from jaxkern.parameters import Module
 
 # Up to this many rows, draws come from a Cholesky factor of their covariance.

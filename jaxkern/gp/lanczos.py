@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 from jaxkern.kernels.nystrom import Preconditioner, control_variate
 from jaxkern.kernels.operator import Covariance, contract
 from jaxkern.kernels.solve import Report, Solver, as_solution
-from jaxkern.numerics.slopes import add, along, pull_back
+from jaxkern.numerics.gaussian import or_impossible
+from jaxkern.numerics.trees import add, along, pull_back
 
 
 def log_density(
@@ -31,7 +32,7 @@ def log_density(
     traces = run.log_form[p:]
     value = -0.5 * (fit + p * (P.log_determinant() + jnp.mean(traces) + n * math.log(2 * math.pi)))
     error = 0.5 * p * jnp.std(traces, ddof=1) / probes**0.5
-    value = jnp.where(jnp.isnan(value), -jnp.inf, value)
+    value = or_impossible(value)
     return _as_log_density((C, r), value, Z, run.solution, P, solver=solver), error, report
 
 

@@ -1,26 +1,25 @@
 """A Gaussian process that is seen through labels or counts, by the Laplace approximation."""
 
 import math
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from jaxkern.errors import is_traced, raise_if
 from jaxkern.gp.exact import Exact, Factorised
 from jaxkern.gp.inference import Evidence
 from jaxkern.gp.likelihoods import DiscretePrediction, Likelihood
 from jaxkern.gp.model import Model
 from jaxkern.gp.prediction import Prediction
-from jaxkern.inputs import as_count, as_targets
-from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.inputs import as_targets
+from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.matrices import dense
-from jaxkern.kernels.solve import Report, as_share
-from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
+from jaxkern.kernels.solve import Report, count_field, tol_field
+from jaxkern.means import Mean, ZeroMean, mean_values
+from jaxkern.numerics.gaussian import or_impossible
 from jaxkern.numerics.laplace import find_mode, log_noise
 from jaxkern.numerics.memory import require_memory
-from jaxkern.parameters import Scales, replace, start
 
 T = TypeVar("T")
 
@@ -33,12 +32,7 @@ _FAILED = (
 
 
 def _unless_failed(result: T, report: Report, throw: bool) -> T:
-    def detail() -> str:
-        if is_traced(report):
-            return ""
-        return f"After {report.steps} steps, f still moves by {report.residual:.3g}."
-
-    return raise_if(result, ~report.converged, _FAILED, detail=detail) if throw else result
+    return report.unless_failed(result, _FAILED, "the change in f") if throw else result
 
 
 class LaplaceEvidence(Evidence):
@@ -96,25 +90,12 @@ class LatentGP(Model):
     kernel: Kernel
     likelihood: Likelihood  # type: ignore[misc]  # mypy counts Model's abstract fields
     mean: Mean = ZeroMean()
-    tol: float | None = eqx.field(
-        static=True,
-        default=None,
-        kw_only=True,
-        repr=False,
-        converter=lambda tol: None if tol is None else as_share(tol, "tol"),
-    )
-    max_steps: int = eqx.field(
-        static=True,
-        default=100,
-        kw_only=True,
-        repr=False,
-        converter=lambda steps: as_count(steps, "max_steps"),
-    )
+    tol: float | None = tol_field(repr=False)
+    max_steps: int = count_field(100, "max_steps", repr=False)
     throw: bool = eqx.field(static=True, default=True, kw_only=True, repr=False, converter=bool)
 
     def _check(self) -> None:
-        require_kernel(self.kernel)
-        require_mean(self.mean)
+        super()._check()
         if not isinstance(self.likelihood, Likelihood):
             raise ValueError(
                 f"likelihood is {self.likelihood!r}, but must be Bernoulli() or Poisson(). For "
@@ -153,7 +134,7 @@ class LatentGP(Model):
         fit = self.likelihood._log_density(y.ravel(), f) - 0.5 * a * (f - m)
         value += jnp.sum(fit + 0.5 * (logs + math.log(2 * math.pi)))
         value *= jnp.where(report.converged, 1, jnp.nan).astype(y.dtype)
-        return LaplaceEvidence(jnp.where(jnp.isnan(value), -jnp.inf, value), report, self.throw)
+        return LaplaceEvidence(or_impossible(value), report, self.throw)
 
     def _condition(self, X: Array, y: Array, y_variance: Array | None) -> Laplace:
         _, a, f, report = self._mode(X, y)
@@ -185,9 +166,3 @@ class LatentGP(Model):
 
     def _latent_targets(self, y: Array) -> Array:
         return self.likelihood._guess(y)
-
-    def _start(self, scales: Scales) -> Self:
-        mean = start(self.mean, scales)
-        residual = scales.y - mean_values(mean, scales.X, scales.y.shape)
-        kernel = self.kernel._start(scales._replace(variance=jnp.mean(residual**2)))
-        return replace(self, kernel=kernel, mean=mean)

@@ -1,15 +1,16 @@
 """What a model provides to the verbs. All but `_check_data` is called inside `jit`."""
 
 import abc
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
+import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxkern.gp.inference import Conditioned, Evidence
 from jaxkern.gp.prediction import Prediction
-from jaxkern.kernels.base import Kernel
-from jaxkern.means import Mean
-from jaxkern.parameters import Module
+from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.means import Mean, mean_values, require_mean
+from jaxkern.parameters import Module, Scales, replace, start
 
 
 class Model(Module):
@@ -20,6 +21,10 @@ class Model(Module):
 
         @property
         def mean(self) -> Mean: ...
+
+    def _check(self) -> None:
+        require_kernel(self.kernel)
+        require_mean(self.mean)
 
     @abc.abstractmethod
     def _check_data(self, X: Any, y: Any, y_variance: Any) -> tuple[Array, Array, Array | None]:
@@ -48,3 +53,12 @@ class Model(Module):
     def _latent_targets(self, y: Array) -> Array:
         """Rough values of f at the observations, from which `fit` takes its scales."""
         return y
+
+    def _residual(self, scales: Scales) -> Array:
+        return scales.y - mean_values(self.mean, scales.X, scales.y.shape)
+
+    def _start(self, scales: Scales) -> Self:
+        """The mean first, and then a kernel with the variance that the mean leaves."""
+        model = replace(self, mean=start(self.mean, scales))
+        variance = jnp.mean(model._residual(scales) ** 2)
+        return replace(model, kernel=self.kernel._start(scales._replace(variance=variance)))

@@ -11,10 +11,10 @@ from jaxkern.gp.inference import Conditioned, Evidence, Inference
 from jaxkern.gp.model import Model
 from jaxkern.gp.prediction import Prediction
 from jaxkern.inputs import as_nonnegative, as_targets
-from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
+from jaxkern.kernels.base import Kernel
+from jaxkern.means import Mean, ZeroMean, mean_values
 from jaxkern.numerics.cholesky import add_diagonal
-from jaxkern.parameters import Parameter, Scales, amount, replace, scalar, start
+from jaxkern.parameters import Parameter, Scales, amount, replace, scalar
 
 
 class GP(Model):
@@ -40,8 +40,7 @@ class GP(Model):
     inference: Inference = Exact()
 
     def _check(self) -> None:
-        require_kernel(self.kernel)
-        require_mean(self.mean)
+        super()._check()
         if not isinstance(self.inference, Inference):
             raise ValueError(
                 f"inference is {self.inference!r}, but must be Exact(), Iterative(), "
@@ -92,11 +91,8 @@ class GP(Model):
         return self.inference._sample_prior(key, self.kernel, X, count, p)
 
     def _start(self, scales: Scales) -> Self:
-        mean = start(self.mean, scales)
-        residual = scales.y - mean_values(mean, scales.X, scales.y.shape)
-        kernel = self.kernel._start(scales._replace(variance=jnp.mean(residual**2)))
-        noise = self.noise_variance
-        if isinstance(noise, jax.Array):
-            natural = scales.noise * jnp.mean(jnp.var(residual, axis=0))
-            noise = jnp.where(natural > 0, natural, noise)
-        return replace(self, kernel=kernel, mean=mean, noise_variance=noise)
+        model, noise = super()._start(scales), self.noise_variance
+        if not isinstance(noise, jax.Array):
+            return model
+        natural = scales.noise * jnp.mean(jnp.var(model._residual(scales), axis=0))
+        return replace(model, noise_variance=jnp.where(natural > 0, natural, noise))

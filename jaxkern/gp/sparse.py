@@ -17,11 +17,11 @@ from jaxkern.inputs import as_count, as_rows, concrete, float_dtype
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.draws import as_draws, completed_draws
 from jaxkern.kernels.matrices import check_kernel, check_like, dense, rows_per_tile
-from jaxkern.kernels.nystrom import nugget, spread_rows, take, whitener
+from jaxkern.kernels.nystrom import nugget, spread_rows, whitener
 from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul, precise_jit
 from jaxkern.numerics.sharding import as_mesh, require_automatic
-from jaxkern.numerics.tiles import map_rows
+from jaxkern.numerics.tiles import map_rows, take
 from jaxkern.parameters import Parameter, Role, cast, declare
 
 # Past this many rows, draws use products with the kernel in place of a Cholesky factor.

@@ -12,8 +12,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxkern.gp.inference import Conditioned, Evidence, Inference
 from jaxkern.kernels.algebra import Scaled, Sum
 from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.draws import as_draws
 from jaxkern.kernels.stationary import Matern12, Matern32, Matern52
-from jaxkern.numerics.cholesky import jitter_cap
+from jaxkern.numerics.cholesky import jitter_cap, next_share
 from jaxkern.numerics.kalman import Filter, following, kalman_filter, log_density
 from jaxkern.numerics.markov import MaternProcess, gaps
 from jaxkern.numerics.precision import safe_sqrt
@@ -92,10 +93,10 @@ _both_ways.defjvp(_both_ways_jvp, symbolic_zeros=True)
 def _least_jitter(A: Array, Q: Array, noise: Array) -> Array:
     """The steps of `jittered_cholesky`: none if the filter holds, and NaN if the cap fails."""
     A, Q, noise = jax.lax.stop_gradient((A, Q, noise))
-    eps, cap, scale = jnp.finfo(Q.dtype).eps, jitter_cap(Q.dtype), Q[0, 0, 0]
+    cap, scale = jitter_cap(Q.dtype), Q[0, 0, 0]
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        share = jnp.where(state[1] < 0, 0, jnp.clip(10 * state[1], 10 * eps, cap))
+        share = next_share(state[1])
         return kalman_filter(A, Q, noise + share * scale).factorises, share
 
     first = jnp.asarray(False), jnp.asarray(-1, Q.dtype)
@@ -181,7 +182,7 @@ class Smoothed(Conditioned):
         m, v = f.forward(missed[self.order])
         draws = replace(self, m=m, r=f.backward(v)[0]).moments(kernel, X)[0]
         draws += times(self.process.readout(self.parts), states[n:])[:, 0]
-        return jnp.swapaxes(draws.reshape(len(X), count, p), 0, 1)
+        return as_draws(draws, count)
 
     def solve(self, B: Float[Array, "n k"]) -> Float[Array, "n k"]:
         """(K + noise + jitter)⁻¹B."""
@@ -228,7 +229,7 @@ class StateSpace(Inference):
     ) -> Array:
         process, order = _process(kernel, X), jnp.argsort(X[:, 0])
         draws = _unsort(process.simulate(key, X[order, 0], count * p)[:, 0], order)
-        return jnp.swapaxes(draws.reshape(len(X), count, p), 0, 1)
+        return as_draws(draws, count)
 
     def _leave_one_out(
         self, kernel: Kernel, X: Array, residual: Array, noise: Array

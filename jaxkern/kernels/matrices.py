@@ -1,5 +1,6 @@
 """Gram matrices, and products with them that never hold the whole matrix."""
 
+import functools
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jaxkern.inputs import as_floats, as_inputs, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul, precise_jit
-from jaxkern.numerics.tiles import count_rows, map_rows, on_cpu, split_rows
+from jaxkern.numerics.tiles import count_rows, map_rows, on_cpu, split_rows, take
 from jaxkern.parameters import cast, checked
 
 
@@ -61,14 +62,18 @@ def diagonal(kernel: Kernel, X: Array) -> Float[Array, " n"]:
     return kernel._diagonal(kernel._features(X))
 
 
+def pair_block(kernel: Kernel, F: Any, pair: Array) -> Float[Array, "b b"]:
+    """The kernel between two tiles of features, whose numbers are `pair`."""
+    # A gather, unlike a dynamic slice, leaves the kernel's loop free to be vectorised.
+    both = take(F, pair)
+    return kernel._block(take(both, 0), take(both, 1))
+
+
 def lower_tiles(kernel: Kernel, X: Array, size: int) -> Float[Array, "t b b"]:
     """The tiles on and below the diagonal of the Gram matrix, recomputed under `grad`."""
     F = split_rows(kernel._features(X), size)
 
-    def tile(pair: Array) -> Array:
-        both = jax.tree.map(lambda leaf: leaf[pair], F)
-        return kernel._block(*(jax.tree.map(lambda leaf, i=i: leaf[i], both) for i in (0, 1)))
-
+    tile = functools.partial(pair_block, kernel, F)
     pairs = np.stack(np.tril_indices(count_rows(F)), axis=1)
     return jax.lax.map(jax.checkpoint(tile, prevent_cse=False), pairs)
 

@@ -16,7 +16,8 @@ from jaxkern.numerics.cholesky import add_diagonal, cholesky, jittered_cholesky
 from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.sharding import count_devices, from_tiles, stream, to_tiles
-from jaxkern.numerics.slopes import add, pull_back
+from jaxkern.numerics.tiles import take
+from jaxkern.numerics.trees import add, pull_back
 from jaxkern.numerics.triangular import (
     cross_product,
     inverse_root,
@@ -67,11 +68,6 @@ def spread_rows(n: int, count: int, seed: int) -> np.ndarray:
     count, random = min(n, count), np.random.default_rng(seed)
     edges = np.arange(count + 1) * n // count
     return random.permutation(random.integers(edges[:-1], edges[1:]))
-
-
-def take(features: Any, rows: Any) -> Any:
-    """Some rows of a kernel's features."""
-    return jax.tree.map(lambda leaf: leaf[rows], features)
 
 
 class Preconditioner(NamedTuple):

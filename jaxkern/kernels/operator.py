@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.matrices import tile_size
+from jaxkern.kernels.matrices import pair_block, tile_size
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.sharding import count_devices, from_tiles, share_out, stream, to_tiles
 from jaxkern.numerics.tiles import count_rows
@@ -34,12 +34,6 @@ def _pairs(tiles: int, mesh: Mesh | None, dtype: Any) -> tuple[Array, Array]:
     return jnp.asarray(np.pad(pairs, ((0, extra), (0, 0)))), jnp.pad(weights, (0, extra))
 
 
-def _tile(kernel: Kernel, F: Any, pair: Array) -> Float[Array, "b b"]:
-    # A gather, unlike a dynamic slice, leaves the kernel's loop free to be vectorised.
-    both = jax.tree.map(lambda leaf: leaf[pair], F)
-    return kernel._block(*(jax.tree.map(lambda leaf, i=i: leaf[i], both) for i in (0, 1)))
-
-
 def multiply(C: Covariance, V: Float[Array, "n k"], mesh: Mesh | None) -> Float[Array, "n k"]:
     """C @ V. Each device takes an equal share of the tiles."""
 
@@ -47,7 +41,7 @@ def multiply(C: Covariance, V: Float[Array, "n k"], mesh: Mesh | None) -> Float[
         kernel, F, V = shared
 
         def term(pair: Array, weight: Array) -> Array:
-            K, (left, right) = _tile(kernel, F, pair), weight * V[pair]
+            K, (left, right) = pair_block(kernel, F, pair), weight * V[pair]
             return jnp.stack([matmul(K, right), matmul(left.T, K).T])
 
         def add(total: Array, item: Any) -> tuple[Array, None]:
@@ -69,7 +63,7 @@ def contract(
         (kernel, F, U, V), (pair, weight) = shared, item
         U, V = U[pair], V[pair]
         W = matmul(weight * jnp.hstack([U[0], V[0]]), jnp.hstack([V[1], U[1]]).T)
-        return jnp.sum(W * _tile(kernel, F, pair)), None
+        return jnp.sum(W * pair_block(kernel, F, pair)), None
 
     F = to_tiles(C.features, tile_size(), None, "edge")
     shared = C.kernel, F, *to_tiles((U, V), tile_size(), None)

@@ -75,7 +75,7 @@ def draw_paths(
     """
     parts = terms(kernel, X)
     numbers = count * sum(rows.shape[1] + 2 for _, rows, _ in parts)
-    mend = "Lower num_samples or num_features."
+    mend = "Ask for fewer draws, or lower num_features."
     require_memory(math.prod(batch), numbers, float_dtype(X), copies=3, mend=mend)
 
     def one(source: Source) -> tuple[Waves | Plane, ...]:

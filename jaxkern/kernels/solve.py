@@ -38,6 +38,16 @@ class Report(Module):
     steps: Int[Array, ""]
     converged: Bool[Array, ""]
 
+    def unless_failed(self, result: T, message: str, measure: str) -> T:
+        """`result`, or an error with the message and, by the name `measure`, the residual."""
+
+        def detail() -> str:
+            return f"After {self.steps} steps {measure} is {self.residual:.3g}."
+
+        return raise_if(
+            result, ~self.converged, message, detail=None if is_traced(self) else detail
+        )
+
 
 def as_share(value: Any, name: str) -> float:
     """A relative tolerance, which is part of a solver's structure."""
@@ -46,21 +56,26 @@ def as_share(value: Any, name: str) -> float:
     return float(value)
 
 
-def count_field(default: int, name: str, minimum: int = 1) -> Any:
+def count_field(default: int, name: str, minimum: int = 1, **options: Any) -> Any:
     """A keyword-only static integer."""
     converter = functools.partial(as_count, name=name, minimum=minimum)
-    return eqx.field(static=True, default=default, kw_only=True, converter=converter)
+    return eqx.field(static=True, default=default, kw_only=True, converter=converter, **options)
 
 
-def _as_tol(tol: Any) -> float | None:
-    return None if tol is None else as_share(tol, "tol")
+def tol_field(**options: Any) -> Any:
+    """A keyword-only static tolerance, which is None for the precision's own."""
+
+    def converter(tol: Any) -> float | None:
+        return None if tol is None else as_share(tol, "tol")
+
+    return eqx.field(static=True, default=None, kw_only=True, converter=converter, **options)
 
 
 class Solver(Module):
     """The settings of preconditioned conjugate gradients, which `Iterative` documents."""
 
     seed: int = count_field(0, "seed", 0)
-    tol: float | None = eqx.field(static=True, default=None, kw_only=True, converter=_as_tol)
+    tol: float | None = tol_field()
     max_steps: int = count_field(1000, "max_steps")
     throw: bool = eqx.field(static=True, default=True, kw_only=True, converter=bool)
     rank: int = count_field(1000, "rank")
@@ -79,16 +94,10 @@ class Solver(Module):
 
     def _checked(self, result: T, report: Report) -> T:
         """`result`, unless the solve failed and `throw` is set."""
-        if not self.throw:
-            return result
-
-        def detail() -> str:
-            if is_traced(report):
-                return ""
-            return f"After {report.steps} steps the relative residual is {report.residual:.3g}."
-
         message = f"Conjugate gradients did not converge. {MEND}"
-        return raise_if(result, ~report.converged, message, detail=detail)
+        return (
+            report.unless_failed(result, message, "the relative residual") if self.throw else result
+        )
 
     def _preconditioner(self, C: Covariance) -> Preconditioner:
         return preconditioner(C, self.rank, self.seed, self.mesh)

@@ -30,7 +30,7 @@ from jaxkern.kernels.wrappers import Columns
 from jaxkern.numerics.mixtures import log_gamma_density
 from jaxkern.numerics.uniforms import Source
 
-Spectrum: TypeAlias = tuple[Float[Array, "count d"], Float[Array, " count"]]
+Frequencies: TypeAlias = tuple[Float[Array, "count d"], Float[Array, " count"]]
 
 _HARMONICS = 4096
 _SHORTEST = 8 / _HARMONICS  # Periodic's harmonics spread over 1 / lengthscale
@@ -49,19 +49,19 @@ def _gamma(source: Source, shape: Array, least_width: float = 0) -> tuple[Array,
     return delta, jnp.exp(0.5 * (log_gamma_density(shape, delta) - jnp.log(tail / jnp.abs(width))))
 
 
-def _normal(source: Source, d: int) -> Spectrum:
+def _normal(source: Source, d: int) -> Frequencies:
     z = source.normal(d)
     delta, amplitude = _gamma(source, jnp.asarray(d / 2, z.dtype))
     squares = jnp.maximum(jnp.sum(z**2, axis=1), jnp.finfo(z.dtype).tiny)
     return z * (jnp.sqrt(d * jnp.exp(delta)) * jax.lax.rsqrt(squares))[:, None], amplitude
 
 
-def _rbf(kernel: RBF, source: Source, d: int) -> Spectrum:
+def _rbf(kernel: RBF, source: Source, d: int) -> Frequencies:
     omega, amplitude = _normal(source, d)
     return omega * kernel._scale(d), amplitude * jnp.sqrt(kernel.variance)
 
 
-def _scale_mixture(kernel: Any, source: Source, d: int, *, shape: Any, power: float) -> Spectrum:
+def _scale_mixture(kernel: Any, source: Source, d: int, *, shape: Any, power: float) -> Frequencies:
     """RBFs whose frequencies are multiplied by (G / shape)^power."""
     # A Matérn kernel's high frequencies come from small G, and matter over many decades.
     shape = jnp.asarray(shape, kernel.variance.dtype)
@@ -70,11 +70,11 @@ def _scale_mixture(kernel: Any, source: Source, d: int, *, shape: Any, power: fl
     return omega * kernel._scale(d), amplitude * jnp.sqrt(kernel.variance)
 
 
-def _rational(kernel: RationalQuadratic, source: Source, d: int) -> Spectrum:
+def _rational(kernel: RationalQuadratic, source: Source, d: int) -> Frequencies:
     return _scale_mixture(kernel, source, d, shape=kernel.alpha, power=0.5)
 
 
-def _periodic(kernel: Periodic, source: Source, d: int) -> Spectrum:
+def _periodic(kernel: Periodic, source: Source, d: int) -> Frequencies:
     # exp(κ(cos θ − 1)) = Σ e^−κ Iₖ(κ) cos kθ over all integers k, with κ = 1 / lengthscale².
     (frequency, scale), dtype = kernel._rates(d), kernel.variance.dtype
     harmonics = np.arange(1 - _HARMONICS, _HARMONICS)
@@ -97,26 +97,26 @@ def _periodic(kernel: Periodic, source: Source, d: int) -> Spectrum:
     return 2 * frequency * jnp.asarray(harmonics, dtype)[picks.T], amplitude
 
 
-def _spectral_mixture(kernel: SpectralMixture, source: Source, d: int) -> Spectrum:
+def _spectral_mixture(kernel: SpectralMixture, source: Source, d: int) -> Frequencies:
     (centre, scale), (omega, amplitude) = kernel._rates(d), _normal(source, d)
     q, signs = source.turns(len(centre)), jnp.where(source.uniform(d) < 0.5, -1, 1)
     amplitude *= jnp.sqrt(len(centre) * kernel.variance[q])
     return signs * centre[q] + omega * scale[q], amplitude
 
 
-def _constant(kernel: Constant, source: Source, d: int) -> Spectrum:
+def _constant(kernel: Constant, source: Source, d: int) -> Frequencies:
     amplitude = jnp.full(source.count, jnp.sqrt(kernel.variance))
     return jnp.zeros((source.count, d), amplitude.dtype), amplitude
 
 
-def _sum(kernel: Sum, source: Source, d: int) -> Spectrum:
+def _sum(kernel: Sum, source: Source, d: int) -> Frequencies:
     parts = [spectrum(part, source, d) for part in kernel.kernels]
     chosen = source.turns(len(parts)), jnp.arange(source.count)
     omega, amplitude = (jnp.stack(values)[chosen] for values in zip(*parts, strict=True))
     return omega, len(parts) ** 0.5 * amplitude
 
 
-def _product(kernel: Product | Power, source: Source, d: int) -> Spectrum:
+def _product(kernel: Product | Power, source: Source, d: int) -> Frequencies:
     # The frequencies of factors add. Their strata are paired at random.
     parts = kernel.kernels if isinstance(kernel, Product) else (kernel.kernel,) * kernel.exponent
     omega, amplitude = spectrum(parts[0], source, d)
@@ -126,19 +126,19 @@ def _product(kernel: Product | Power, source: Source, d: int) -> Spectrum:
     return omega, amplitude
 
 
-def _scaled(kernel: Scaled, source: Source, d: int) -> Spectrum:
+def _scaled(kernel: Scaled, source: Source, d: int) -> Frequencies:
     omega, amplitude = spectrum(kernel.kernel, source, d)
     return omega, amplitude * jnp.sqrt(kernel.variance)
 
 
-def _columns(kernel: Columns, source: Source, d: int) -> Spectrum:
+def _columns(kernel: Columns, source: Source, d: int) -> Frequencies:
     columns = kernel._map(jnp.arange(d)[None])[0]
     omega, amplitude = spectrum(kernel.kernel, source, len(columns))
     return jnp.zeros((source.count, d), omega.dtype).at[:, columns].add(omega), amplitude
 
 
 # By exact type, because a subclass may have another formula.
-_SPECTRA: dict[type, Callable[..., Spectrum]] = {
+_SPECTRA: dict[type, Callable[..., Frequencies]] = {
     RBF: _rbf,
     Matern12: functools.partial(_scale_mixture, shape=0.5, power=-0.5),
     Matern32: functools.partial(_scale_mixture, shape=1.5, power=-0.5),
@@ -155,7 +155,7 @@ _SPECTRA: dict[type, Callable[..., Spectrum]] = {
 }
 
 
-def spectrum(kernel: Kernel, source: Source, d: int) -> Spectrum:
+def spectrum(kernel: Kernel, source: Source, d: int) -> Frequencies:
     """`source.count` frequencies in d columns, and their amplitudes, for a cast kernel."""
     if type(kernel) not in _SPECTRA:
         raise ValueError(

@@ -73,7 +73,7 @@ class Columns(_Mapped):
     def check_inputs(self, X: Any, name: str = "X") -> Array:
         """The inner kernel checks its own columns, and integers stay so if it keeps them."""
         X = as_rows(X, name)
-        inner = self.kernel.check_inputs(self._map(X), name)
+        inner = self.kernel.check_inputs(self._map(X), f"{name}[:, {list(self.indices)}]")
         if any(jnp.issubdtype(rows.dtype, jnp.floating) for rows in (X, inner)):
             return as_inputs(X, name)
         return jnp.asarray(X)

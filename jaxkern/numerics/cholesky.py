@@ -15,6 +15,12 @@ def jitter_cap(dtype: Any) -> float:
     return 1e-6 if dtype == jnp.float64 else 1e-2
 
 
+def next_share(share: Float[Array, ""]) -> Float[Array, ""]:
+    """The jitter to try after `share`: none after a negative one, then tenfold steps to the cap."""
+    least = 10 * jnp.finfo(share.dtype).eps
+    return jnp.where(share < 0, 0, jnp.clip(10 * share, least, jitter_cap(share.dtype)))
+
+
 def pivots_hold(pivots: Any, diagonal: Any) -> Any:
     """Whether a factor's diagonal stands clear of the rounding error of the matrix's.
 
@@ -32,7 +38,7 @@ def cholesky(K: Float[Array, "n n"]) -> Float[Array, "n n"]:
 
 
 def add_diagonal(K: Float[Array, "n n"], diagonal: Any) -> Float[Array, "n n"]:
-    """K + diag(diagonal), for a scalar or a vector."""
+    """K + diag(diagonal), for a scalar, a vector, or the diagonal of a matrix."""
     return jnp.where(jnp.eye(K.shape[0], dtype=bool), K + diagonal, K)
 
 
@@ -53,7 +59,7 @@ def jittered_cholesky(
         return jnp.isnan(L[0, 0]) & (share < cap)
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        share = jnp.where(state[1] < 0, 0, jnp.clip(10 * state[1], 10 * info.eps, cap))
+        share = next_share(state[1])
         return cholesky(add_diagonal(K, share * scale)).T, share
 
     first = jnp.full_like(K, jnp.nan), jnp.asarray(-1, K.dtype)

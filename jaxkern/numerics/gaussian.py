@@ -19,6 +19,7 @@ from jaxtyping import Array, Float
 
 from jaxkern.numerics.cholesky import add_diagonal, cholesky, pivots_hold
 from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.trees import along
 
 
 class _Gradient(NamedTuple):
@@ -124,7 +125,8 @@ def _gradient_jvp(primals: Any, tangents: Any) -> Any:
     return jax.jvp(functools.partial(_xla, gradient=True), primals, tangents)
 
 
-def _or_impossible(value: Array) -> Array:
+def or_impossible(value: Array) -> Array:
+    """A log density, with −inf where it could not be computed."""
     return jnp.where(jnp.isnan(value), -jnp.inf, value)
 
 
@@ -133,11 +135,10 @@ def log_density(
     tiles: Float[Array, "t b b"], noise: Float[Array, " n"], r: Float[Array, "n p"]
 ) -> Float[Array, ""]:
     """Σⱼ log N(r[:, j]; 0, K + diag(noise)), or −inf where that matrix does not factorise."""
-    return _or_impossible(_evaluate(tiles, noise, r, gradient=False))
+    return or_impossible(_evaluate(tiles, noise, r, gradient=False))
 
 
 @log_density.defjvp
 def _log_density_jvp(primals: Any, tangents: Any) -> Any:
     value, *slopes = _gradient(*primals)
-    tangent = sum(jnp.sum(slope * t) for slope, t in zip(slopes, tangents, strict=True))
-    return _or_impossible(value), tangent
+    return or_impossible(value), along(tuple(slopes), tangents)

@@ -20,6 +20,7 @@ from jaxkern.numerics.recursions import (
     riccati_recursion,
     times,
 )
+from jaxkern.numerics.trees import along
 
 
 def previous(values: Array) -> Array:
@@ -105,7 +106,7 @@ def _log_density_jvp(primals: Any, tangents: Any) -> Any:
         0.5 * (jnp.sum(alpha**2, axis=1) - p * precision),
         -alpha,
     )
-    tangent = sum(jnp.sum(slope * t) for slope, t in zip(slopes, tangents, strict=True))
+    tangent = along(slopes, tangents)
     return _value(f, v), tangent * jnp.where(f.factorises, 1, jnp.nan).astype(y.dtype)
 
 

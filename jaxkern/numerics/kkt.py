@@ -94,8 +94,8 @@ def solve(
 def _cholesky(
     M: Float[Array, "n n"], relative: Array | float, absolute: Array | float
 ) -> Float[Array, "n n"]:
-    shift = relative * jnp.abs(jnp.diag(M)) + absolute
-    return jax.lax.linalg.cholesky(add_diagonal(M, shift).T, symmetrize_input=False)
+    shifted = add_diagonal(M, relative * jnp.abs(M) + absolute)
+    return jax.lax.linalg.cholesky(shifted.T, symmetrize_input=False)
 
 
 def dual_solver(

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxkern.numerics import kkt
+from jaxkern.numerics.trees import select
 
 _MAX_ITERATIONS = 100
 
@@ -150,11 +151,11 @@ def _interior_point(program: Program, e: int, dual_form: bool) -> Answer:
         dx, d_multipliers, d_slacks, longest = (part[1] for part in both)
         t = jnp.where(first, 1, jnp.minimum(0.995 * longest, 1))
         point = (x + t * dx, multipliers + t * d_multipliers, slacks + t * d_slacks)
-        point = jax.tree.map(lambda a, b: jnp.where(first, a, b), centred(*point), point)
+        point = select(first, centred(*point), point)
 
         new_error = error(*point)
         sound = jnp.isfinite(new_error)
-        point = jax.tree.map(lambda a, b: jnp.where(sound, a, b), point, (x, multipliers, slacks))
+        point = select(sound, point, (x, multipliers, slacks))
         better = new_error < state.best_error
         best = Answer(
             jnp.where(better, point[0], state.best.x),

@@ -1,7 +1,7 @@
 """The smallest ½‖x[:k]‖² that meets constraints, by one quadratic program or a sequence of them."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -19,8 +19,7 @@ from jaxkern.numerics.linearisation import (
     optimality,
 )
 from jaxkern.numerics.sqp_step import Search, step
-
-T = TypeVar("T")
+from jaxkern.numerics.trees import select
 
 _RESTARTS = 3
 _PATIENCE = 6
@@ -113,7 +112,7 @@ def solve_nonlinear(
             otherwise=status.RUNNING,
         )
         worse = (steps > 0) & (~finite | (last.residual <= tol) & ~(residual <= last.residual))
-        kept = _where(worse, last[:6], (x, multipliers, search.active, rows, columns, residual))
+        kept = select(worse, last[:6], (x, multipliers, search.active, rows, columns, residual))
         result = Result(*kept[:5], jnp.where(restart, jnp.inf, kept[5]), steps, outcome)
 
         def advance() -> Search:
@@ -153,10 +152,6 @@ def _expand(
         lambda v: jax.jvp(value_and_pullback, (x,), (v,)), out_axes=(None, 0)
     )(along)
     return c, derivatives, curvature
-
-
-def _where(condition: Array, a: T, b: T) -> T:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), a, b)
 
 
 class ConstrainedOptimum(implicit.Optimum):

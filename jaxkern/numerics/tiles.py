@@ -17,6 +17,11 @@ def count_rows(rows: Any) -> int:
     return jax.tree.leaves(rows)[0].shape[0]
 
 
+def take(rows: Any, index: Any) -> Any:
+    """The same rows of each leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], rows)
+
+
 def split_rows(rows: Any, size: int, mode: str = "edge") -> Any:
     """Each leaf `(n, ...)` as `(tiles, b, ...)`, in equal tiles of b ≤ `size` rows.
 
