@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import nbclient
 import nbformat
 import numpy as np
+import optax
 import pytest
 import scipy.special
 
@@ -69,7 +70,10 @@ def test_every_docstring_example_runs():
     blocks = [b for o in documented for b in re.findall(r"```python\n(.*?)```", o.__doc__, re.S)]
     assert len(blocks) > 30
     for block in blocks:
-        exec(textwrap.dedent(block), {"jax": jax, "jnp": jax.numpy, "jk": jk, "np": np})
+        exec(
+            textwrap.dedent(block),
+            {"jax": jax, "jnp": jax.numpy, "jk": jk, "np": np, "optax": optax},
+        )
 
 
 @pytest.mark.tour
