@@ -76,13 +76,16 @@ def directions(x: Float[Array, " n"], sizes: Sizes) -> Float[Array, "n+3 n"]:
 
 
 def linearise(
-    derivatives: Float[Array, "n+3 m"], x: Float[Array, " n"], sizes: Sizes
+    derivatives: Float[Array, "n+3 m"],
+    x: Float[Array, " n"],
+    sizes: Sizes,
+    curvature: Float[Array, "n+3 n"] | None = None,
 ) -> Linearisation:
     """Scale the derivatives of the constraints along `directions(x, sizes)`.
 
     A row is scaled to unit norm, so that its value is a distance, whatever its units. A row that
     cancels to rounding error, as f(a) − f(b) does when b is next to a, must not be blown up into
-    a constraint of its own: it is set to zero.
+    a constraint of its own: it is set to zero. `curvature` is the Hessian of λᵀc, if any.
     """
     n, k = len(x), sizes.penalised
     J = derivatives[:n].T
@@ -94,6 +97,11 @@ def linearise(
     columns = jnp.ones(k, x.dtype)
     if k < n:
         free = _free_scales(jnp.abs(J[:, k:]), jnp.where(genuine, penalised, 0), x[k:])
+        if curvature is not None:
+            # An unknown in one active row has no slope at the solution, so its curvature sets the
+            # scale.
+            bend = jnp.abs(jnp.diagonal(curvature[k:n, k:]))
+            free = jnp.where(jnp.isfinite(bend), jnp.minimum(free, 10 * jax.lax.rsqrt(bend)), free)
         columns = jnp.concatenate([columns, free])
     rows = jnp.maximum(jnp.sqrt(J**2 @ columns**2), rounding / default_tolerance(x.dtype))
     overall = length(rows)
@@ -146,15 +154,17 @@ def optimality(
     norm = length(x[:k])
     # How far the linearised constraints lie from the origin.
     data = jnp.max(jnp.abs(violation(c - J @ x, e)) / rows)
+    # An intercept rounds even the rows that it cancels from, such as differences of f.
+    least = (10 * eps + eps**0.75 * jnp.sum(jnp.abs(x / columns)[k:])) / accuracy
     # A huge norm must not excuse a miss, so a row is held to the smaller of the two scales,
     # but no closer than rounding allows.
-    floor = (10 * eps / accuracy) * (1 + 100 * jnp.abs(J[:, k:]) @ jnp.abs(x[k:]) / rows)
+    floor = least + (1000 * eps / accuracy) * jnp.abs(J[:, k:]) @ jnp.abs(x[k:]) / rows
     # The value of a row that cancels is rounding error too, and that grows with the norm.
     floor += jnp.all(J[:, :k] == 0, axis=1) * norm * rounding / (accuracy * rows)
     scale = jnp.minimum(norm, data) + floor
     infeasibility = jnp.max(jnp.abs(violation(c, e)) / (rows * scale))
 
-    force = norm + accuracy * data + 10 * eps / accuracy
+    force = norm + accuracy * data + least
     blur = (length(multipliers * (rounding + 10 * eps * rows))) / accuracy
     gradient = x.at[k:].set(0) - columns * (multipliers @ J)
     stationarity = jnp.max(jnp.abs(gradient)) / (force + blur)

@@ -89,7 +89,7 @@ def solve_nonlinear(
         search, last, restarts = state
         x, multipliers, steps = search.x, search.multipliers, last.steps + 1
         c, derivatives, curvature = _expand(constraints, x, multipliers, directions(x, sizes))
-        linearisation = _, rows, columns, rounding = linearise(derivatives, x, sizes)
+        linearisation = _, rows, columns, rounding = linearise(derivatives, x, sizes, curvature)
         verdict = optimality(x, c, multipliers, linearisation, sizes)
         finite = jnp.isfinite(c @ rounding)
         residual = jnp.where(finite, verdict.residual, jnp.nan)

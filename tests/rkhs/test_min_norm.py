@@ -212,6 +212,26 @@ def test_second_derivatives_reach_values_that_constraints_close_over():
     assert_allclose(jax.jit(jax.hessian(value))(2.0), -1 / 4)
 
 
+@pytest.mark.slow
+def test_a_budget_for_the_error_with_an_intercept_is_ridge_regression():
+    x = np.linspace(0, 4000, 25)
+    y = 600 + np.sqrt(x) * 10 + np.random.default_rng(0).normal(size=25)
+    f = jk.KernelFunction(jk.Matern52(2000.0), x, mean=jk.ConstantMean())
+
+    def within(f, budget):
+        values = jk.evaluate(f, x)
+        return budget - jnp.mean((values - y) ** 2), jnp.diff(values)
+
+    # At the solution no constraint has a slope in the intercept.
+    ridge = jk.evaluate(jk.kernel_ridge(f.kernel, x, y, 0.01, mean=f.mean), x)
+    assert np.all(np.diff(ridge) > 0)
+    tight = jk.min_norm(f, None, within, args=np.mean((ridge - y) ** 2)).value
+    assert_allclose(jk.evaluate(tight, x), ridge, 1e-6)
+    # A constant meets a loose budget, and its differences are all rounding.
+    loose = jk.min_norm(f, None, within, args=1.2 * np.var(y)).value
+    assert jk.rkhs_norm(loose) < 1e-6 and within(loose, 1.2 * np.var(y))[0] > -1e-6
+
+
 def test_a_changed_global_is_not_stale_and_frozen_leaves_stay():
     settings = {"level": 1.0}
 
