@@ -5,11 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxkern as jk
-from tests.problems import assert_trees_close
+from tests.problems import Cauchy, assert_trees_close
 
 FOLDER = Path(__file__).with_name("format_1")
 X, y = np.array([0.0, 1.0, 2.0, 4.0]), np.array([1.0, 0.0, 1.0, 1.0])
@@ -39,12 +41,41 @@ def model(method="exact"):
     return jk.GP(jk.Matern32(2), jk.LinearMean([0.1], 0.2), 0.1, inference)
 
 
+def models():
+    return [model(), jk.LatentGP(jk.RBF(2), jk.Poisson(), jk.ConstantMean(1))]
+
+
 METHODS = ["exact", "iterative", "sparse", "state_space", "laplace"]
 
 
+def results():
+    """What else the library returns. Their classes are not all exported, but they can be saved."""
+    posterior = jk.condition(jk.GP(jk.RBF(2) + jk.Linear()), X, y)
+    return {
+        "component": jk.component(posterior, 0),
+        "diagnostics": jk.diagnose(model("iterative"), X, y),
+        "draws": jk.sample_functions(jax.random.key(0), posterior, 2, num_features=4),
+        "fit": jk.fit(jk.GP(jk.RBF(2)), X, y, frozen=lambda gp: gp.kernel),
+        "labels": jk.predict(model("laplace"), QUERIES, noisy=True),
+        "prediction": jk.predict(posterior, QUERIES),
+        "solution": jk.svm(jk.RBF(), X, y),
+    }
+
+
+def product(params, x, z):
+    return params["weight"] * jnp.sum(x * z)
+
+
+def with_own_code(size=2.0):
+    kernel = jk.Warped(Cauchy(size, 3.0), jnp.log1p) + jk.FunctionKernel(product, {"weight": size})
+    return jk.GP(kernel, mean=jnp.sum)
+
+
 def objects():
+    yield "results", results()
+    yield "own_code", with_own_code()
     yield "kernels", kernels()
-    yield "models", [model(), jk.LatentGP(jk.RBF(2), jk.Poisson(), jk.ConstantMean(1))]
+    yield "models", models()
     yield "function", jk.KernelFunction(jk.RBF(), X, y, jk.ConstantMean(2))
     for method in METHODS:
         yield f"posterior_{method}", jk.condition(model(method), X, y)
@@ -56,8 +87,7 @@ def test_saved_kernels_give_the_matrices_of_new_ones():
 
 
 def test_saved_models_give_the_likelihoods_of_new_ones():
-    new = next(obj for name, obj in objects() if name == "models")
-    for pair in zip(jk.load(FOLDER / "models.jk"), new, strict=True):
+    for pair in zip(jk.load(FOLDER / "models.jk"), models(), strict=True):
         assert_trees_close(*(jk.log_marginal_likelihood(each, X, y) for each in pair))
 
 
@@ -65,6 +95,26 @@ def test_saved_models_give_the_likelihoods_of_new_ones():
 def test_a_saved_posterior_predicts_as_a_new_one(method):
     saved, new = jk.load(FOLDER / f"posterior_{method}.jk"), jk.condition(model(method), X, y)
     assert_trees_close(jk.predict(saved, QUERIES), jk.predict(new, QUERIES), 1e-7)
+
+
+def test_saved_results_keep_their_meaning():
+    saved = jk.load(FOLDER / "results.jk")
+    rbf = np.exp(-(np.subtract.outer(QUERIES, X) ** 2) / 8)
+    K = np.exp(-(np.subtract.outer(X, X) ** 2) / 8) + np.outer(X, X)
+    alpha = np.linalg.solve(K + np.eye(4), y)
+    assert_trees_close(jk.predict(saved["component"], QUERIES).mean, rbf @ alpha)
+    assert_trees_close(saved["prediction"].mean, (rbf + np.outer(QUERIES, X)) @ alpha)
+    assert_trees_close(saved["labels"].log_density([0, 1]), np.log([0.5, 0.5]), 1e-7)
+    assert_trees_close(saved["diagnostics"].value, jk.log_marginal_likelihood(model(), X, y), 1e-6)
+    fit = saved["fit"]
+    assert_trees_close(-fit.losses[-1], jk.log_marginal_likelihood(fit.model, X, y))
+    assert saved["solution"].converged and saved["solution"].value(4.0) > 0
+    assert_trees_close(saved["draws"].evaluate(QUERIES), np.loadtxt(FOLDER / "draws.txt"))
+
+
+def test_a_saved_model_takes_a_users_code_from_like_and_its_values_from_the_file():
+    saved = jk.load(FOLDER / "own_code.jk", like=with_own_code(9.0))
+    assert_trees_close(jk.predict(saved, QUERIES), jk.predict(with_own_code(), QUERIES))
 
 
 def test_a_saved_function_has_its_closed_form_in_a_new_process():

@@ -6,6 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from jaxkern.gp.iterative import Diagnostics
+from jaxkern.gp.likelihoods import DiscretePrediction
+from jaxkern.gp.pathwise import FunctionDraws
+from jaxkern.kernels.algebra import Power
+
 MODULES = ["jaxkern", "jaxkern.bayesopt", "jaxkern.plot", "jaxkern.sklearn"]
 
 
@@ -26,10 +31,14 @@ def interface():
                 yield f"{name}: {public.__base__.__name__}"
             else:
                 yield from _class(name, public)
+    for cls in UNEXPORTED:
+        yield from _class(cls.__name__, cls)
 
 
 # Users get these from the library and never build them.
-RESULTS = {"Diagnostics", "FitResult", "Posterior", "Prediction", "SearchResult", "Solution"}
+UNEXPORTED = [Diagnostics, DiscretePrediction, FunctionDraws, Power]
+RESULTS = {"FitResult", "Posterior", "Prediction", "SearchResult", "Solution"}
+RESULTS |= {cls.__name__ for cls in UNEXPORTED}
 
 
 def _class(name, cls):
