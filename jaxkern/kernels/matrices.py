@@ -23,7 +23,7 @@ def tile_size() -> int:
 
 def rows_per_tile(columns: int) -> int:
     """How many rows of a wide block to take at once, for a tile of a few million entries."""
-    return max(32, 16 * tile_size() ** 2 // columns)
+    return max(32, 8 * tile_size() ** 2 // columns)
 
 
 def check_kernel(kernel: Kernel, X: Any, name: str = "X") -> tuple[Kernel, Shaped[Array, "n d"]]:
