@@ -130,6 +130,20 @@ def test_defaults_match_exact_on_kin40k(dataset, stretch, noise):
     np.testing.assert_allclose(found.variance, expected.variance, rtol=0.01)
 
 
+@pytest.mark.slow
+def test_all_of_kin40k_reaches_the_published_error(dataset):
+    rows = dataset("kin40k").drop(columns="fold").to_numpy()
+    rows = rows[np.random.default_rng(0).permutation(len(rows))]
+    rows = (rows - rows[:25_600].mean(axis=0)) / rows[:25_600].std(axis=0)
+    X, y = rows[:, :8], rows[:, 8]
+    fitted = jk.fit(jk.GP(jk.RBF(np.ones(8))), X[:1500], y[:1500]).model
+    gp = jk.GP(
+        fitted.kernel, noise_variance=fitted.noise_variance, inference=jk.Iterative(tol=0.01)
+    )
+    mean = jk.evaluate(jk.condition(gp, X[:25_600], y[:25_600]).mean_function, X[-8000:])
+    assert np.sqrt(np.mean((mean - y[-8000:]) ** 2)) <= 0.099  # Wang et al. (2019)
+
+
 def test_cg_cut_off_after_two_steps_reports_its_true_residual():
     gp = model(jk.Iterative(rank=5, max_steps=2, throw=False))
     posterior = jk.condition(gp, X, Y, y_variance=KNOWN)
