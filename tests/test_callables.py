@@ -2,9 +2,11 @@ import copy
 import functools
 import pickle
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
@@ -47,6 +49,20 @@ def test_a_function_that_logs_its_calls_compiles_once():
         value = solve(2.0)
     assert not compiled
     assert_allclose(value, 2)
+
+
+def test_a_second_fit_with_the_same_functions_and_optimizer_compiles_nothing():
+    network = eqx.nn.MLP(1, 1, 2, 1, activation=lambda h: jnp.tanh(h), key=jax.random.key(0))
+    optimizer = optax.adam(optax.linear_schedule(0.1, 0.01, 200))
+
+    def fit(y):
+        gp = jk.GP(jk.Warped(jk.RBF(), network), mean=line)
+        return jk.fit(gp, [0.0, 1.0, 2.0], y, optimizer=optimizer, steps=200)
+
+    first = fit([0.0, 2.0, 1.0])
+    with compilations() as compiled:
+        second = fit([1.0, 0.0, 3.0])
+    assert not compiled and first.losses[-1] != second.losses[-1]
 
 
 def test_a_model_with_functions_keeps_its_structure_when_copied_or_pickled():

@@ -58,7 +58,10 @@ def test_other_units_give_the_same_fit_and_compile_nothing(a, b, shift):
         model = jk.fit(GP, a * x + shift, b * y + shift).model
     assert not compiled
     found = np.array(jax.tree.leaves(model)) - [0, 0, shift, 0]
-    np.testing.assert_allclose(found / [a, b**2, b, b**2], jax.tree.leaves(base), rtol=3e-3)
+    expected = np.array(jax.tree.leaves(base))
+    # The mean is near zero, so it is judged by the prior's standard deviation.
+    sizes = np.where([False, False, True, False], base.kernel.variance**0.5, expected)
+    np.testing.assert_allclose((found / [a, b**2, b, b**2] - expected) / sizes, 0, atol=3e-3)
 
 
 def test_a_linear_mean_fits_on_timestamps_as_on_centred_times():

@@ -135,7 +135,7 @@ def test_fit_finds_a_mixtures_frequencies_in_any_units_and_extrapolates():
 def test_a_bad_code_is_refused_by_name_or_is_nan_when_traced(kernel, bad):
     with pytest.raises(ValueError, match=f"X has {bad} at row 1.* from 0 to 33"):
         jk.gram(kernel, [0, bad])
-    with pytest.raises(ValueError, match=f"Z has {bad}"):
+    with pytest.raises(ValueError, match=rf"Z\[:, \[1\]\] has {bad}"):
         jk.gram(jk.Columns(kernel, [1]) + jk.RBF(), [[0.5, 0]], [[0.5, bad]])
     K = jax.jit(jk.gram)(kernel, np.array([0, bad]))
     assert np.isnan(K).tolist() == [[False, True], [True, True]]
