@@ -33,13 +33,14 @@ def test_squared_loss_and_least_squares_equal_kernel_ridge(y):
 def test_cross_entropy_with_a_linear_kernel_is_logistic_regression(classes):
     x = RNG.standard_normal((40, 2))
     labels = np.digitize(x[:, 0] + RNG.standard_normal(40), [0, 1][: classes - 1])
-    peer = LogisticRegression(C=2.0, tol=1e-12, solver="newton-cg").fit(x, labels)
+    peer = LogisticRegression(tol=1e-12, solver="newton-cg").fit(x, labels)
+    kernel = jk.Linear(0.5)  # with a penalty of 0.5, that is scikit-learn's default of ‖w‖²/2
     if classes == 2:
-        f = jk.erm(jk.Linear(), x, labels, optax.sigmoid_binary_cross_entropy, 0.5, mean=INTERCEPT)
+        f = jk.erm(kernel, x, labels, optax.sigmoid_binary_cross_entropy, 0.5, mean=INTERCEPT)
         assert_allclose(jk.evaluate(f.value, x), peer.decision_function(x), atol=1e-6)
     else:
         mean, y = jk.ConstantMean(np.zeros(3)), np.eye(3)[labels]
-        f = jk.erm(jk.Linear(), x, y, optax.softmax_cross_entropy, 0.5, mean=mean)
+        f = jk.erm(kernel, x, y, optax.softmax_cross_entropy, 0.5, mean=mean)
         assert_allclose(jax.nn.softmax(jk.evaluate(f.value, x)), peer.predict_proba(x), atol=1e-6)
 
 
