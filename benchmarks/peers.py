@@ -148,7 +148,7 @@ class GPJax(JaxLibrary):
         else:
             kernel = k.Matern52(lengthscale=p[:-2], variance=p[-2])
         mean = gpx.mean_functions.Constant() if self.constant else gpx.mean_functions.Zero()
-        # Values are compared without jitter. A whole fit keeps GPJax's default, and needs it.
+        # Values are compared without jitter. A whole fit keeps GPJax's default.
         jitter = {} if self.constant else {"jitter": 0.0}
         prior = gpx.gps.Prior(kernel=kernel, mean_function=mean, **jitter)
         return prior * gpx.likelihoods.Gaussian(obs_stddev=p[-1] ** 0.5)

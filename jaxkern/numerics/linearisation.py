@@ -154,8 +154,10 @@ def optimality(
     norm = length(x[:k])
     # How far the linearised constraints lie from the origin.
     data = jnp.max(jnp.abs(violation(c - J @ x, e)) / rows)
-    # An intercept rounds even the rows that it cancels from, such as differences of f.
-    least = (10 * eps + eps**0.75 * jnp.sum(jnp.abs(x / columns)[k:])) / accuracy
+    # A function that is lost in its intercept's rounding is judged to that, even by the rows that
+    # the intercept cancels from, such as differences of f.
+    lost = eps**0.75 * jnp.sum(jnp.abs(x / columns)[k:])
+    least = (10 * eps + jnp.where(norm <= lost, lost, 0)) / accuracy
     # A huge norm must not excuse a miss, so a row is held to the smaller of the two scales,
     # but no closer than rounding allows.
     floor = least + (1000 * eps / accuracy) * jnp.abs(J[:, k:]) @ jnp.abs(x[k:]) / rows

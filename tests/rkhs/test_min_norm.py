@@ -232,6 +232,14 @@ def test_a_budget_for_the_error_with_an_intercept_is_ridge_regression():
     assert jk.rkhs_norm(loose) < 1e-6 and within(loose, 1.2 * np.var(y))[0] > -1e-6
 
 
+def test_a_large_free_number_hides_no_contradiction_elsewhere():
+    def equations(u, _):
+        return u["f"](0.0) + u["shift"] - 1.7e9, u["f"](1.0) - 1, u["f"](1.0) - 1.001
+
+    with pytest.raises(jk.ConvergenceError):
+        jk.min_norm({"f": jk.KernelFunction(jk.RBF(), [0.0, 1.0]), "shift": 1.7e9}, equations)
+
+
 def test_a_changed_global_is_not_stale_and_frozen_leaves_stay():
     settings = {"level": 1.0}
 
