@@ -6,7 +6,6 @@ import optax
 import pytest
 import scipy.integrate
 import scipy.optimize
-import scipy.special
 import scipy.stats
 
 import jaxkern as jk

@@ -31,8 +31,8 @@ _FAILED = (
 )
 
 
-def _unless_failed(result: T, report: Report, throw: bool) -> T:
-    return report.unless_failed(result, _FAILED, "the change in f") if throw else result
+def _unless_failed(result: T, report: Report) -> T:
+    return report.unless_failed(result, _FAILED, "the change in f")
 
 
 class LaplaceEvidence(Evidence):
@@ -42,7 +42,7 @@ class LaplaceEvidence(Evidence):
     throw: bool = eqx.field(static=True)
 
     def checked(self) -> Array:
-        return _unless_failed(self.value, self.report, self.throw)
+        return _unless_failed(self.value, self.report) if self.throw else self.value
 
 
 class Laplace(Factorised):
@@ -58,7 +58,7 @@ class Laplace(Factorised):
     def checked(self) -> Any:
         if not self.throw:
             return self
-        return Factorised.checked(_unless_failed(self, self.report, self.throw))
+        return Factorised.checked(_unless_failed(self, self.report))
 
 
 class LatentGP(Model):

@@ -94,10 +94,10 @@ class Solver(Module):
 
     def _checked(self, result: T, report: Report) -> T:
         """`result`, unless the solve failed and `throw` is set."""
+        if not self.throw:
+            return result
         message = f"Conjugate gradients did not converge. {MEND}"
-        return (
-            report.unless_failed(result, message, "the relative residual") if self.throw else result
-        )
+        return report.unless_failed(result, message, "the relative residual")
 
     def _preconditioner(self, C: Covariance) -> Preconditioner:
         return preconditioner(C, self.rank, self.seed, self.mesh)

@@ -9,12 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxkern.errors import raise_if
 from jaxkern.function import KernelFunction
-from jaxkern.inputs import (
-    as_nonnegative,
-    as_numbers,
-    concrete,
-    float_dtype,
-)
+from jaxkern.inputs import as_nonnegative, as_numbers, concrete, float_dtype
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.matrices import check_kernel, dense, diagonal, product
 from jaxkern.means import ConstantMean
