@@ -8,7 +8,6 @@ import os
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,8 @@ import numpy as np
 from jaxkern.callables import Static
 from jaxkern.errors import is_traced
 from jaxkern.parameters import StaticFloat, StaticInt, StaticStr
+from jaxkern.saved_names import FORMAT, NAMES, current
 
-FORMAT = 1
 _MANIFEST = "jaxkern.json"
 _STATICS = {"int": StaticInt, "float": StaticFloat, "str": StaticStr}
 _SEQUENCES = {"tuple": tuple, "list": list}
@@ -30,19 +29,6 @@ _Code = collections.defaultdict[str, list[Any]]  # a user's classes and function
 
 class _Refusal(Exception):
     """The end of a sentence about a file that is whole, but cannot be loaded as asked."""
-
-
-def _subclasses(cls: type) -> Iterator[type]:
-    subclass: type
-    for subclass in cls.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
-
-
-@functools.cache
-def _own_classes() -> dict[str, type]:
-    """The only classes that a file can name. Their names and fields are part of the format."""
-    return {c.__name__: c for c in _subclasses(eqx.Module) if c.__module__.startswith("jaxkern.")}
 
 
 def _children(node: Any) -> tuple[list[Any], Any]:
@@ -69,7 +55,7 @@ def _encode(node: Any, arrays: list[Any], code: _Code) -> Any:
     if type(node) is dict:
         return {"dict": [[recur(key), recur(node[key])] for key in sorted(node)]}
     if isinstance(node, eqx.Module):
-        own = _own_classes().get(name) is type(node)
+        own, name = type(node) in NAMES, NAMES.get(type(node), name)
         if not own:
             code[name].append(node)
         fields = {f.name: recur(getattr(node, f.name)) for f in dataclasses.fields(node)}
@@ -102,8 +88,8 @@ def _supplied(name: str, code: _Code) -> Any:
     return code[name].pop(0)
 
 
-def _decode(node: Any, archive: zipfile.ZipFile, code: _Code) -> Any:
-    recur = functools.partial(_decode, archive=archive, code=code)
+def _decode(node: Any, archive: zipfile.ZipFile, code: _Code, version: int) -> Any:
+    recur = functools.partial(_decode, archive=archive, code=code, version=version)
     match node:
         case {"array": index}:
             return _read_array(archive, index)
@@ -116,11 +102,14 @@ def _decode(node: Any, archive: zipfile.ZipFile, code: _Code) -> Any:
         case {"dict": pairs}:
             return {recur(key): recur(value) for key, value in pairs}
         case {"class": name, "own": own, "fields": fields}:
-            cls = _own_classes()[name] if own else type(_supplied(name, code))
+            cls = None if own else type(_supplied(name, code))
+            fields = {field: recur(value) for field, value in fields.items()}
+            if cls is None:
+                cls, fields = current(name, fields, version)
             if set(fields) != (names := {field.name for field in dataclasses.fields(cls)}):
                 raise _Refusal(f"holds a {name} with fields {set(fields)}, not {names}.")
             module: Any = object.__new__(cls)
-            module.__dict__.update({field: recur(value) for field, value in fields.items()})
+            module.__dict__.update(fields)
             return module
         case {"code": name, "children": None}:
             return _supplied(name, code)
@@ -197,7 +186,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
                         f"has format {manifest['format']}, and this release reads up to format "
                         f"{FORMAT}. Upgrade jaxkern."
                     )
-                return _decode(manifest["object"], archive, code)
+                return _decode(manifest["object"], archive, code, manifest["format"])
         except _Refusal as refusal:
             raise ValueError(f"{os.fspath(path)} {refusal}") from None
         except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:

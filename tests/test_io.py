@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
+from jaxkern.saved_names import NAMES
 from tests.problems import Cauchy, cloud
 
 X, y = cloud()
@@ -111,3 +112,17 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
         jk.save(path, jk.RBF())
     assert list(path.parent.iterdir()) == [path]
     assert_identical(jk.load(path), GP)
+
+
+def test_every_exported_class_is_in_the_table_of_saved_names():
+    exported = {getattr(jk, name) for name in jk.__all__} - {jk.Kernel}
+    assert {c for c in exported if isinstance(c, type) and issubclass(c, eqx.Module)} <= set(NAMES)
+
+
+def test_a_users_class_with_a_name_of_the_table_is_not_taken_for_ours(path):
+    class RBF(jk.Kernel):
+        def __call__(self, x, z):
+            return jnp.sum(x * z)
+
+    jk.save(path, (RBF(), jk.RBF()))
+    assert [type(kernel) for kernel in jk.load(path, like=RBF())] == [RBF, jk.RBF]
