@@ -1,31 +1,32 @@
 """Kernel methods and Gaussian processes in JAX."""
 
 from jaxkern import bayesopt as bayesopt
+from jaxkern.covariance.matrices import gram, gram_diagonal, gram_matvec
 from jaxkern.errors import ConvergenceError, ConvergenceWarning, JitterWarning
 from jaxkern.fitting.api import FitResult, fit
 from jaxkern.function import KernelFunction, evaluate, rkhs_norm
 from jaxkern.gp.components import component
-from jaxkern.gp.exact import Exact
-from jaxkern.gp.iterative import Iterative, diagnose
+from jaxkern.gp.diagnostics import diagnose
+from jaxkern.gp.inference.exact import Exact
+from jaxkern.gp.inference.iterative.method import Iterative
+from jaxkern.gp.inference.sparse.method import Sparse
+from jaxkern.gp.inference.sparse.selection import select_inducing_points
+from jaxkern.gp.inference.state_space import StateSpace
 from jaxkern.gp.latent import LatentGP
-from jaxkern.gp.likelihoods import Bernoulli, Poisson
 from jaxkern.gp.pathwise import sample_functions
 from jaxkern.gp.posterior import Posterior
-from jaxkern.gp.prediction import Prediction
 from jaxkern.gp.regression import GP
-from jaxkern.gp.sparse import Sparse, select_inducing_points
-from jaxkern.gp.state_space import StateSpace
 from jaxkern.gp.updating import update
 from jaxkern.gp.verbs import condition, leave_one_out, log_marginal_likelihood, predict, sample
-from jaxkern.io import load, save
+from jaxkern.io.files import load, save
 from jaxkern.kernels.algebra import Exponentiated, Product, Scaled, Sum
 from jaxkern.kernels.arc_cosine import ArcCosine
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.brownian import Brownian
-from jaxkern.kernels.categorical import Categorical
+from jaxkern.kernels.discrete.categorical import Categorical
+from jaxkern.kernels.discrete.graph import GraphDiffusion, GraphMatern
+from jaxkern.kernels.discrete.text import Spectrum, encode_strings
 from jaxkern.kernels.dot_product import Constant, Linear, Polynomial
-from jaxkern.kernels.graph import GraphDiffusion, GraphMatern
-from jaxkern.kernels.matrices import gram, gram_diagonal, gram_matvec
 from jaxkern.kernels.spectral_mixture import SpectralMixture
 from jaxkern.kernels.stationary import (
     RBF,
@@ -35,18 +36,20 @@ from jaxkern.kernels.stationary import (
     Periodic,
     RationalQuadratic,
 )
-from jaxkern.kernels.text import Spectrum, encode_strings
 from jaxkern.kernels.wrappers import Columns, FunctionKernel, Warped
+from jaxkern.likelihoods.bernoulli import Bernoulli
+from jaxkern.likelihoods.poisson import Poisson
 from jaxkern.means import ConstantMean, LinearMean, ZeroMean
 from jaxkern.parameters import constrain, fixed, log_jacobian, positive, unconstrain
-from jaxkern.rkhs.classifier import svm
+from jaxkern.prediction import Prediction
 from jaxkern.rkhs.constrained import min_norm
-from jaxkern.rkhs.interpolation import interpolate
-from jaxkern.rkhs.linear import linear_ridge, polynomial_features
-from jaxkern.rkhs.pca import kernel_pca
+from jaxkern.rkhs.estimators.classifier import svm
+from jaxkern.rkhs.estimators.interpolation import interpolate
+from jaxkern.rkhs.estimators.linear import linear_ridge, polynomial_features
+from jaxkern.rkhs.estimators.pca import kernel_pca
+from jaxkern.rkhs.estimators.ridge import kernel_ridge, kernel_ridge_loo
+from jaxkern.rkhs.estimators.risk import erm
 from jaxkern.rkhs.residuals import least_squares
-from jaxkern.rkhs.ridge import kernel_ridge, kernel_ridge_loo
-from jaxkern.rkhs.risk import erm
 from jaxkern.rkhs.solution import Solution
 
 __all__ = [

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
+from jaxkern.covariance.matrices import check_like, product
 from jaxkern.inputs import as_floats, as_numbers, as_point, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.integrals import kernel_integrals, quadrature
-from jaxkern.kernels.matrices import check_like, product
 from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
 from jaxkern.numerics.precision import matmul, precise_jit, safe_sqrt
 from jaxkern.parameters import Module, Parameter, cast, checked, fixed

@@ -8,10 +8,10 @@ from jaxtyping import PRNGKeyArray
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from jaxkern.covariance import matrices
 from jaxkern.function import KernelFunction, evaluate
 from jaxkern.gp.verbs import predict, sample
 from jaxkern.inputs import as_count, as_numbers, as_rows
-from jaxkern.kernels import matrices
 from jaxkern.kernels.base import Kernel
 
 __all__ = ["band", "draws", "gram", "losses", "search", "surface"]

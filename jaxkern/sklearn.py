@@ -18,17 +18,17 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxkern.fitting.api import fit
 from jaxkern.function import evaluate
-from jaxkern.gp.exact import Exact
+from jaxkern.gp.inference.exact import Exact
 from jaxkern.gp.latent import LatentGP
-from jaxkern.gp.likelihoods import Bernoulli
 from jaxkern.gp.regression import GP
 from jaxkern.gp.verbs import condition, predict
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.stationary import RBF
+from jaxkern.likelihoods.bernoulli import Bernoulli
 from jaxkern.means import ConstantMean, ZeroMean
-from jaxkern.rkhs.classifier import svm
-from jaxkern.rkhs.pca import kernel_pca
-from jaxkern.rkhs.ridge import kernel_ridge
+from jaxkern.rkhs.estimators.classifier import svm
+from jaxkern.rkhs.estimators.pca import kernel_pca
+from jaxkern.rkhs.estimators.ridge import kernel_ridge
 
 __all__ = ["SVC", "GPClassifier", "GPRegressor", "KernelPCA", "KernelRidge"]
 

@@ -6,10 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from jaxkern.gp.iterative import Diagnostics
-from jaxkern.gp.likelihoods import DiscretePrediction
+from jaxkern.gp.diagnostics import Diagnostics
 from jaxkern.gp.pathwise import FunctionDraws
 from jaxkern.kernels.algebra import Power
+from jaxkern.likelihoods.base import DiscretePrediction
 
 MODULES = ["jaxkern", "jaxkern.bayesopt", "jaxkern.plot", "jaxkern.sklearn"]
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from jaxkern.saved_names import NAMES
+from jaxkern.io.names import NAMES
 from tests.problems import Cauchy, cloud
 
 X, y = cloud()

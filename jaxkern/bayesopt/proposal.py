@@ -10,8 +10,8 @@ from scipy.stats import qmc
 
 from jaxkern.bayesopt.acquisitions import ACQUISITIONS, Loss
 from jaxkern.bayesopt.surrogate import Surrogate
-from jaxkern.fitting import lbfgs
 from jaxkern.inputs import float_dtype
+from jaxkern.numerics.optimise import lbfgs
 from jaxkern.numerics.precision import precise_jit
 
 _BITS = 23  # all exact in float32

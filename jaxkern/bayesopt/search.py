@@ -14,8 +14,8 @@ from jaxkern.bayesopt.acquisitions import ACQUISITIONS
 from jaxkern.bayesopt.proposal import propose, shifted, sobol_digits
 from jaxkern.bayesopt.surrogate import learn, standardise
 from jaxkern.errors import ConvergenceWarning, is_traced
-from jaxkern.fitting.progress import progress_bar
 from jaxkern.inputs import as_count, as_numbers, require, require_key
+from jaxkern.progress import progress_bar
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -14,15 +14,16 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxkern.callables import UserFunction
 from jaxkern.errors import ConvergenceWarning, is_traced
-from jaxkern.fitting import descent, lbfgs
+from jaxkern.fitting import descent
 from jaxkern.fitting.problem import Problem
-from jaxkern.fitting.progress import progress_bar
 from jaxkern.fitting.starts import Coordinates
 from jaxkern.gp.model import Model
 from jaxkern.gp.verbs import check_problem
 from jaxkern.inputs import as_count, as_inputs, as_nonnegative, as_targets, require_key
+from jaxkern.numerics.optimise import lbfgs
 from jaxkern.numerics.precision import precise_jit
 from jaxkern.parameters import Module, checked, constrain, hold, trainable
+from jaxkern.progress import progress_bar
 
 
 class FitResult(Module):

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from jaxkern.fitting.lbfgs import Path
 from jaxkern.fitting.problem import Problem
 from jaxkern.fitting.starts import Coordinates
+from jaxkern.numerics.optimise.lbfgs import Path
 from jaxkern.numerics.trees import select
 
 

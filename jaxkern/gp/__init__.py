@@ -1,1 +1,1 @@
-"""Gaussian-process models, their verbs, and one file for each inference method."""
+"""Gaussian-process models and their verbs."""

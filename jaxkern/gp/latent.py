@@ -7,19 +7,19 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from jaxkern.gp.exact import Exact, Factorised
-from jaxkern.gp.inference import Evidence
-from jaxkern.gp.likelihoods import DiscretePrediction, Likelihood
+from jaxkern.covariance.matrices import dense
+from jaxkern.covariance.solve import Report, count_field, tol_field
+from jaxkern.gp.inference.base import Evidence
+from jaxkern.gp.inference.exact import Exact, Factorised
 from jaxkern.gp.model import Model
-from jaxkern.gp.prediction import Prediction
 from jaxkern.inputs import as_targets
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.matrices import dense
-from jaxkern.kernels.solve import Report, count_field, tol_field
+from jaxkern.likelihoods.base import DiscretePrediction, Likelihood
 from jaxkern.means import Mean, ZeroMean, mean_values
-from jaxkern.numerics.gaussian import or_impossible
-from jaxkern.numerics.laplace import find_mode, log_noise
+from jaxkern.numerics.linalg.gaussian import or_impossible
 from jaxkern.numerics.memory import require_memory
+from jaxkern.numerics.optimise.laplace import find_mode, log_noise
+from jaxkern.prediction import Prediction
 
 T = TypeVar("T")
 

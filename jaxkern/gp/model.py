@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Self
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxkern.gp.inference import Conditioned, Evidence
-from jaxkern.gp.prediction import Prediction
+from jaxkern.gp.inference.base import Conditioned, Evidence
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.means import Mean, mean_values, require_mean
 from jaxkern.parameters import Module, Scales, replace, start
+from jaxkern.prediction import Prediction
 
 
 class Model(Module):

@@ -10,20 +10,20 @@ import numpy as np
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxkern.covariance.matrices import check_like, diagonal, product
+from jaxkern.covariance.nystrom import nugget
+from jaxkern.covariance.paths import Plane, Waves, draw_paths, path_values, terms
 from jaxkern.errors import is_traced
-from jaxkern.gp.exact import Factorised
-from jaxkern.gp.inference import Conditioned
-from jaxkern.gp.iterative import Solved
+from jaxkern.gp.inference.base import Conditioned
+from jaxkern.gp.inference.exact import Factorised
+from jaxkern.gp.inference.iterative.method import Solved
+from jaxkern.gp.inference.sparse.method import Induced
+from jaxkern.gp.inference.state_space import Smoothed
 from jaxkern.gp.model import Model
 from jaxkern.gp.posterior import Posterior, require_posterior
-from jaxkern.gp.sparse import Induced
-from jaxkern.gp.state_space import Smoothed
 from jaxkern.inputs import as_count, as_numbers, float_dtype, require_key
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.matrices import check_like, diagonal, product
-from jaxkern.kernels.nystrom import nugget
-from jaxkern.kernels.paths import Plane, Waves, draw_paths, path_values, terms
 from jaxkern.kernels.spectra import require_harmonics
 from jaxkern.means import Mean, mean_values
 from jaxkern.numerics.precision import matmul, precise_jit, safe_sqrt

@@ -6,7 +6,7 @@ import equinox as eqx
 from jaxtyping import Array, Bool, Float
 
 from jaxkern.function import KernelFunction
-from jaxkern.gp.inference import Conditioned
+from jaxkern.gp.inference.base import Conditioned
 from jaxkern.gp.model import Model
 from jaxkern.kernels.base import Kernel
 from jaxkern.parameters import Module

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxkern.gp.exact import Exact
-from jaxkern.gp.inference import Conditioned, Evidence, Inference
+from jaxkern.gp.inference.base import Conditioned, Evidence, Inference
+from jaxkern.gp.inference.exact import Exact
 from jaxkern.gp.model import Model
-from jaxkern.gp.prediction import Prediction
 from jaxkern.inputs import as_nonnegative, as_targets
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import Mean, ZeroMean, mean_values
-from jaxkern.numerics.cholesky import add_diagonal
+from jaxkern.numerics.linalg.cholesky import add_diagonal
 from jaxkern.parameters import Parameter, Scales, amount, replace, scalar
+from jaxkern.prediction import Prediction
 
 
 class GP(Model):

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array
 
-from jaxkern.gp.exact import Exact, Factorised
-from jaxkern.gp.inference import Conditioned
+from jaxkern.covariance.matrices import check_like, dense, diagonal
+from jaxkern.gp.inference.base import Conditioned
+from jaxkern.gp.inference.exact import Exact, Factorised
+from jaxkern.gp.inference.sparse.method import Induced
+from jaxkern.gp.inference.state_space import Smoothed, StateSpace
 from jaxkern.gp.posterior import Posterior, require_posterior
 from jaxkern.gp.regression import GP
-from jaxkern.gp.sparse import Induced
-from jaxkern.gp.state_space import Smoothed, StateSpace
 from jaxkern.inputs import as_targets
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.matrices import check_like, dense, diagonal
-from jaxkern.numerics.cholesky import add_diagonal, cholesky, pivots_hold
+from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky, pivots_hold
 from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul, precise_jit
 from jaxkern.parameters import replace

@@ -6,17 +6,17 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxkern.covariance.matrices import check_like, dense, diagonal
 from jaxkern.errors import is_traced
-from jaxkern.gp.inference import NOT_POSITIVE, Evidence, require_dense
+from jaxkern.gp.inference.base import NOT_POSITIVE, Evidence, require_dense
 from jaxkern.gp.model import Model
 from jaxkern.gp.posterior import Posterior
-from jaxkern.gp.prediction import Prediction
 from jaxkern.inputs import as_count, float_dtype, require_key
-from jaxkern.kernels.matrices import check_like, dense, diagonal
 from jaxkern.means import mean_values
-from jaxkern.numerics.cholesky import jitter_cap
+from jaxkern.numerics.linalg.cholesky import jitter_cap
 from jaxkern.numerics.precision import precise_jit
 from jaxkern.parameters import cast, checked, replace
+from jaxkern.prediction import Prediction
 
 
 def check_problem(gp: Any, X: Any, y: Any, y_variance: Any) -> tuple[Model, Array, Array, Any]:

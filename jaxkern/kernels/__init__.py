@@ -1,1 +1,1 @@
-"""Kernel families, their algebra, and Gram matrices."""
+"""The kernels' formulas and their algebra."""

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jaxkern.inputs import as_count
 from jaxkern.kernels.base import Kernel
-from jaxkern.numerics.distance import squared_distances
+from jaxkern.numerics.linalg.distance import squared_distances
 from jaxkern.numerics.precision import safe_sqrt
 from jaxkern.parameters import Parameter, Scales, scalar
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkern.kernels.base import Kernel
-from jaxkern.numerics.distance import squared_distances
+from jaxkern.numerics.linalg.distance import squared_distances
 from jaxkern.numerics.precision import matmul
 from jaxkern.parameters import Parameter, Role, Scales, declare, replace
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxkern.kernels.base import Kernel, per_column
-from jaxkern.numerics.distance import squared_distances
+from jaxkern.numerics.linalg.distance import squared_distances
 from jaxkern.parameters import Parameter, Role, declare, scalar
 
 

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxkern.numerics.linalg.recursions import linear_recursion, times
 from jaxkern.numerics.precision import matmul, safe_sqrt
-from jaxkern.numerics.recursions import linear_recursion, times
 from jaxkern.parameters import Module
 
 _FAR = 800.0  # e⁻ᵃ is zero from here on, and a⁵ is still finite

@@ -12,7 +12,7 @@ import numpy as np
 from jax.scipy.special import gammaln, logsumexp, ndtr
 from jaxtyping import Array
 
-from jaxkern.numerics.laplace import LogConcave
+from jaxkern.numerics.optimise.laplace import LogConcave
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
 _NORMAL = np.array([-8.5, -6, -4, -2, 0, 2, 4, 6, 8.5])

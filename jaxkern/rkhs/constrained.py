@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxkern.callables import UserFunction
-from jaxkern.numerics import sqp, status
-from jaxkern.numerics.implicit import constant, differentiable
-from jaxkern.numerics.linearisation import Sizes, default_tolerance, is_affine
 from jaxkern.numerics.memory import require_memory
+from jaxkern.numerics.optimise import status
+from jaxkern.numerics.optimise.constrained import sqp
+from jaxkern.numerics.optimise.constrained.linearisation import Sizes, default_tolerance, is_affine
+from jaxkern.numerics.optimise.implicit import constant, differentiable
 from jaxkern.numerics.precision import precise_jit
 from jaxkern.rkhs.coordinates import Coordinates, Parts, check_unknowns
 from jaxkern.rkhs.failure import raise_failure

@@ -12,11 +12,11 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
+from jaxkern.covariance.matrices import dense
 from jaxkern.function import KernelFunction
 from jaxkern.inputs import as_floats, float_dtype
-from jaxkern.kernels.matrices import dense
-from jaxkern.numerics.cholesky import add_diagonal, jittered_cholesky
-from jaxkern.numerics.implicit import constant
+from jaxkern.numerics.linalg.cholesky import add_diagonal, jittered_cholesky
+from jaxkern.numerics.optimise.implicit import constant
 from jaxkern.parameters import cast, checked, roles, trainable
 
 

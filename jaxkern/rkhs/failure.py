@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxkern.errors import ConvergenceError, InfeasibleError, is_traced, raise_if
-from jaxkern.numerics import status
+from jaxkern.numerics.optimise import status
 from jaxkern.rkhs.solution import Solution
 
 

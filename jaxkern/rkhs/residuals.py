@@ -7,10 +7,10 @@ import equinox as eqx
 from jaxtyping import Array
 
 from jaxkern.callables import UserFunction
-from jaxkern.numerics import gauss_newton, status
-from jaxkern.numerics.implicit import constant, differentiable
-from jaxkern.numerics.linearisation import default_tolerance
 from jaxkern.numerics.memory import require_memory
+from jaxkern.numerics.optimise import gauss_newton, status
+from jaxkern.numerics.optimise.constrained.linearisation import default_tolerance
+from jaxkern.numerics.optimise.implicit import constant, differentiable
 from jaxkern.numerics.precision import precise_jit
 from jaxkern.rkhs.coordinates import Coordinates, Parts, check_unknowns
 from jaxkern.rkhs.failure import raise_failure

@@ -10,7 +10,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
 
 import jaxkern as jk
-from jaxkern.gp import exact
+from jaxkern.gp.inference import exact
 from tests.problems import Cauchy, assert_trees_close, cloud, plain_likelihood, sine
 
 lml = jk.log_marginal_likelihood

@@ -6,8 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-from jaxkern.numerics import sqp, status
-from jaxkern.numerics.linearisation import Sizes, is_affine
+from jaxkern.numerics.optimise import status
+from jaxkern.numerics.optimise.constrained import sqp
+from jaxkern.numerics.optimise.constrained.linearisation import Sizes, is_affine
 
 N, EQUALITIES, M = 18, 6, 26
 

@@ -1,0 +1,1 @@
+"""What is computed from a kernel and rows: Gram matrices, products, solves and draws."""

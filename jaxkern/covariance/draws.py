@@ -1,0 +1,57 @@
+"""Joint normal draws with covariance K at more rows than a Cholesky factor allows."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxkern.covariance.nystrom import block_size, rounding_error
+from jaxkern.covariance.operator import Covariance, multiply
+from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.linalg.square_root import square_root_times
+from jaxkern.numerics.linalg.triangular import times_upper
+from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.sharding import from_tiles, stream, to_tiles
+
+
+def completed_draws(
+    key: PRNGKeyArray,
+    kernel: Kernel,
+    F: Any,
+    landmarks: tuple[Any, Float[Array, "r r"]],
+    weights: Float[Array, "r k"],
+    *,
+    accuracy: Array,
+    max_steps: int,
+    mesh: Mesh | None,
+) -> Float[Array, "n k"]:
+    """L·weights plus draws from N(0, K − LLᵀ), so that standard normal weights give N(0, K).
+
+    L = k(X, Z) U, where `F` is the features of X, and `landmarks` those of Z with their whitener
+    U. The draws are exactly normal, and their covariance is within `accuracy` in the spectral
+    norm. They are NaN if that takes more than `max_steps` products with K.
+    """
+    variance = kernel._diagonal(F)
+    n = len(variance)
+
+    def block(shared: Any, tile: Any) -> tuple[None, Array]:
+        kernel, (G, U) = shared
+        return None, times_upper(kernel._block(tile, G), U)
+
+    _, L = stream(block, (kernel, landmarks), to_tiles(F, block_size(), mesh, "edge"), mesh)
+    K = Covariance(kernel, F, jnp.zeros_like(variance))
+
+    def remainder(V: Array) -> Array:
+        W = jnp.tensordot(L, to_tiles(V, block_size(), mesh), ((0, 1), (0, 1)), precision="highest")
+        return multiply(K, V, mesh) - from_tiles(matmul(L, W), n, mesh)
+
+    normals = jax.random.normal(key, (n, weights.shape[1]), weights.dtype)
+    rest = square_root_times(remainder, normals, accuracy, rounding_error(variance), max_steps)
+    return from_tiles(matmul(L, weights), n, mesh) + rest
+
+
+def as_draws(columns: Float[Array, "m k"], count: int) -> Float[Array, "count m p"]:
+    """Draws that stand side by side as columns, in the layout of `sample`."""
+    return jnp.swapaxes(columns.reshape(len(columns), count, -1), 0, 1)

@@ -1,0 +1,170 @@
+"""What an inference method provides. A new method is one file that subclasses these.
+
+Every method is called inside `jit`, with checked inputs and a model cast to their precision.
+Targets come with the mean taken off, as `(n, p)`, and the noise as one variance for each row.
+"""
+
+import abc
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+
+from jaxkern.covariance.matrices import dense, diagonal, rows_per_tile, strips
+from jaxkern.errors import JitterWarning, is_traced
+from jaxkern.inputs import float_dtype
+from jaxkern.kernels.algebra import Sum
+from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.linalg.cholesky import jitter_cap, jittered_cholesky
+from jaxkern.numerics.memory import require_memory
+from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.tiles import map_rows
+from jaxkern.parameters import Module
+
+NOT_POSITIVE = (
+    "The covariance matrix does not factorise, even with a jitter of {cap:g} times the prior "
+    "variance. Check that the kernel is finite and positive semi-definite on these inputs, add "
+    "noise, or work in float64."
+)
+
+
+class Evidence(Module):
+    """A log marginal likelihood. A method that iterates or estimates subclasses it."""
+
+    value: Float[Array, ""]
+
+    def checked(self) -> Float[Array, ""]:
+        """The value for a user. It is called outside `jit`, where it may raise."""
+        return self.value
+
+    def for_fitting(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """The value, −inf where it is unusable, and the standard error of its estimate."""
+        return self.value, jnp.zeros_like(self.value)
+
+
+class Conditioned(Module):
+    """What a method keeps of the data. The posterior mean is Σᵢ coefficientsᵢ k(x, centersᵢ).
+
+    The methods take the kernel, which may be one part of the sum that was conditioned on.
+    """
+
+    centers: Shaped[Array, "n d"]
+    coefficients: Float[Array, "n p"]
+    jitter: Float[Array, ""]
+
+    @abc.abstractmethod
+    def moments(self, kernel: Kernel, X: Array) -> tuple[Float[Array, "m p"], Float[Array, " m"]]:
+        """The mean and variance of f − m at each row, in memory that is linear in the rows."""
+
+    @abc.abstractmethod
+    def covariance(self, kernel: Kernel, X: Array) -> Float[Array, "m m"]:
+        """The joint covariance of f at the rows."""
+
+    def sample(self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int) -> Array:
+        """Joint draws of f − m, of shape `(count, m, p)`."""
+        require_dense(X)
+        mean, p = self.moments(kernel, X)[0], self.coefficients.shape[1]
+        return mean + correlated_normals(key, self.covariance(kernel, X), kernel, X, count, p)
+
+    def restricted(self, kernel: Sum, indices: tuple[int, ...]) -> "Conditioned":
+        """The state for some parts of the sum, if the methods need more than their kernel."""
+        return self
+
+    @property
+    def converged(self) -> Bool[Array, ""]:
+        """Whether the method reached its tolerance. A direct one only needs to factorise."""
+        return ~jnp.isnan(self.jitter)
+
+    def checked(self) -> "Conditioned":
+        """The state for a user. It is called outside `jit`, where it may warn or raise."""
+        if is_traced(self.jitter):
+            return self
+        if jnp.isnan(self.jitter):
+            raise ValueError(NOT_POSITIVE.format(cap=jitter_cap(self.jitter.dtype)))
+        if self.jitter > 0:
+            warnings.warn(
+                f"The Gram matrix is singular in {self.jitter.dtype}, so a jitter of "
+                f"{self.jitter:.2g} was added to its diagonal; posterior.jitter holds it. A "
+                "larger noise_variance avoids that.",
+                JitterWarning,
+                stacklevel=3,
+            )
+        return self
+
+    def vouched(self, values: Array) -> Array:
+        """Variances or draws for a user. It is called outside `jit`, where it may raise."""
+        return values
+
+
+class Whitened(Conditioned):
+    """A posterior whose covariance is k(x, z) − w(x)·w(z), for a linear map w of k(x, centers)."""
+
+    @abc.abstractmethod
+    def whiten(self, cross: Float[Array, "m n"]) -> Float[Array, "m r"]:
+        """w, for each row of k(X, centers)."""
+
+    def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
+        centers = kernel._features(self.centers)
+
+        def tile(rows: Array) -> tuple[Array, Array]:
+            cross = strips(kernel, rows, centers)
+            mean = matmul(cross, self.coefficients)
+            # A product with ones is faster than XLA's sum, which would transpose first.
+            squares = self.whiten(cross) ** 2
+            return mean, kernel._diagonal(rows) - matmul(squares, jnp.ones_like(squares[0]))
+
+        return map_rows(tile, kernel._features(X), rows_per_tile(len(self.centers)))
+
+    def covariance(self, kernel: Kernel, X: Array) -> Array:
+        w = self.whiten(dense(kernel, X, self.centers))
+        return dense(kernel, X) - matmul(w, w.T)
+
+
+class Inference(Module):
+    """A way to compute with y = f(X) + noise."""
+
+    def _check_problem(
+        self, kernel: Kernel, X: Array, noise_variance: Any, y_variance: Array | None
+    ) -> None:
+        """Refuse what this method cannot do. It is called outside `jit`, on checked data."""
+
+    @abc.abstractmethod
+    def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
+        """The log marginal likelihood, summed over the columns of `residual`."""
+
+    @abc.abstractmethod
+    def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Conditioned:
+        """The posterior of f − m."""
+
+    def _sample_prior(
+        self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int
+    ) -> Array:
+        """Joint draws of f − m from the prior, of shape `(count, m, p)`."""
+        require_dense(X)
+        return correlated_normals(key, dense(kernel, X), kernel, X, count, p)
+
+    def _leave_one_out(
+        self, kernel: Kernel, X: Array, residual: Array, noise: Array
+    ) -> tuple[Float[Array, "n p"], Float[Array, " n"]]:
+        """For each row, its error and variance when it is predicted from all the others."""
+        raise ValueError(
+            f"leave_one_out has a closed form for inference=Exact(), but this model has "
+            f"{type(self).__name__}. Use Exact, on a subset of the rows if need be."
+        )
+
+
+def require_dense(X: Array) -> None:
+    """Refuse a joint covariance of more rows than fit in memory."""
+    mend = "Ask for the joint distribution at fewer rows, or draw with sample_functions."
+    require_memory(len(X), len(X), float_dtype(X), copies=3, mend=mend)
+
+
+def correlated_normals(
+    key: PRNGKeyArray, covariance: Array, kernel: Kernel, X: Array, count: int, p: int
+) -> Float[Array, "count m p"]:
+    """Centred draws. Jitter is relative to the prior, whose size sets the rounding error."""
+    L, _ = jittered_cholesky(covariance, jnp.mean(diagonal(kernel, X)))
+    normals = jax.random.normal(key, (count, p, len(X)), L.dtype)
+    return jnp.swapaxes(matmul(normals, L.T), 1, 2)

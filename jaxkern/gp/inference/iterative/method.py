@@ -1,0 +1,242 @@
+"""Matrix-free inference by preconditioned conjugate gradients (Gardner et al., 2018)."""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxkern.covariance.draws import as_draws, completed_draws
+from jaxkern.covariance.matrices import dense, product, tile_size
+from jaxkern.covariance.nystrom import Preconditioner, nugget, spread_rows, whitener
+from jaxkern.covariance.operator import Covariance, multiply
+from jaxkern.covariance.solve import MEND, Report, Solver, as_share, count_field
+from jaxkern.errors import raise_if
+from jaxkern.gp.inference.base import (
+    Conditioned,
+    Evidence,
+    Inference,
+    correlated_normals,
+    require_dense,
+)
+from jaxkern.gp.inference.iterative.lanczos import log_density
+from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.linalg.cg import Iterate
+from jaxkern.numerics.memory import require_memory
+from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.sharding import require_automatic
+from jaxkern.numerics.tiles import map_rows, take
+
+# Up to this many rows, draws come from a Cholesky factor of their covariance.
+_DENSE_PRIOR = 4096
+_DENSE_POSTERIOR = 256
+
+
+class Iterative(Solver, Inference):
+    """Inference that never stores the Gram matrix: O(n²) time a step, and O(n·rank) memory.
+
+    Systems in C = K + noise are solved by conjugate gradients, preconditioned by a Nyström
+    approximation. The likelihood's log det C and its gradient are unbiased estimates from random
+    probes; `diagnose` gives the standard error. Each predictive variance takes a solve of its
+    own, so for means alone at many rows use `evaluate(posterior.mean_function, X)`.
+
+    All arguments are keyword-only and static. It is also the `solver` of `kernel_ridge`.
+
+    Attributes:
+        seed: Fixes the probes and the preconditioner, so the same call gives the same number.
+        tol: The relative residual ‖b − Ca‖ / ‖b‖ to reach. By default it is 1e-5, and 1e-3 for
+            the likelihood; in float32, 1e-3 and 1e-2.
+        max_steps: The limit on the steps of one solve.
+        throw: Whether a failed solve raises `ConvergenceError`. Otherwise `diagnose` tells of
+            it, and variances and draws that missed their accuracy are NaN.
+        rank: The rank of the preconditioner. A higher one takes fewer steps and lowers the
+            standard error, for O(n·rank²) time.
+        mesh: A `jax.sharding.Mesh`, between all of whose devices the work is split.
+        probes: How many random vectors estimate the log-determinant.
+        variance_tol: A predictive variance is never too small, and too large by at most this
+            share. The covariance of draws at many rows is right to within this share of a new
+            observation's variance, or under the prior, of a tenth of the mean variance.
+
+    Example:
+        ```python
+        X = jnp.linspace(0, 10, 300)
+        gp = jk.GP(jk.Matern32(), noise_variance=0.01, inference=jk.Iterative(rank=50))
+        prediction = jk.predict(jk.condition(gp, X, jnp.sin(X)), [2.5, 11.0])
+        ```
+    """
+
+    probes: int = count_field(15, "probes", 2)
+    variance_tol: float = eqx.field(
+        static=True,
+        default=0.01,
+        kw_only=True,
+        converter=functools.partial(as_share, name="variance_tol"),
+    )
+
+    def _check_problem(
+        self, kernel: Kernel, X: Array, noise_variance: Any, y_variance: Array | None
+    ) -> None:
+        require_automatic(X, self.mesh)
+
+    def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> "Estimate":
+        C = Covariance(kernel, kernel._features(X), noise)
+        return Estimate(*log_density(self, C, residual, self.probes), self)
+
+    def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> "Solved":
+        alpha, report = self._solve(kernel, X, noise, residual)
+        return Solved(X, alpha, jnp.zeros((), noise.dtype), kernel, noise, report, self)
+
+    def _sample_prior(
+        self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int
+    ) -> Array:
+        if len(X) <= _DENSE_PRIOR:
+            return super()._sample_prior(key, kernel, X, count, p)
+        # The fine structure of a rough draw is a small part of its variance.
+        scale = 0.1 * jnp.mean(kernel._diagonal(kernel._features(X)))
+        return as_draws(self._draw(key, kernel, X, count * p, scale), count)
+
+    def _draw(self, key: PRNGKeyArray, kernel: Kernel, X: Array, k: int, scale: Array) -> Array:
+        """k columns from N(0, K), with a covariance that is right to `variance_tol`·scale."""
+        F, rows = kernel._features(X), spread_rows(len(X), self.rank, self.seed)
+        G, (first, second) = take(F, rows), jax.random.split(key)
+        return completed_draws(
+            first,
+            kernel,
+            F,
+            (G, whitener(kernel, G)),
+            jax.random.normal(second, (len(rows), k), scale.dtype),
+            accuracy=self.variance_tol * scale,
+            max_steps=self.max_steps,
+            mesh=self.mesh,
+        )
+
+
+class Estimate(Evidence):
+    """The likelihood of `Iterative`."""
+
+    standard_error: Float[Array, ""]
+    report: Report
+    method: Iterative
+
+    def checked(self) -> Array:
+        return self.method._checked(self.value, self.report)
+
+    def for_fitting(self) -> tuple[Array, Array]:
+        return jnp.where(self.report.converged, self.value, -jnp.inf), self.standard_error
+
+
+class Solved(Conditioned):
+    """The posterior of `Iterative`. It holds O(n) numbers, and solves again for each variance."""
+
+    kernel: Kernel
+    noise: Float[Array, " n"]
+    report: Report
+    method: Iterative
+
+    @property
+    def converged(self) -> Array:
+        return self.report.converged
+
+    def _system(self) -> tuple[Covariance, Preconditioner]:
+        C = Covariance(self.kernel, self.kernel._features(self.centers), self.noise)
+        return C, self.method._preconditioner(C)
+
+    def solve(self, B: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """(K + noise)⁻¹B, or NaN if the solve fails."""
+        return _solve(*self._system(), B, self.method)
+
+    def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
+        (C, P), centers = self._system(), kernel._features(self.centers)
+
+        def tile(rows: Any) -> Array:
+            problem = C, kernel._block(centers, rows), kernel._diagonal(rows)
+            return _variance(problem, P, method=self.method)
+
+        variance = map_rows(tile, kernel._features(X), tile_size() // 4)
+        return product(kernel, X, self.centers, self.coefficients), variance
+
+    def covariance(self, kernel: Kernel, X: Array) -> Array:
+        mend = "Ask for the joint covariance at fewer rows."
+        require_memory(len(X), len(self.centers), self.noise.dtype, copies=3, mend=mend)
+        (C, P), centers = self._system(), kernel._features(self.centers)
+
+        def tile(rows: Any) -> tuple[Array, Array]:
+            cross = kernel._block(centers, rows)
+            A = _solve(C, P, cross, self.method)
+            return A.T, (2 * cross - multiply(C, A, self.method.mesh)).T
+
+        # The covariance of f − Aᵀy, which is positive semi-definite whatever the error in A.
+        A, B = map_rows(tile, kernel._features(X), tile_size() // 4)
+        explained = matmul(A, B.T)
+        return dense(kernel, X) - 0.5 * (explained + explained.T)
+
+    def sample(self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int) -> Array:
+        is_part = jax.tree.structure(kernel) != jax.tree.structure(self.kernel)  # type: ignore
+        if len(X) <= _DENSE_POSTERIOR or is_part:
+            require_dense(X)
+            mean = product(kernel, X, self.centers, self.coefficients)
+            p, covariance = mean.shape[1], self.covariance(kernel, X)
+            return mean + correlated_normals(key, covariance, kernel, X, count, p)
+        # Matheron's rule: a draw from the prior, moved by the posterior mean of its own misfit.
+        (n, p), (first, second) = self.coefficients.shape, jax.random.split(key)
+        both = jnp.vstack([self.centers, X])
+        prior = self.method._draw(first, kernel, both, count * p, jnp.min(self.noise))
+        normals = jax.random.normal(second, (n, count * p), prior.dtype)
+        misfit = self.solve(prior[:n] + jnp.sqrt(self.noise)[:, None] * normals)
+        weights = jnp.tile(self.coefficients, (1, count)) - misfit
+        return as_draws(prior[n:] + product(kernel, X, self.centers, weights), count)
+
+    def checked(self) -> "Solved":
+        return self.method._checked(self, self.report)
+
+    def vouched(self, values: Array) -> Array:
+        if not self.method.throw:
+            return values
+        message = f"A solve for the posterior's variances or draws did not converge. {MEND}"
+        return raise_if(values, jnp.isnan(values).any(), message)
+
+
+def _solve(C: Covariance, P: Preconditioner, B: Array, method: Iterative) -> Array:
+    A, report = method._solve_with(C, P, B)
+    return A * jnp.where(report.converged, 1, jnp.nan).astype(A.dtype)
+
+
+@eqx.filter_custom_jvp
+def _variance(problem: Any, P: Preconditioner, *, method: Iterative) -> Array:
+    """prior − kᵀC⁻¹k for each column k, from above and to within `variance_tol`, or NaN.
+
+    For any a, with r = k − Ca, prior − aᵀ(k + r) exceeds it by rᵀC⁻¹r. And C is at least the
+    noise, and at least min(noise / D)·P, which gives two bounds on that excess.
+    """
+    C, cross, prior = problem
+    # In units of the prior, whose squares stay in range.
+    unit = jnp.sqrt(jnp.where(prior > 0, prior, 1))
+    cross, prior = cross / unit, prior / unit**2
+    # Without noise there is no bound, and C's eigenvalues are taken to exceed their rounding.
+    noise, eps = jnp.where(C.noise == 0, P.floor, C.noise), jnp.finfo(prior.dtype).eps
+    least = jnp.min(noise / P.diagonal)
+    rounding = jnp.where(jnp.any(C.noise == 0), nugget(prior.dtype), 32 * eps)
+
+    def above(now: Iterate) -> Array:
+        return prior - jnp.sum(now.solution * (cross + now.residual), axis=0)
+
+    def accurate(now: Iterate, margin: float) -> Array:
+        plain = jnp.sum(now.residual**2 / noise[:, None], axis=0)
+        excess = jnp.minimum(jnp.minimum(plain, jnp.abs(now.energy) / least), jnp.abs(above(now)))
+        return excess <= margin * jnp.maximum(method.variance_tol * (above(now) - excess), rounding)
+
+    A, R, *_ = method._iterate(C, P, cross, lambda now, _: accurate(now, 0.8))
+    last = Iterate(A, R, jnp.sum(R * P.solve(R, method.mesh), axis=0))
+    return jnp.where(accurate(last, 1), above(last) * unit**2, jnp.nan)
+
+
+@_variance.def_jvp
+def _variance_jvp(primals: Any, tangents: Any, *, method: Iterative) -> tuple[Array, Array]:
+    # A derivative's error is of first order in the solve's, so it takes one to the full `tol`.
+    def plain(problem: Any) -> Array:
+        C, cross, prior = problem
+        return prior - jnp.sum(cross * _solve(C, primals[1], cross, method), axis=0)
+
+    return _variance(*primals, method=method), eqx.filter_jvp(plain, primals[:1], tangents[:1])[1]

@@ -1,0 +1,1 @@
+"""Inference through inducing points."""

@@ -1,0 +1,156 @@
+"""Sparse variational inference on inducing points (Titsias, 2009)."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxkern.covariance.draws import as_draws, completed_draws
+from jaxkern.covariance.matrices import check_like, dense, rows_per_tile
+from jaxkern.covariance.nystrom import spread_rows, whitener
+from jaxkern.errors import is_traced
+from jaxkern.gp.inference.base import Conditioned, Evidence, Inference
+from jaxkern.gp.inference.sparse.collapsed import Problem, bound, summarise
+from jaxkern.inputs import as_rows, concrete, float_dtype
+from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.memory import require_memory
+from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.sharding import as_mesh, require_automatic
+from jaxkern.numerics.tiles import map_rows
+from jaxkern.parameters import Parameter, Role, declare
+
+# Past this many rows, draws use products with the kernel in place of a Cholesky factor.
+_DENSE_DRAWS = 4096
+_DRAW_TOL = 0.01
+_DRAW_STEPS = 2000
+
+
+class Sparse(Inference):
+    """Inference through m inducing points Z: O(n·m²) time, and O(m²) memory beside the data.
+
+    With Q = k(X, Z) k(Z, Z)⁻¹ k(Z, X), `log_marginal_likelihood` is the collapsed lower bound
+    log N(y; m(X), Q + noise) − ½ tr(noise⁻¹(K − Q)), which is exact when Z holds every row of X.
+    The diagonal of k(Z, Z) is raised by 4e-11 of itself (2e-5 in float32), so points may meet;
+    the result is still a lower bound. Every row needs a positive noise variance.
+
+    Attributes:
+        inducing_points: Z, of shape `(m, d)`, or `(m,)` for one column. `fit` trains them, unless
+            `frozen=lambda gp: gp.inference.inducing_points`.
+        mesh: A `jax.sharding.Mesh`, between all of whose devices the rows are split.
+
+    Example:
+        ```python
+        X = jnp.linspace(0, 10, 5000)
+        points = jk.select_inducing_points(jk.RBF(), X, 20)
+        gp = jk.GP(jk.RBF(), noise_variance=0.01, inference=jk.Sparse(points))
+        jk.log_marginal_likelihood(gp, X, jnp.sin(X))
+        ```
+    """
+
+    inducing_points: Parameter = declare(Role(units="x"))
+    mesh: Mesh | None = eqx.field(static=True, default=None)
+
+    def __init__(self, inducing_points: Any, *, mesh: Mesh | None = None):
+        if isinstance(inducing_points, int):
+            raise ValueError(
+                f"inducing_points is {inducing_points}, but must be an array of points. To pick "
+                f"that many, use select_inducing_points(kernel, X, {inducing_points})."
+            )
+        self.inducing_points = as_rows(inducing_points, "inducing_points")
+        self.mesh = as_mesh(mesh)
+
+    def _check_problem(
+        self, kernel: Kernel, X: Array, noise_variance: Any, y_variance: Array | None
+    ) -> None:
+        require_automatic(X, self.mesh)
+        check_like(kernel, self.inducing_points, X, "inducing_points", "X has shape")
+        if is_traced(noise_variance, y_variance) or noise_variance > 0:
+            return
+        if y_variance is None or not np.all(concrete(y_variance)):  # type: ignore[arg-type]
+            raise ValueError(
+                "noise_variance is 0, but Sparse divides by each row's noise: without any, its "
+                "bound is −inf. Give a positive noise_variance or y_variance, or use Exact."
+            )
+
+    def _points(self, kernel: Kernel, X: Array) -> Array:
+        """Z, shuffled as `spread_rows` explains, in the dtype of X: integers have no gradient."""
+        Z = check_like(kernel, self.inducing_points, X, "inducing_points", "X has shape")
+        mend = "Use fewer inducing_points, or inference=Iterative()."
+        require_memory(len(Z), len(Z), float_dtype(X), copies=10, mend=mend)
+        return Z.astype(X.dtype)[spread_rows(len(Z), len(Z), 0)]
+
+    def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
+        problem = Problem(kernel, self._points(kernel, X), X, residual, noise)
+        return Evidence(bound(problem, mesh=self.mesh))
+
+    def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> "Induced":
+        Z = self._points(kernel, X)
+        value, U, _, root, v = summarise(Problem(kernel, Z, X, residual, noise), self.mesh)
+        return Induced(Z, matmul(U, v), jnp.where(jnp.isnan(value), value, 0), U, root, v)
+
+    def _sample_prior(
+        self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int
+    ) -> Array:
+        if len(X) <= _DENSE_DRAWS:
+            return super()._sample_prior(key, kernel, X, count, p)
+        Z = self._points(kernel, X)
+        U = whitener(kernel, kernel._features(Z))
+        v, identity = jnp.zeros((len(Z), p), U.dtype), jnp.eye(len(Z), dtype=U.dtype)
+        return Induced(Z, v, v[0, 0], U, identity, v).sample(key, kernel, X, count)
+
+
+class Induced(Conditioned):
+    """The posterior of `Sparse`, whose size does not depend on the number of rows.
+
+    f(x) = a(x)·u + g(x), where a(x) = k(x, Z)·whitener, u is N(values, root·rootᵀ), and g keeps
+    its prior, with covariance k(x, z) − a(x)·a(z).
+    """
+
+    whitener: Float[Array, "m m"]
+    root: Float[Array, "m m"]
+    values: Float[Array, "m p"]
+
+    def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
+        centers = kernel._features(self.centers)
+
+        def tile(rows: Any) -> tuple[Array, Array]:
+            A = matmul(kernel._block(rows, centers), self.whitener)
+            unexplained = jnp.maximum(kernel._diagonal(rows) - jnp.sum(A**2, axis=1), 0)
+            return matmul(A, self.values), unexplained + jnp.sum(matmul(A, self.root) ** 2, axis=1)
+
+        return map_rows(tile, kernel._features(X), rows_per_tile(4 * len(self.centers)))
+
+    def covariance(self, kernel: Kernel, X: Array) -> Array:
+        A = matmul(dense(kernel, X, self.centers), self.whitener)
+        kept = matmul(A, self.root)
+        return dense(kernel, X) - matmul(A, A.T) + matmul(kept, kept.T)
+
+    def sample(self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int) -> Array:
+        if len(X) <= _DENSE_DRAWS:
+            return super().sample(key, kernel, X, count)
+        (m, p), (first, second) = self.values.shape, jax.random.split(key)
+        normals = jax.random.normal(second, (m, count * p), self.values.dtype)
+        columns = completed_draws(
+            first,
+            kernel,
+            kernel._features(X),
+            (kernel._features(self.centers), self.whitener),
+            jnp.tile(self.values, (1, count)) + matmul(self.root, normals),
+            accuracy=_DRAW_TOL * jnp.mean(self.moments(kernel, X)[1]),
+            max_steps=_DRAW_STEPS,
+            mesh=None,
+        )
+        return as_draws(columns, count)
+
+    def checked(self) -> "Induced":
+        if not is_traced(self.jitter) and jnp.isnan(self.jitter):
+            raise ValueError(
+                f"The inducing points' posterior does not factorise in {self.jitter.dtype}. Check "
+                "that the kernel is finite and positive semi-definite on these inputs, use a "
+                "larger noise_variance, or work in float64."
+            )
+        return self

@@ -1,0 +1,241 @@
+"""Exact inference in linear time for Matérn kernels on one column, by Kalman filtering."""
+
+import math
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxkern.covariance.draws import as_draws
+from jaxkern.gp.inference.base import Conditioned, Evidence, Inference
+from jaxkern.kernels.algebra import Scaled, Sum
+from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.stationary import Matern12, Matern32, Matern52
+from jaxkern.numerics.linalg.cholesky import jitter_cap, next_share
+from jaxkern.numerics.linalg.kalman import Filter, following, kalman_filter, log_density
+from jaxkern.numerics.linalg.recursions import linear_recursion, times
+from jaxkern.numerics.markov import MaternProcess, gaps
+from jaxkern.numerics.precision import safe_sqrt
+from jaxkern.numerics.tiles import map_rows
+from jaxkern.parameters import replace
+
+_ORDERS: dict[type, int] = {Matern12: 0, Matern32: 1, Matern52: 2}
+_TILE = 16384
+
+
+def _terms(kernel: Any) -> list[tuple[Array, Array, int]]:
+    """The rate, variance and order of each Matérn kernel in a sum."""
+    if type(kernel) is Sum:
+        return [term for part in kernel.kernels for term in _terms(part)]
+    if type(kernel) is Scaled:
+        return [(rate, kernel.variance * v, q) for rate, v, q in _terms(kernel.kernel)]
+    if type(kernel) not in _ORDERS:
+        raise ValueError(
+            f"The kernel holds a {type(kernel).__name__}, but StateSpace takes only Matern12, "
+            "Matern32 and Matern52, their sums (k1 + k2) and their scalings (c * k). For any "
+            "other, use inference=Exact(), Iterative() or Sparse(points)."
+        )
+    q = _ORDERS[type(kernel)]
+    return [(math.sqrt(2 * q + 1) * kernel._scale(1)[0], kernel.variance, q)]
+
+
+def _process(kernel: Kernel, X: Array) -> MaternProcess:
+    if X.shape[1] != 1:
+        raise ValueError(
+            f"X has shape {X.shape}, but StateSpace needs one input column. For several, use "
+            "inference=Exact(), Iterative() or Sparse(points)."
+        )
+    rates, variances, orders = zip(*_terms(kernel), strict=True)
+    return MaternProcess(jnp.stack(rates), jnp.stack(variances), orders)
+
+
+def _order(t: Array, noise: Array) -> Array:
+    """The rows by time. Among ties the least noisy is first, which the associative scan needs."""
+    t, noise = jax.lax.stop_gradient((t, noise))
+    rows = jnp.arange(len(t))
+    rising = jnp.where(t[1:] == t[:-1], noise[1:] >= noise[:-1], t[1:] > t[:-1])
+    return jax.lax.cond(
+        rising.all(), lambda: rows, lambda: jax.lax.sort((t, noise, rows), 0, True, 2)[2]
+    )
+
+
+def _unsort(values: Array, order: Array) -> Array:
+    return jnp.zeros_like(values).at[order].set(values, unique_indices=True)
+
+
+def _one_way(process: MaternProcess, t: Array, residual: Array, noise: Array) -> Array:
+    order = _order(t, noise)
+    return log_density(*process.steps(gaps(t[order])), noise[order], residual[order])
+
+
+_both_ways = jax.custom_jvp(_one_way)
+
+
+def _both_ways_jvp(primals: Any, tangents: Any) -> Any:
+    # Matern12 has a corner at tied times, where the filter finds the slope on one side. Running
+    # time backwards finds the other, and their mean is what the kernel itself reports.
+    moving = jax.tree.map(lambda t: not isinstance(t, SymbolicZero), tangents)
+
+    def value(moved: Any) -> Array:
+        process, t, *data = eqx.combine(moved, primals)
+        forwards = _one_way(process, t, *data)
+        return (forwards + _one_way(process, -t, *data)) / 2 if moving[1] else forwards
+
+    return jax.jvp(value, (eqx.filter(primals, moving),), (eqx.filter(tangents, moving),))
+
+
+_both_ways.defjvp(_both_ways_jvp, symbolic_zeros=True)
+
+
+def _least_jitter(A: Array, Q: Array, noise: Array) -> Array:
+    """The steps of `jittered_cholesky`: none if the filter holds, and NaN if the cap fails."""
+    A, Q, noise = jax.lax.stop_gradient((A, Q, noise))
+    cap, scale = jitter_cap(Q.dtype), Q[0, 0, 0]
+
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        share = next_share(state[1])
+        return kalman_filter(A, Q, noise + share * scale).factorises, share
+
+    first = jnp.asarray(False), jnp.asarray(-1, Q.dtype)
+    holds, share = jax.lax.while_loop(lambda s: ~s[0] & (s[1] < cap), attempt, first)
+    return jnp.where(holds, share * scale, jnp.nan)
+
+
+class Smoothed(Conditioned):
+    """The posterior of `StateSpace`: for each sorted time, what its past and its future say."""
+
+    process: MaternProcess
+    order: Array  # the rows of `centers`, by time
+    residual: Float[Array, "n p"]  # this and the noise are in the order of `centers`
+    noise: Float[Array, " n"]
+    m: Float[Array, "n d p"]
+    P: Float[Array, "n d d"]
+    r: Float[Array, "n d p"]
+    N: Float[Array, "n d d"]
+    parts: tuple[int, ...] = eqx.field(static=True)  # those of the process that are predicted
+
+    def _sorted(self) -> tuple[Array, Array]:
+        return self.centers[self.order, 0], self.noise[self.order] + self.jitter
+
+    def _filter(self) -> Filter:
+        t, noise = self._sorted()
+        return kalman_filter(*self.process.steps(gaps(t)), noise)
+
+    def restricted(self, kernel: Sum, indices: tuple[int, ...]) -> Self:
+        owners = [i for i, part in enumerate(kernel.kernels) for _ in _terms(part)]
+        pairs = zip(self.parts, owners, strict=True)
+        return replace(self, parts=tuple(part for part, owner in pairs if owner in indices))
+
+    def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
+        t, h = self._sorted()[0], self.process.readout(self.parts)
+        ends = jnp.pad(t, 1, constant_values=(-jnp.inf, jnp.inf))
+
+        def tile(x: Array) -> tuple[Array, Array]:
+            # Step from the last time at or before x, and on to the next. Past either end the gap
+            # is infinite, so A is zero and the neighbour drops out.
+            i = jnp.searchsorted(t, x, side="right")
+            before, after = jnp.maximum(i - 1, 0), jnp.minimum(i, len(t) - 1)
+            A, Q = self.process.steps(x - ends[i])
+            cross = times(h, times(A, self.P[before], A.mT) + Q)
+            u = times(cross, self.process.steps(ends[i + 1] - x)[0].mT)
+            mean = times(h, A, self.m[before]) + times(u, self.r[after])
+            variance = times(cross, h.T) - times(u, self.N[after], u.mT)
+            return mean[:, 0], variance[:, 0, 0]
+
+        return map_rows(tile, X[:, 0], _TILE)
+
+    def _merged(self, X: Array) -> tuple[Array, Array, Array]:
+        """The order of the data and then the queries by time, with those times and their noise."""
+        t = jnp.concatenate([self.centers[:, 0], X[:, 0]])
+        noise = jnp.pad(self.noise + self.jitter, (0, len(X)), constant_values=jnp.inf)
+        order = _order(t, noise)
+        return order, t[order], noise[order]
+
+    def covariance(self, kernel: Kernel, X: Array) -> Array:
+        # For x before z it is h (I − P_z Ñ_z) F_z ⋯ F_x₊₁ P_x hᵀ, where F carries the filter's
+        # mean over one step, and Ñ is what the later steps say.
+        (order, t, noise), n = self._merged(X), len(self.centers)
+        f = kalman_filter(*self.process.steps(gaps(t)), noise)
+        h, asked = self.process.readout(self.parts), order >= n
+        (rows,) = jnp.nonzero(asked, size=len(X))
+        F, restart = times(f.G, f.A), jnp.roll(asked, 1)[:, None, None]
+        between = linear_recursion(jnp.where(restart, 0, F), jnp.where(restart, F, 0))[rows]
+        A, N, cross = following(f.A)[rows], following(f.information()[0])[rows], times(h, f.P[rows])
+        left = h - times(cross, A.mT, N, A)
+        carried = linear_recursion(between, cross.mT * jnp.eye(len(X), dtype=t.dtype)[:, None])
+        lower = times(left, carried)[:, 0]
+        place = jnp.argsort(order[rows])
+        return (lower + jnp.tril(lower, -1).T)[place][:, place]
+
+    def sample(self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int) -> Array:
+        # Matheron's rule: a prior draw, plus the posterior mean of the data less its own.
+        (order, t, _), (n, p) = self._merged(X), self.residual.shape
+        prior_key, noise_key = jax.random.split(key)
+        states = _unsort(self.process.simulate(prior_key, t, count * p), order)
+        normals = jax.random.normal(noise_key, (n, count * p), t.dtype)
+        errors = safe_sqrt(self.noise + self.jitter)[:, None] * normals
+        missed = jnp.tile(self.residual, count) - states[:n, 0] - errors
+        f = self._filter()
+        m, v = f.forward(missed[self.order])
+        draws = replace(self, m=m, r=f.backward(v)[0]).moments(kernel, X)[0]
+        draws += times(self.process.readout(self.parts), states[n:])[:, 0]
+        return as_draws(draws, count)
+
+    def solve(self, B: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """(K + noise + jitter)⁻¹B."""
+        f = self._filter()
+        return _unsort(f.backward(f.forward(B[self.order])[1])[1], self.order)
+
+
+class StateSpace(Inference):
+    """Exact inference on one input column, in time and memory that are linear in the rows.
+
+    The kernel is `Matern12`, `Matern32` or `Matern52`, or any sum or scaling of them. Such a
+    process is Markov in a state of 1, 2 or 3 numbers for each part, so a Kalman filter gives what
+    `Exact` gives. Times may be unsorted and tied. A prediction costs O(log n) for each row, and
+    draws and `leave_one_out` are linear too.
+
+    Example:
+        ```python
+        t = jnp.linspace(0.0, 1000.0, 100_000)
+        kernel = jk.Matern52(30.0) + 0.1 * jk.Matern12(2.0)
+        gp = jk.GP(kernel, noise_variance=0.01, inference=jk.StateSpace())
+        jk.predict(jk.condition(gp, t, jnp.sin(t / 20)), [500.0, 1010.0]).mean
+        ```
+    """
+
+    def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
+        process = _process(kernel, X)
+        density = _both_ways if 0 in process.orders else _one_way
+        return Evidence(density(process, X[:, 0], residual, noise))
+
+    def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Smoothed:
+        process, order = _process(kernel, X), _order(X[:, 0], noise)
+        A, Q = process.steps(gaps(X[order, 0]))
+        jitter = _least_jitter(A, Q, noise[order])
+        f = kalman_filter(A, Q, noise[order] + jitter)
+        m, v = f.forward(residual[order])
+        (r, alpha), N = f.backward(v), f.information()[0]
+        parts = tuple(range(len(process.orders)))
+        return Smoothed(
+            X, _unsort(alpha, order), jitter, process, order, residual, noise, m, f.P, r, N, parts
+        )
+
+    def _sample_prior(
+        self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int
+    ) -> Array:
+        process, order = _process(kernel, X), jnp.argsort(X[:, 0])
+        draws = _unsort(process.simulate(key, X[order, 0], count * p)[:, 0], order)
+        return as_draws(draws, count)
+
+    def _leave_one_out(
+        self, kernel: Kernel, X: Array, residual: Array, noise: Array
+    ) -> tuple[Array, Array]:
+        process, order = _process(kernel, X), _order(X[:, 0], noise)
+        f = kalman_filter(*process.steps(gaps(X[order, 0])), noise[order])
+        variance = jnp.where(f.factorises, 1 / f.information()[1], jnp.nan)
+        error = f.backward(f.forward(residual[order])[1])[1] * variance[:, None]
+        return _unsort(error, order), _unsort(variance, order)

@@ -1,0 +1,5 @@
+"""Saving and loading."""
+
+from jaxkern.io.files import load, save
+
+__all__ = ["load", "save"]

@@ -1,0 +1,124 @@
+"""The table of saved names: the only classes that a file can hold, and how they have changed.
+
+A name and its fields are part of the format, so a class may move or be renamed, but its name here
+stays.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxkern.covariance.paths import Plane, Waves
+from jaxkern.covariance.solve import Report
+from jaxkern.fitting.api import FitResult
+from jaxkern.function import KernelFunction
+from jaxkern.gp.diagnostics import Diagnostics
+from jaxkern.gp.inference.exact import Exact, Factorised
+from jaxkern.gp.inference.iterative.method import Iterative, Solved
+from jaxkern.gp.inference.sparse.method import Induced, Sparse
+from jaxkern.gp.inference.state_space import Smoothed, StateSpace
+from jaxkern.gp.latent import Laplace, LatentGP
+from jaxkern.gp.pathwise import FunctionDraws
+from jaxkern.gp.posterior import Posterior
+from jaxkern.gp.regression import GP
+from jaxkern.kernels.algebra import Exponentiated, Power, Product, Scaled, Sum
+from jaxkern.kernels.arc_cosine import ArcCosine
+from jaxkern.kernels.brownian import Brownian
+from jaxkern.kernels.discrete.categorical import Categorical
+from jaxkern.kernels.discrete.graph import GraphDiffusion, GraphMatern
+from jaxkern.kernels.discrete.text import Spectrum
+from jaxkern.kernels.dot_product import Constant, Linear, Polynomial
+from jaxkern.kernels.spectral_mixture import SpectralMixture
+from jaxkern.kernels.stationary import (
+    RBF,
+    Matern12,
+    Matern32,
+    Matern52,
+    Periodic,
+    RationalQuadratic,
+)
+from jaxkern.kernels.wrappers import Columns, FunctionKernel, Warped
+from jaxkern.likelihoods.base import DiscretePrediction
+from jaxkern.likelihoods.bernoulli import Bernoulli
+from jaxkern.likelihoods.poisson import Poisson
+from jaxkern.means import ConstantMean, LinearMean, ZeroMean
+from jaxkern.numerics.markov import MaternProcess
+from jaxkern.prediction import Prediction
+from jaxkern.rkhs.solution import Solution
+
+FORMAT = 1
+
+CLASSES: dict[str, type] = {
+    # Kernels
+    "ArcCosine": ArcCosine,
+    "Brownian": Brownian,
+    "Categorical": Categorical,
+    "Columns": Columns,
+    "Constant": Constant,
+    "Exponentiated": Exponentiated,
+    "FunctionKernel": FunctionKernel,
+    "GraphDiffusion": GraphDiffusion,
+    "GraphMatern": GraphMatern,
+    "Linear": Linear,
+    "Matern12": Matern12,
+    "Matern32": Matern32,
+    "Matern52": Matern52,
+    "Periodic": Periodic,
+    "Polynomial": Polynomial,
+    "Power": Power,
+    "Product": Product,
+    "RBF": RBF,
+    "RationalQuadratic": RationalQuadratic,
+    "Scaled": Scaled,
+    "SpectralMixture": SpectralMixture,
+    "Spectrum": Spectrum,
+    "Sum": Sum,
+    "Warped": Warped,
+    # Models and their parts
+    "Bernoulli": Bernoulli,
+    "ConstantMean": ConstantMean,
+    "Exact": Exact,
+    "GP": GP,
+    "Iterative": Iterative,
+    "LatentGP": LatentGP,
+    "LinearMean": LinearMean,
+    "Poisson": Poisson,
+    "Sparse": Sparse,
+    "StateSpace": StateSpace,
+    "ZeroMean": ZeroMean,
+    # Results
+    "Diagnostics": Diagnostics,
+    "DiscretePrediction": DiscretePrediction,
+    "FitResult": FitResult,
+    "FunctionDraws": FunctionDraws,
+    "KernelFunction": KernelFunction,
+    "Posterior": Posterior,
+    "Prediction": Prediction,
+    "Solution": Solution,
+    # What results hold
+    "Factorised": Factorised,
+    "Induced": Induced,
+    "Laplace": Laplace,
+    "MaternProcess": MaternProcess,
+    "Plane": Plane,
+    "Report": Report,
+    "Smoothed": Smoothed,
+    "Solved": Solved,
+    "Waves": Waves,
+}
+NAMES = {cls: name for name, cls in CLASSES.items()}
+
+# For each format, the names that mean another class from the next format on, with their new names.
+RENAMED: dict[int, dict[str, str]] = {}
+
+# The fields that a class has gained, each as a function of the fields in an older file.
+GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {}
+
+
+def current(name: str, fields: dict[str, Any], version: int) -> tuple[type, dict[str, Any]]:
+    """Today's class and fields, for an object that was saved in an earlier or equal format."""
+    for step in range(version, FORMAT):
+        name = RENAMED.get(step, {}).get(name, name)
+    gained = {
+        key: value(fields) for key, value in GAINED.get(name, {}).items() if key not in fields
+    }
+    return CLASSES[name], fields | gained

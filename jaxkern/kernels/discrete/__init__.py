@@ -1,0 +1,1 @@
+"""Kernels on nodes, categories and tokens."""

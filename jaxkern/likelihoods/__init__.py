@@ -1,0 +1,1 @@
+"""How observations depend on the latent function."""

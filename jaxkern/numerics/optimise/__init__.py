@@ -1,0 +1,1 @@
+"""Optimisers, and the derivatives of their solutions."""

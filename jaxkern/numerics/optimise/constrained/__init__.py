@@ -1,0 +1,1 @@
+"""Optimisers under equalities and inequalities."""

@@ -1,0 +1,197 @@
+"""Dense convex quadratic programs, by Mehrotra's predictor-corrector interior-point method.
+
+    minimise ½ xᵀHx + gᵀx  subject to  (Cx + c)ᵢ = 0 for the first rows and ≥ 0 for the others
+
+With `softness` δ > 0, a violation v of a row is allowed at the cost v²/(2δ), so that a solution
+exists even when the rows contradict each other.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxkern.numerics.optimise.constrained import kkt
+from jaxkern.numerics.trees import select
+
+_MAX_ITERATIONS = 100
+
+
+class Program(NamedTuple):
+    """The data of a quadratic program whose rows and columns have about unit size."""
+
+    H: Float[Array, "n n"]
+    g: Float[Array, " n"]
+    C: Float[Array, "m n"]
+    c: Float[Array, " m"]
+    softness: Float[Array, ""]
+
+
+class Answer(NamedTuple):
+    """The best point found. The caller judges it.
+
+    Attributes:
+        radius: No feasible point lies closer to the origin than this, as the multipliers prove.
+    """
+
+    x: Float[Array, " n"]
+    multipliers: Float[Array, " m"]
+    radius: Float[Array, ""]
+
+
+def violation(c: Float[Array, " m"], n_equalities: int) -> Float[Array, " m"]:
+    """The part of each constraint's value that breaks it."""
+    return jnp.where(jnp.arange(len(c)) < n_equalities, c, jnp.minimum(c, 0))
+
+
+def active_set(
+    c: Float[Array, " m"], multipliers: Float[Array, " m"], n_equalities: int
+) -> Bool[Array, " m"]:
+    """The equalities, and the inequalities that push harder than they have room."""
+    return (jnp.arange(len(c)) < n_equalities) | (multipliers > jnp.maximum(c, 0))
+
+
+def solve(program: Program, n_equalities: int, *, identity: bool = False) -> Answer:
+    """Solve a program whose H is positive semi-definite on the null space of the equalities.
+
+    `identity` promises that H = I, which allows cheaper iterations.
+    """
+    H, g, C, c, softness = program
+    if n_equalities == len(c):
+        return solve_equalities(
+            program, kkt.factor(H, C, jnp.full_like(c, softness), len(c)), passes=4
+        )
+    # The solution is proportional to (g, c), so the iteration may work at unit scale.
+    size = jnp.maximum(_largest(violation(c, n_equalities)), _largest(g))
+    unit = jnp.where(size > 0, size, 1)
+    scaled = Program(H, g / unit, C, c / unit, softness)
+    answer = _interior_point(scaled, n_equalities, dual_form=identity and len(c) < 1.5 * len(g))
+    return Answer(*(size * part for part in answer))
+
+
+def solve_equalities(program: Program, system: kkt.System, passes: int) -> Answer:
+    """Solve a program with no inequality, given its factorised system."""
+    x, multipliers = kkt.solve(system, -program.g, -program.c, passes=passes)
+    return Answer(x, multipliers, _radius(program, multipliers))
+
+
+def _radius(program: Program, multipliers: Float[Array, " m"]) -> Float[Array, ""]:
+    # Farkas: a feasible x has λᵀ(Cx + c) ≥ 0, so ‖x‖·‖Cᵀλ‖ ≥ −λᵀc.
+    precision = jnp.finfo(multipliers.dtype)
+    rounding = precision.eps * _largest(multipliers) + precision.tiny
+    return -(multipliers @ program.c) / (jnp.linalg.norm(multipliers @ program.C) + rounding)
+
+
+def _largest(values: Array) -> Float[Array, ""]:
+    return jnp.max(jnp.abs(values), initial=0)
+
+
+class _State(NamedTuple):
+    x: Array
+    multipliers: Array
+    slacks: Array
+    regularisation: Array
+    best: Answer
+    best_error: Array
+    idle: Array
+    iteration: Array
+
+
+def _interior_point(program: Program, e: int, dual_form: bool) -> Answer:
+    H, g, C, c, softness = program
+    eps = float(jnp.finfo(c.dtype).eps)
+    inequality = jnp.arange(len(c)) >= e
+    count = len(c) - e
+    products = C @ C.T if dual_form else None
+
+    def solver(d: Array, regularisation: Array) -> Callable[[Array, Array], tuple[Array, Array]]:
+        if products is not None:
+            return kkt.dual_solver(C, products, d, regularisation)
+        return functools.partial(kkt.solve, kkt.factor(H, C, d, e, regularisation), passes=2)
+
+    def residuals(x: Array, multipliers: Array, slacks: Array) -> tuple[Array, Array]:
+        return H @ x + g - multipliers @ C, C @ x + c + softness * multipliers - slacks
+
+    def error(x: Array, multipliers: Array, slacks: Array) -> Array:
+        dual, primal = residuals(x, multipliers, slacks)
+        force = jnp.maximum(_largest(multipliers @ C), _largest(g)) + eps**0.5
+        gap = multipliers @ slacks / (jnp.abs(x @ (H @ x)) + jnp.abs(g @ x) + eps**1.25)
+        return jnp.max(jnp.stack([_largest(dual) / force, _largest(primal / (1 + slacks)), gap]))
+
+    def longest_step(state: _State, d_multipliers: Array, d_slacks: Array) -> Array:
+        rates = jnp.minimum(
+            d_multipliers[e:] / state.multipliers[e:], d_slacks[e:] / state.slacks[e:]
+        )
+        return 1 / jnp.maximum(-jnp.min(rates), eps)
+
+    def iterate(state: _State) -> _State:
+        x, multipliers, slacks = state[:3]
+        divisor = jnp.where(inequality, multipliers, 1)
+        newton = solver(softness + slacks / divisor, state.regularisation)
+        dual, primal = residuals(x, multipliers, slacks)
+        gap = multipliers @ slacks
+        first = state.iteration == 0
+
+        def direction(target: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
+            """Newton's step to sᵢλᵢ = targetᵢ, and the target that corrects it."""
+            wanted = target / divisor - slacks
+            dx, d_multipliers = newton(-dual, wanted - primal)
+            d_slacks = wanted - slacks * d_multipliers / divisor
+            longest = longest_step(state, d_multipliers, d_slacks)
+            t = jnp.minimum(longest, 1)
+            centring = ((multipliers + t * d_multipliers) @ (slacks + t * d_slacks) / gap) ** 3
+            target = jnp.minimum(centring, 1) * gap / count - t * d_multipliers * d_slacks
+            target = jnp.where(inequality & ~first, target, 0)
+            return target, (dx, d_multipliers, d_slacks, longest)
+
+        _, both = jax.lax.scan(direction, jnp.zeros_like(c), length=2)
+        dx, d_multipliers, d_slacks, longest = (part[1] for part in both)
+        t = jnp.where(first, 1, jnp.minimum(0.995 * longest, 1))
+        point = (x + t * dx, multipliers + t * d_multipliers, slacks + t * d_slacks)
+        point = select(first, centred(*point), point)
+
+        new_error = error(*point)
+        sound = jnp.isfinite(new_error)
+        point = select(sound, point, (x, multipliers, slacks))
+        better = new_error < state.best_error
+        best = Answer(
+            jnp.where(better, point[0], state.best.x),
+            jnp.where(better, point[1], state.best.multipliers),
+            jnp.fmax(state.best.radius, _radius(program, point[1])),
+        )
+        return _State(
+            point[0],
+            point[1],
+            point[2],
+            state.regularisation * jnp.where(sound, 1, 30),
+            best,
+            jnp.fmin(new_error, state.best_error),
+            jnp.where(new_error < 0.8 * state.best_error, 0, state.idle + 1),
+            state.iteration + 1,
+        )
+
+    def centred(x: Array, multipliers: Array, slacks: Array) -> tuple[Array, Array, Array]:
+        """A well-centred start, as large as the first full step says that the solution is."""
+        slack = 1 + _largest(jnp.minimum(slacks, 0))
+        force = 1 + _largest(multipliers)
+        slacks = jnp.where(inequality, jnp.maximum(slacks, slack), 0)
+        return x, jnp.where(inequality, force * slack / slacks, multipliers), slacks
+
+    def unfinished(state: _State) -> Array:
+        patience = jnp.where(state.best_error < eps**0.5, 2, 25)
+        return (
+            (state.best_error > eps**0.8)
+            & (state.idle < patience)
+            & (state.iteration < _MAX_ITERATIONS)
+            & (state.regularisation < 1e6)
+            & ((softness > 0) | (state.best.radius < eps**-0.5))
+        )
+
+    zero = jnp.zeros((), c.dtype)
+    start = centred(jnp.zeros_like(g), jnp.zeros_like(c), jnp.maximum(c, 0))
+    best = Answer(start[0], jnp.zeros_like(c), zero)
+    state = _State(*start, zero + 1, best, zero + jnp.inf, jnp.int32(0), jnp.int32(0))
+    return jax.lax.while_loop(unfinished, iterate, state).best

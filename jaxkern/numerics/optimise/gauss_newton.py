@@ -1,0 +1,130 @@
+"""Penalised nonlinear least squares: minimise ‖r(x)‖² + ridge·‖x[:k]‖².
+
+Steps come from a QR factorisation, because a small ridge makes the normal equations lose half the
+digits. They are Newton's where its Hessian is safely positive, and Gauss-Newton's elsewhere.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import cho_solve, solve_triangular
+from jaxtyping import Array, Float
+
+from jaxkern.numerics.optimise import damped_newton, implicit
+from jaxkern.numerics.optimise.constrained.linearisation import default_tolerance, is_affine
+
+Residuals = Callable[[Array], Array]
+
+
+class _Factors(NamedTuple):
+    """Half the Hessian as RᵀMR, where M = I + R⁻ᵀSR⁻¹ holds the residuals' own curvature S."""
+
+    J: Float[Array, "m n"]
+    R: Float[Array, "n n"]
+    M: Float[Array, "n n"]
+
+
+def _factor(
+    residuals: Residuals, x: Array, k: int, ridge: Array, damping: Array | float, affine: bool
+) -> _Factors:
+    J, penalised = jax.jacfwd(residuals)(x), jnp.arange(len(x)) < k
+    # The penalised unknowns share one scale, so that damping favours a small norm.
+    squares = jax.lax.stop_gradient(jnp.sum(J**2, axis=0))
+    squares = jnp.where(penalised, jnp.max(squares[:k], initial=0), squares)
+    weights = ridge * penalised + (damping + jnp.finfo(x.dtype).eps) * squares
+    weights = jnp.where(weights > 0, weights, 1)
+    R = jnp.linalg.qr(jnp.vstack([J, jnp.diag(jnp.sqrt(weights))]), mode="r")
+    M = jnp.eye(len(x), dtype=x.dtype)
+    if not affine:
+        r = residuals(x)
+        S = jax.hessian(lambda x: r @ residuals(x))(x)
+        M += solve_triangular(R, solve_triangular(R, S, trans=1).T, trans=1)
+    return _Factors(J, R, M)
+
+
+def minimise(
+    residuals: Residuals,
+    start: Float[Array, " n"],
+    k: int,
+    ridge: Float[Array, ""],
+    tol: Array | float,
+    max_steps: Array | int,
+) -> damped_newton.Result:
+    """Find a local minimum. Its residual is the Newton decrement, relative to √objective."""
+    affine = is_affine(residuals, start)
+    eps = float(jnp.finfo(start.dtype).eps)
+
+    def objective(x: Array, r: Array) -> Array:
+        return r @ r + ridge * jnp.sum(x[:k] ** 2)
+
+    def model(x: Array, damping: Array) -> damped_newton.Model:
+        J, R, M = _factor(residuals, x, k, ridge, damping, affine)
+        r = residuals(x)
+        value = objective(x, r)
+        u = whitened = solve_triangular(R, r @ J + ridge * x.at[k:].set(0), trans=1)
+        if not affine:
+            L = jnp.linalg.cholesky(M)
+            u = jnp.where(jnp.all(jnp.diag(L) > 0.1), cho_solve((L, True), whitened), whitened)
+        d = -solve_triangular(R, u)
+
+        def arc(t: Array) -> tuple[Array, Array]:
+            straight = x + t * d
+            r_straight = residuals(straight)
+            reached = objective(straight, r_straight)
+            if affine:
+                return straight, reached
+            # A small ridge makes a narrow, curved valley: undo the step's second-order miss.
+            bent = straight - cho_solve((R, False), (r_straight - r - t * (J @ d)) @ J)
+            reached_bent = objective(bent, residuals(bent))
+            better = (reached_bent < reached) & (jnp.sum((R @ (bent - straight)) ** 2) < value)
+            return jnp.where(better, bent, straight), jnp.where(better, reached_bent, reached)
+
+        rounding = 10 * eps * jnp.linalg.norm(jnp.abs(J) @ jnp.abs(x))
+        # Large coefficients cancel inside r, out of J's sight, so that rounding is measured, over a
+        # step too short to bend. Only a small amount of it is an excuse.
+        tiny = eps**0.75 * x.at[k:].set(0)
+        measured = jnp.linalg.norm(residuals(x + tiny) - r - J @ tiny)
+        rounding += jnp.fmin(measured, eps**0.25 * jnp.sqrt(value))
+        scale = jnp.sqrt(value) + 10 * rounding / default_tolerance(x.dtype)
+        decrement = jnp.maximum(whitened @ u, 0)
+        residual = jnp.sqrt(decrement) / jnp.where(scale > 0, scale, 1)
+        blur = 10 * eps * value + rounding * (2 * jnp.linalg.norm(r) + rounding)
+        return damped_newton.Model(value, -2 * decrement, residual, blur, arc)
+
+    damping = 0.0 if affine else 1e-4
+    return damped_newton.minimise(model, start, tol, max_steps, damping=damping, least_damping=1e-8)
+
+
+class LeastSquaresOptimum(implicit.Optimum):
+    """Stationarity in x.
+
+    Attributes:
+        gradient: The gradient of half the penalised norm, whose parameters may move it away from
+            ½‖x[:k]‖².
+    """
+
+    gradient: Callable[[Array], Array]
+    residuals: Residuals
+    ridge: Float[Array, ""]
+    k: int = eqx.field(static=True)
+
+    def conditions(self, point: Array) -> Array:
+        r, pullback = jax.vjp(self.residuals, point)
+        return pullback(r)[0] + self.ridge * self.gradient(point)
+
+    def solve(self, point: Array, right: Array) -> Array:
+        affine = is_affine(self.residuals, point)
+        _, R, M = _factor(self.residuals, point, self.k, self.ridge, 0.0, affine)
+        hessian_times = jax.linearize(self.conditions, point)[1]
+
+        def inverse(v: Array) -> Array:
+            return solve_triangular(R, jnp.linalg.solve(M, solve_triangular(R, v, trans=1)))
+
+        def refined(matvec: Callable[[Array], Array], v: Array) -> Array:
+            first = inverse(v)
+            return first + inverse(v - matvec(first))
+
+        return jax.lax.custom_linear_solve(hessian_times, right, refined, symmetric=True)

@@ -1,0 +1,1 @@
+"""Kernel machines that are fitted to rows of data."""

@@ -1,0 +1,188 @@
+"""Kernel ridge regression, and its leave-one-out error along a path of ridges."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxkern.covariance.matrices import dense
+from jaxkern.covariance.solve import Report, Solver
+from jaxkern.errors import InfeasibleError, raise_if
+from jaxkern.function import KernelFunction
+from jaxkern.inputs import as_nonnegative
+from jaxkern.kernels.base import Kernel
+from jaxkern.means import Mean, ZeroMean
+from jaxkern.numerics.linalg.cholesky import add_diagonal
+from jaxkern.numerics.memory import require_memory
+from jaxkern.numerics.optimise.constrained.linearisation import is_affine
+from jaxkern.numerics.precision import precise_jit
+from jaxkern.rkhs.coordinates import Part, Parts, count
+from jaxkern.rkhs.estimators.regression import fit_dense, with_affine_mean
+from jaxkern.rkhs.estimators.trend import Trend, check_regression, padded
+from jaxkern.rkhs.statement import check_scalar
+
+_MESSAGE = (
+    "kernel_ridge could not solve (K + ridge·I)α = y − m(X): the ridge is too small for working "
+    "precision, the kernel is not positive semi-definite, or a nonlinear mean needs a better "
+    "start. Raise ridge, or work in float64."
+)
+
+
+def kernel_ridge(
+    kernel: Kernel,
+    X: Any,
+    y: Any,
+    ridge: Any,
+    *,
+    mean: Mean = ZeroMean(),
+    frozen: Callable[[Any], Any] | None = None,
+    solver: Solver | None = None,
+    throw: bool = True,
+) -> KernelFunction:
+    """Minimise ‖f(X) − y‖² + ridge·αᵀKα, so that (K + ridge·I)α = y − m(X).
+
+    With a fixed mean it is the posterior mean of a GP whose noise variance is `ridge`.
+
+    Args:
+        kernel: k.
+        X: The points, of shape `(n, d)` or `(n,)`.
+        y: The targets, of shape `(n,)`, or `(n, p)` for p outputs.
+        ridge: Zero or positive. It is scikit-learn's `alpha`.
+        mean: Its parameters are solved for too, unpenalised: `ConstantMean()` is an intercept,
+            and `ConstantMean(jnp.zeros(p))` is one for each output.
+        frozen: Selects parameters of the mean to hold, as `lambda f: f.mean`.
+        solver: `Iterative()` solves without storing K. The default is Cholesky's factorisation.
+        throw: Whether to raise if the system cannot be solved. Otherwise the coefficients are NaN.
+
+    Example:
+        ```python
+        x = jnp.linspace(0.0, 1.0, 20)
+        f = jk.kernel_ridge(jk.RBF(0.3), x, 10 + jnp.sin(6 * x), 1e-3, mean=jk.ConstantMean())
+        ```
+    """
+    f, y, parts = check_regression(kernel, X, y, mean, frozen)
+    ridge = check_scalar(ridge, "ridge", y.dtype)
+    if solver is not None:
+        if not isinstance(solver, Solver):
+            raise ValueError(f"solver is {solver!r}, but must be Iterative(...) or None.")
+        f, report = _matrix_free(f, y, ridge, solver, parts=parts)
+        return solver._checked(f, report) if throw else f
+
+    mend = "Pass solver=Iterative(), which never stores the matrix, or use a Sparse GP."
+    require_memory(len(y), len(y), y.dtype, copies=3, mend=mend)
+    f, failed, miss = fit_dense(
+        f, y, ridge, float(jnp.finfo(y.dtype).eps) ** 0.25, 0.0, parts=parts
+    )
+    if not throw:
+        return f
+    detail = lambda: f"The equations miss by {miss:.3g}."  # noqa: E731
+    return raise_if(f, failed, _MESSAGE, detail=detail, error=InfeasibleError)
+
+
+def _affine_trend(f: KernelFunction, parts: Parts, user: str) -> Trend:
+    trend = Trend(f, parts)
+    if len(trend.start()) > 0 and not is_affine(trend, trend.start()):
+        raise ValueError(
+            f"mean is not linear in its parameters, as {user} needs it to be. Hold the nonlinear "
+            "ones, as in frozen=lambda f: f.mean."
+        )
+    return trend
+
+
+@functools.partial(precise_jit, static_argnames="parts")
+def _matrix_free(
+    f: KernelFunction, y: Array, ridge: Array, solver: Solver, parts: Parts
+) -> tuple[KernelFunction, Report]:
+    trend = _affine_trend(f, parts, "an iterative solver")
+    solve = functools.partial(solver._solve, trend.function.kernel, f.centers, ridge)
+    beta, alpha, report = with_affine_mean(solve, trend, y.reshape(len(y), -1))
+    alpha *= jnp.where(report.converged, 1, jnp.nan).astype(y.dtype)
+    return trend.fitted(beta, alpha), report
+
+
+def kernel_ridge_loo(
+    kernel: Kernel,
+    X: Any,
+    y: Any,
+    ridges: Any,
+    *,
+    mean: Mean = ZeroMean(),
+    frozen: Callable[[Any], Any] | None = None,
+) -> Float[Array, "*r"]:
+    """The mean squared leave-one-out error of `kernel_ridge` for each of `ridges`.
+
+    One eigendecomposition serves the whole path, and each ridge then costs O(n²). The mean, which
+    must be linear in its free parameters, is refitted without each row. A ridge too small for
+    working precision gets `inf`. The other arguments are those of `kernel_ridge`.
+
+    Example:
+        ```python
+        x, ridges = jnp.linspace(0.0, 1.0, 20), jnp.logspace(-6, 1, 30)
+        y = jnp.sin(6 * x) + 0.1 * jax.random.normal(jax.random.key(0), (20,))
+        best = ridges[jnp.argmin(jk.kernel_ridge_loo(jk.RBF(0.3), x, y, ridges))]
+        ```
+    """
+    f, y, parts = check_regression(kernel, X, y, mean, frozen)
+    ridges = as_nonnegative(ridges, "ridges", y.dtype)
+    if ridges.ndim > 1 or ridges.size == 0:
+        raise ValueError(f"ridges has shape {ridges.shape}, but must be a number or a vector.")
+    if y.size - y.size // len(y) < count(f, parts, Part.FREE):
+        raise ValueError(
+            f"y has shape {y.shape}, too few rows to refit the mean without one of them. Hold it "
+            "with frozen=lambda f: f.mean."
+        )
+    require_memory(len(y), len(y), y.dtype, copies=5, mend="Choose the ridge on a subset of rows.")
+    return _path(f, y, ridges.ravel(), parts=parts).reshape(ridges.shape)
+
+
+@functools.partial(precise_jit, static_argnames="parts")
+def _path(f: KernelFunction, y: Array, ridges: Array, parts: Parts) -> Float[Array, " r"]:
+    trend, y = _affine_trend(f, parts, "kernel_ridge_loo"), y.reshape(len(y), -1)
+    beta = trend.start()
+    Q, T = trend.basis(beta) if len(beta) else (y[..., None][..., :0], jnp.zeros((0, 0), y.dtype))
+    beta = jax.lax.stop_gradient(beta + T @ jnp.tensordot(y - trend(beta), Q, 2))
+    right = jnp.concatenate([(y - trend(beta))[..., None], Q], axis=2)
+    return _errors(dense(trend.function.kernel, f.centers), ridges, right, T)
+
+
+def _error(right: Array, solved: Array, diagonal: Array, T: Array) -> Float[Array, ""]:
+    """The error from `right` = [y − m, Q], A⁻¹ times it, and the diagonal of A⁻¹.
+
+    With P = A⁻¹ − A⁻¹Q(QᵀA⁻¹Q)⁻¹QᵀA⁻¹, the error at row i is Pᵢᵢ⁻¹αᵢ, in blocks of outputs.
+    """
+    products, B = jnp.einsum("npr,nps->rs", right[..., 1:], solved), solved[..., 1:]
+    projected = B @ jnp.linalg.inv(padded(products[:, 1:], T))
+    alpha = solved[..., 0] - projected @ products[:, 0]
+    blocks = diagonal[:, None, None] * jnp.eye(B.shape[1], dtype=B.dtype) - projected @ B.mT
+    return jnp.mean(jnp.linalg.solve(blocks, alpha[..., None]) ** 2)
+
+
+@jax.custom_jvp
+def _errors(K: Array, ridges: Array, right: Array, T: Array) -> Float[Array, " r"]:
+    values, U = jnp.linalg.eigh(K)
+    rotated, squares = jnp.tensordot(U.T, right, 1), U**2
+
+    def one(ridge: Array) -> Array:
+        inverse = 1 / (values + ridge)
+        solved = jnp.tensordot(U, inverse[:, None, None] * rotated, 1)
+        unsound = values[0] + ridge < 10 * jnp.finfo(K.dtype).eps * values[-1]
+        return jnp.where(unsound, jnp.inf, _error(right, solved, squares @ inverse, T))
+
+    return jax.vmap(one)(ridges)
+
+
+@_errors.defjvp
+def _errors_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # Eigenvectors have no derivative where eigenvalues repeat, so go through the inverses.
+    def plain(K: Array, ridges: Array, right: Array, T: Array) -> Array:
+        def one(ridge: Array) -> Array:
+            inverse = jnp.linalg.inv(add_diagonal(K, ridge))
+            return _error(right, jnp.tensordot(inverse, right, 1), jnp.diagonal(inverse), T)
+
+        return jax.lax.map(jax.checkpoint(one), ridges)
+
+    with jax.default_matmul_precision("highest"):
+        return _errors(*primals), jax.jvp(plain, primals, tangents)[1]

@@ -1,0 +1,201 @@
+"""Penalised empirical risk minimisation, by Newton's method on the coefficients.
+
+With g the loss's gradient at the fitted values, the conditions are g + penalty·α = 0 and
+(∂m/∂β)ᵀg = 0. They need no inverse of K, which may be singular.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxkern.callables import UserFunction
+from jaxkern.covariance.matrices import dense
+from jaxkern.function import KernelFunction
+from jaxkern.inputs import require
+from jaxkern.kernels.base import Kernel
+from jaxkern.means import Mean, ZeroMean
+from jaxkern.numerics.linalg.cholesky import add_diagonal
+from jaxkern.numerics.memory import require_memory
+from jaxkern.numerics.optimise import damped_newton, implicit, status
+from jaxkern.numerics.optimise.constrained.linearisation import default_tolerance
+from jaxkern.numerics.precision import precise_jit
+from jaxkern.rkhs.coordinates import Parts
+from jaxkern.rkhs.estimators.trend import Trend, check_regression, padded
+from jaxkern.rkhs.failure import raise_failure
+from jaxkern.rkhs.solution import Solution
+from jaxkern.rkhs.statement import check_limits, check_scalar
+
+_MESSAGES = {
+    status.NON_FINITE: (
+        "erm met non-finite values (NaN or inf) in the loss or its gradient. Check y and the "
+        "penalty, and give a mean at which the loss is defined."
+    ),
+    status.OUT_OF_STEPS: (
+        "erm ran out of steps. Raise max_steps or the penalty. The loss must be differentiable, "
+        "and have a minimum: an intercept has none when all labels are equal."
+    ),
+    status.STALLED: (
+        "erm stalled short of tol. The loss must be differentiable (for the hinge loss, use svm), "
+        "and the penalty large enough for working precision."
+    ),
+}
+
+
+def erm(
+    kernel: Kernel,
+    X: Any,
+    y: Any,
+    loss: Callable[[Array, Array], Array],
+    penalty: Any,
+    *,
+    mean: Mean = ZeroMean(),
+    frozen: Callable[[Any], Any] | None = None,
+    tol: float | None = None,
+    max_steps: int = 200,
+    throw: bool = True,
+) -> Solution:
+    """Minimise Σ loss(f(xᵢ), yᵢ) + (penalty/2)·αᵀKα for a differentiable loss.
+
+    A loss that is not convex gets a local minimum. The solution is differentiable in the data, in
+    the penalty and in the kernel's hyperparameters.
+
+    Args:
+        kernel: k.
+        X: The points, of shape `(n, d)` or `(n,)`.
+        y: The targets, of shape `(n,)`, or `(n, p)` for p outputs, such as one-hot classes.
+        loss: `loss(prediction, target)` of one row, as optax's losses are. A vector is summed.
+        penalty: Positive. With the squared error, it is twice the ridge of `kernel_ridge`.
+        mean: Its parameters are solved for too, unpenalised: `ConstantMean()` is an intercept.
+        frozen: Selects parameters of the mean to hold, as `lambda f: f.mean`.
+        tol: The largest violation of stationarity to accept, relative to the loss's gradient:
+            1e-6 by default, and 1e-3 in float32.
+        max_steps: The most Newton steps to take.
+        throw: Whether to raise on failure. Otherwise `converged` is false, and derivatives NaN.
+
+    Returns:
+        A `Solution` whose `value` is a `KernelFunction`.
+
+    Example:
+        ```python
+        x, labels = [0.0, 1.0, 2.0, 3.0], [0, 0, 1, 1]
+        logit = jk.erm(jk.RBF(), x, labels, optax.sigmoid_binary_cross_entropy, 0.1).value
+        ```
+    """
+    f, y, parts = check_regression(kernel, X, y, mean, frozen)
+    function = UserFunction(loss, "loss", "loss(prediction, target)")
+    penalty = check_scalar(penalty, "penalty", y.dtype)
+    require(penalty, lambda value: value > 0, "penalty", "positive; for none, use interpolate")
+    require_memory(y.size, y.size, y.dtype, copies=4, mend="Use fewer rows or outputs.")
+    solution, outcome = _erm(f, y, function, penalty, *check_limits(tol, max_steps), parts=parts)
+    return raise_failure(solution, outcome, _MESSAGES) if throw else solution
+
+
+class _Risk(implicit.Optimum):
+    """The problem in x = (α, β), flattened."""
+
+    K: Float[Array, "n n"]
+    trend: Trend
+    loss: Callable[[Array, Array], Array]
+    y: Float[Array, "n p"]
+    penalty: Float[Array, ""]
+
+    def split(self, x: Array) -> tuple[Float[Array, "n p"], Float[Array, " q"]]:
+        return x[: self.y.size].reshape(self.y.shape), x[self.y.size :]
+
+    def fitted(self, x: Array) -> Float[Array, "n p"]:
+        alpha, beta = self.split(x)
+        return self.K @ alpha + self.trend(beta)
+
+    def per_row(self, transform: Callable[..., Any], x: Array) -> Array:
+        return jax.vmap(transform(self.loss))(self.fitted(x), self.y)
+
+    def objective(self, x: Array) -> Float[Array, ""]:
+        alpha, _ = self.split(x)
+        risk = jnp.sum(self.per_row(lambda loss: loss, x))
+        return risk + self.penalty / 2 * jnp.sum(alpha * (self.K @ alpha))
+
+    def conditions(self, point: Array) -> Array:
+        (alpha, beta), g = self.split(point), self.per_row(jax.grad, point)
+        return jnp.append(g + self.penalty * alpha, jax.vjp(self.trend, beta)[1](g)[0])
+
+    def solve(self, point: Array, right: Array) -> Array:
+        g = self.per_row(jax.grad, point)
+        S = jax.hessian(lambda beta: jnp.sum(g * self.trend(beta)))(self.split(point)[1])
+        return self.newton(point, self.per_row(jax.hessian, point), S, right)
+
+    def newton(self, x: Array, D: Float[Array, "n p p"], S: Array | None, right: Array) -> Array:
+        """Solve the linearised conditions, given the curvatures of the loss and of the mean."""
+        size, beta = self.y.size, self.split(x)[1]
+        A = (D[:, :, None, :] * self.K[:, None, :, None]).reshape(size, size)
+        factors = jax.scipy.linalg.lu_factor(add_diagonal(A, self.penalty))
+        d_alpha = jax.scipy.linalg.lu_solve(factors, right[:size])
+        if len(beta) == 0:
+            return d_alpha
+        Q, T = self.trend.basis(beta)
+        B = jax.scipy.linalg.lu_solve(factors, (D @ Q).reshape(size, -1))
+        Q = Q.reshape(size, -1)
+        G = self.penalty * Q.T @ B + (0 if S is None else T.T @ S @ T)
+        # A softmax does not see a shift of all its intercepts.
+        G = add_diagonal(G, jnp.finfo(G.dtype).eps ** 0.75 * jnp.max(jnp.abs(G)))
+        reduced = right[size:] @ T - (right[:size] - self.penalty * d_alpha) @ Q
+        change = jnp.linalg.solve(padded(G, T), reduced)
+        return jnp.append(d_alpha - B @ change, T @ change)
+
+    def model(self, x: Array, damping: Array) -> damped_newton.Model:
+        (alpha, beta), eps = self.split(x), float(jnp.finfo(x.dtype).eps)
+        g, D = self.per_row(jax.grad, x), self.per_row(jax.hessian, x)
+        values, V = jnp.linalg.eigh(jnp.where(jnp.isfinite(D), D, 0))
+        # g²/loss has the units of a curvature, and is not zero where a robust loss's own is.
+        losses = jnp.sum(jnp.abs(self.per_row(lambda loss: loss, x)))
+        unit = jnp.sum(g**2) / losses
+        unit = jnp.where(jnp.isfinite(unit) & (unit > 0), unit, self.penalty)
+        values = jnp.maximum(values, 0) + (damping + eps**0.75) * unit
+        right = self.conditions(x)
+        d = -self.newton(x, (V * values[:, None]) @ V.mT, None, right)
+        value, slope = jax.jvp(self.objective, (x,), (d,))
+
+        rounding = 10 * eps * jnp.max(values) * jnp.max(jnp.abs(self.fitted(x)))
+        scale = jnp.max(jnp.abs(g)) + 10 * rounding / default_tolerance(x.dtype)
+        miss = jnp.max(jnp.abs(right[: g.size]))
+        if len(beta) > 0:
+            along_mean = jnp.tensordot(g, self.trend.basis(beta)[0], 2) / g.size**0.5
+            miss = jnp.maximum(miss, jnp.max(jnp.abs(along_mean)))
+        terms = jnp.abs(self.K) @ jnp.abs(alpha) + jnp.abs(self.trend(beta))
+        blur = 10 * eps * (losses + jnp.sum((jnp.abs(g) + self.penalty * jnp.abs(alpha)) * terms))
+        residual = miss / jnp.where(scale > 0, scale, 1)
+        return damped_newton.Model(
+            value, slope, residual, blur, lambda t: (x + t * d, self.objective(x + t * d))
+        )
+
+
+@functools.partial(precise_jit, static_argnames="parts")
+def _erm(
+    f: KernelFunction,
+    y: Array,
+    function: UserFunction,
+    penalty: Array,
+    tol: Array | None,
+    max_steps: Array,
+    parts: Parts,
+) -> tuple[Solution, Array]:
+    trend, shape, y = Trend(f, parts), y.shape[1:], y.reshape(len(y), -1)
+
+    def loss(value: Array, target: Array) -> Array:
+        return jnp.sum(function.flat(y.dtype, value.reshape(shape), target.reshape(shape)))
+
+    # Tracers that the loss closes over become leaves, and get derivatives too.
+    converted = eqx.filter_closure_convert(loss, y[0], y[0])
+    risk = _Risk(dense(trend.function.kernel, f.centers), trend, converted, y, penalty)
+    start = jnp.append(jnp.zeros(y.size, y.dtype), trend.start())
+    limit = default_tolerance(y.dtype) if tol is None else implicit.constant(tol)
+    model = implicit.constant(risk).model
+    result = damped_newton.minimise(model, start, limit, max_steps, damping=0, least_damping=1e-3)
+    converged = result.status == status.CONVERGED
+    alpha, beta = risk.split(implicit.differentiable(risk, result.x, converged))
+    solution = Solution(trend.fitted(beta, alpha), converged, result.steps, result.residual)
+    return solution, result.status
