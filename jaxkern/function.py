@@ -11,7 +11,8 @@ from jaxkern.inputs import as_floats, as_numbers, as_point, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.integrals import kernel_integrals, quadrature
 from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
-from jaxkern.numerics.precision import matmul, precise_jit, safe_sqrt
+from jaxkern.numerics.precision import matmul, safe_sqrt
+from jaxkern.numerics.programs import program
 from jaxkern.parameters import Module, Parameter, cast, checked, fixed
 
 
@@ -83,14 +84,14 @@ class KernelFunction(Module):
         return _integral(checked(self), a.reshape(()), b.reshape(()))
 
 
-@precise_jit
+@program
 def _evaluate(f: KernelFunction, X: Array) -> Array:
     f = cast(f, float_dtype(f.centers))
     values = product(f.kernel, X, f.centers, f.coefficients)
     return values + mean_values(f.mean, X, values.shape)
 
 
-@precise_jit
+@program
 def _integral(f: KernelFunction, a: Array, b: Array) -> Array:
     f = cast(f, a.dtype)
     total = matmul(kernel_integrals(f.kernel, f.centers, a, b), f.coefficients)
@@ -99,7 +100,7 @@ def _integral(f: KernelFunction, a: Array, b: Array) -> Array:
     return total + quadrature(lambda x: mean_values(f.mean, x[None], (1, *total.shape))[0], a, b)
 
 
-@precise_jit
+@program
 def _norm(f: KernelFunction) -> Array:
     f = cast(f, float_dtype(f.centers))
     values = product(f.kernel, f.centers, f.centers, f.coefficients)

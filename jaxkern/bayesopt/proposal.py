@@ -1,7 +1,5 @@
 """Points in the unit cube: a Sobol sequence to start with, then the minimum of an acquisition."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +10,7 @@ from jaxkern.bayesopt.acquisitions import ACQUISITIONS, Loss
 from jaxkern.bayesopt.surrogate import Surrogate
 from jaxkern.inputs import float_dtype
 from jaxkern.numerics.optimise import lbfgs
-from jaxkern.numerics.precision import precise_jit
+from jaxkern.numerics.programs import program
 
 _BITS = 23  # all exact in float32
 _GLOBAL, _LOCAL = 1024, 256  # candidates across the cube, and around the best point
@@ -50,8 +48,8 @@ def _descend(loss: Loss, starts: Float[Array, "s d"]) -> Float[Array, " d"]:
     return jnp.where(jnp.minimum(x, 1 - x) < 1e-6, jnp.round(x), x)
 
 
-@functools.partial(precise_jit, static_argnums=3)
-def propose(key: PRNGKeyArray, step: int, surrogate: Surrogate, acquisition: str) -> Array:
+@program
+def propose(key: PRNGKeyArray, step: int, surrogate: Surrogate, *, acquisition: str) -> Array:
     """The minimum of the acquisition, by gradient descent from the best of many candidates."""
     keys = jax.random.split(jax.random.fold_in(key, step), 3)
     loss, best = ACQUISITIONS[acquisition](keys[0], surrogate), surrogate.best_x

@@ -108,7 +108,7 @@ def _next_point(
     informed = (abs(y) < np.inf).sum() >= 2
     if len(y) >= n_initial and (is_traced(informed) or informed):
         surrogate = learn(standardise(_in_cube(X, bounds), y)[0], noisy)
-        point = jnp.where(informed, propose(key, len(y), surrogate, acquisition), point)
+        point = jnp.where(informed, propose(key, len(y), surrogate, acquisition=acquisition), point)
     xp: Any = jnp if is_traced(point, bounds) else np
     point, (low, high) = _floats(point), bounds.T
     return xp.where(low < high, xp.clip(low * (1 - point) + high * point, low, high), np.nan)

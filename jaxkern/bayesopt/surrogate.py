@@ -15,7 +15,8 @@ from jaxkern.gp.verbs import condition, predict
 from jaxkern.inputs import float_dtype
 from jaxkern.kernels.stationary import Matern52
 from jaxkern.means import ConstantMean
-from jaxkern.numerics.precision import matmul, precise_jit
+from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.programs import program
 
 _IGNORED = 1e15  # the noise variance of a row that must have no effect
 
@@ -89,7 +90,7 @@ def _log_prior(gp: Any, noisy: Array) -> Array:
     return -0.5 * (sum(squares) + gp.mean.value**2)
 
 
-@precise_jit
+@program
 def learn(data: Data, noisy: Array) -> Surrogate:
     """Fit the hyperparameters to the evaluations that succeeded, and condition on all of them."""
     X, y, observed, failed = data

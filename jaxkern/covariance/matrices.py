@@ -1,6 +1,7 @@
 """Gram matrices, and products with them that never hold the whole matrix."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -10,8 +11,8 @@ from jaxtyping import Array, Float, Shaped
 
 from jaxkern.inputs import as_floats, as_inputs, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.numerics.memory import require_memory
-from jaxkern.numerics.precision import matmul, precise_jit
+from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.programs import program
 from jaxkern.numerics.tiles import count_rows, map_rows, on_cpu, split_rows, take
 from jaxkern.parameters import cast, checked
 
@@ -72,10 +73,13 @@ def pair_block(kernel: Kernel, F: Any, pair: Array) -> Float[Array, "b b"]:
 def lower_tiles(kernel: Kernel, X: Array, size: int) -> Float[Array, "t b b"]:
     """The tiles on and below the diagonal of the Gram matrix, recomputed under `grad`."""
     F = split_rows(kernel._features(X), size)
+    tile = jax.checkpoint(functools.partial(pair_block, kernel, F), prevent_cse=False)
 
-    tile = functools.partial(pair_block, kernel, F)
-    pairs = np.stack(np.tril_indices(count_rows(F)), axis=1)
-    return jax.lax.map(jax.checkpoint(tile, prevent_cse=False), pairs)
+    def step(pair: Array, _: None) -> tuple[Array, Array]:
+        i, j = pair
+        return jnp.where(i == j, jnp.stack([i + 1, 0]), jnp.stack([i, j + 1])), tile(pair)
+
+    return jax.lax.scan(step, np.zeros(2, np.int32), length=math.comb(count_rows(F) + 1, 2))[1]
 
 
 def product(kernel: Kernel, X: Array, Z: Array, V: Array) -> Float[Array, "n *p"]:
@@ -95,13 +99,16 @@ def product(kernel: Kernel, X: Array, Z: Array, V: Array) -> Float[Array, "n *p"
     return map_rows(strip, F, size)
 
 
-@precise_jit
+@program(
+    mend="gram_matvec multiplies by the matrix without storing it, and a GP can use "
+    "inference=Iterative() or Sparse(points)."
+)
 def _run(kernel: Kernel, X: Array, Z: Array | None, V: Array | None) -> Array:
     kernel = cast(kernel, float_dtype(X))
     return dense(kernel, X, Z) if Z is None or V is None else product(kernel, X, Z, V)
 
 
-@precise_jit
+@program
 def _run_diagonal(kernel: Kernel, X: Array) -> Array:
     return diagonal(cast(kernel, float_dtype(X)), X)
 
@@ -116,11 +123,6 @@ def gram(kernel: Kernel, X: Any, Z: Any = None) -> Float[Array, "n m"]:
     """
     kernel, X = check_kernel(kernel, X)
     Z = None if Z is None else check_like(kernel, Z, X, "Z", "X has shape")
-    mend = (
-        "gram_matvec multiplies by the matrix without storing it, and a GP can use "
-        "inference=Iterative() or Sparse(points)."
-    )
-    require_memory(len(X), len(X if Z is None else Z), float_dtype(X), copies=1, mend=mend)
     return _run(kernel, X, Z, None)
 
 

@@ -20,9 +20,8 @@ from jaxkern.numerics.linalg.triangular import (
     times_lower,
     times_upper,
 )
-from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.sharding import count_devices, from_tiles, stream, to_tiles
+from jaxkern.numerics.sharding import from_tiles, stream, to_tiles
 from jaxkern.numerics.tiles import take
 from jaxkern.numerics.trees import add, pull_back
 
@@ -115,9 +114,6 @@ def preconditioner(C: Covariance, rank: int, seed: int, mesh: Mesh | None) -> Pr
     """The preconditioner of C on `rank` of its rows, in O(n·rank²) time. It has no derivative."""
     kernel, F, noise = jax.lax.stop_gradient(C)
     landmarks = spread_rows(len(noise), rank, seed)
-    mend = "That is the preconditioner: lower rank, give a mesh, or use inference=Sparse(points)."
-    share = len(noise) // count_devices(mesh)
-    require_memory(share, len(landmarks), noise.dtype, copies=1.2, mend=mend)
     G, variance = take(F, landmarks), kernel._diagonal(F)
     U = whitener(kernel, G)
     floor = rounding_error(variance)

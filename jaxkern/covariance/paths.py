@@ -12,7 +12,6 @@ from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.dot_product import Linear
 from jaxkern.kernels.spectra import spectrum
 from jaxkern.kernels.wrappers import Columns, Warped
-from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.tiles import map_rows
 from jaxkern.numerics.uniforms import Source, repeat
@@ -74,9 +73,6 @@ def draw_paths(
     Each draw has frequencies of its own, so the draws' covariance is the kernel for any `count`.
     """
     parts = terms(kernel, X)
-    numbers = count * sum(rows.shape[1] + 2 for _, rows, _ in parts)
-    mend = "Ask for fewer draws, or lower num_features."
-    require_memory(math.prod(batch), numbers, float_dtype(X), copies=3, mend=mend)
 
     def one(source: Source) -> tuple[Waves | Plane, ...]:
         return tuple(_draw_term(source, *term) for term in parts)

@@ -17,11 +17,12 @@ from jaxkern.errors import ConvergenceWarning, is_traced
 from jaxkern.fitting import descent
 from jaxkern.fitting.problem import Problem
 from jaxkern.fitting.starts import Coordinates
+from jaxkern.gp.inference.base import TOO_LARGE
 from jaxkern.gp.model import Model
 from jaxkern.gp.verbs import check_problem
 from jaxkern.inputs import as_count, as_inputs, as_nonnegative, as_targets, require_key
 from jaxkern.numerics.optimise import lbfgs
-from jaxkern.numerics.precision import precise_jit
+from jaxkern.numerics.programs import program
 from jaxkern.parameters import Module, checked, constrain, hold, trainable
 from jaxkern.progress import progress_bar
 
@@ -43,14 +44,14 @@ class FitResult(Module):
     converged: Bool[Array, ""]
 
 
-@functools.partial(precise_jit, static_argnums=2)
-def _begin(problem: Problem, optimizer: Any, steps: int, key: PRNGKeyArray | None) -> Any:
+@program
+def _begin(problem: Problem, optimizer: Any, key: PRNGKeyArray | None, *, steps: int) -> Any:
     if optimizer is not None:
         return descent.begin(problem, optimizer, steps)
     return lbfgs.begin(Coordinates(problem).starts(key), steps)
 
 
-@precise_jit
+@program(mend=TOO_LARGE)
 def _advance(problem: Problem, optimizer: Any, state: Any) -> Any:
     if optimizer is not None:
         return descent.advance(problem, optimizer, state)
@@ -61,7 +62,7 @@ def _advance(problem: Problem, optimizer: Any, state: Any) -> Any:
     return lbfgs.advance(lambda x: problem.loss(coordinates.raw(x)), state, reach, retreat)
 
 
-@precise_jit
+@program
 def _trained(problem: Problem, optimizer: Any, x: Any) -> Any:
     return constrain(Coordinates(problem).raw(x) if optimizer is None else x)
 
@@ -169,7 +170,7 @@ def fit(
     problem = Problem(model, X, y, y_variance, objective, log_prior, trainable(model, frozen))
     optimizer = hold(optimizer)
 
-    path = _run(problem, optimizer, _begin(problem, optimizer, steps, key), progress)
+    path = _run(problem, optimizer, _begin(problem, optimizer, key, steps=steps), progress)
     fitted, losses = eqx.combine(_trained(problem, optimizer, path.x), model), path.losses
     if not is_traced(path):
         # Cut in NumPy: JAX would compile a slice for each length.

@@ -9,8 +9,8 @@ from jaxtyping import Array
 
 from jaxkern.fitting.problem import Problem
 from jaxkern.fitting.starts import Coordinates
+from jaxkern.host import select
 from jaxkern.numerics.optimise.lbfgs import Path
-from jaxkern.numerics.trees import select
 
 
 class State(NamedTuple):

@@ -17,7 +17,6 @@ from jaxkern.kernels.base import Kernel
 from jaxkern.likelihoods.base import DiscretePrediction, Likelihood
 from jaxkern.means import Mean, ZeroMean, mean_values
 from jaxkern.numerics.linalg.gaussian import or_impossible
-from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.optimise.laplace import find_mode, log_noise
 from jaxkern.prediction import Prediction
 
@@ -119,7 +118,6 @@ class LatentGP(Model):
 
     def _mode(self, X: Array, y: Array) -> tuple[Array, Array, Array, Report]:
         """m, a = K⁻¹(f̂ − m) and f̂, as vectors."""
-        require_memory(len(X), len(X), y.dtype, copies=5, mend="Use a subset of the rows.")
         m = mean_values(self.mean, X, (len(X),))
         tol = self.tol or (1e-8 if y.dtype == jnp.float64 else 1e-4)
         K = dense(self.kernel, X)

@@ -26,8 +26,11 @@ from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.spectra import require_harmonics
 from jaxkern.means import Mean, mean_values
-from jaxkern.numerics.precision import matmul, precise_jit, safe_sqrt
+from jaxkern.numerics.precision import matmul, safe_sqrt
+from jaxkern.numerics.programs import program
 from jaxkern.parameters import Module, cast, checked, replace
+
+_TOO_MANY = "Ask for fewer draws, or lower num_features."
 
 
 class FunctionDraws(Module):
@@ -81,7 +84,7 @@ class FunctionDraws(Module):
         return f"FunctionDraws(num_samples={count[0]}, num_columns={self._centers.shape[1]})"
 
 
-@precise_jit
+@program
 def _evaluate(draws: FunctionDraws, X: Array) -> Array:
     kernel, centers, n = draws._kernel, draws._centers, len(draws._centers)
     values = path_values(kernel, draws._paths, X, centers[:1] if n else None)
@@ -125,15 +128,15 @@ def _by_inducing_values(state: Induced, key: PRNGKeyArray, kernel: Kernel, value
     return matmul(U, matmul(U.T, values) - matmul(state.root, normals))
 
 
-@functools.partial(precise_jit, static_argnums=(3, 4))
+@program(mend=_TOO_MANY)
 def _prior_at(
-    key: PRNGKeyArray, kernel: Kernel, Z: Array, batch: tuple[int, int], size: int
+    key: PRNGKeyArray, kernel: Kernel, Z: Array, *, batch: tuple[int, int], size: int
 ) -> tuple[tuple[Waves | Plane, ...], Float[Array, "count p n"]]:
     paths = draw_paths(key, kernel, Z[:1], batch, size)
     return paths, path_values(kernel, paths, Z, Z[:1])
 
 
-@precise_jit
+@program
 def _corrections(key: PRNGKeyArray, state: Conditioned, kernel: Kernel, values: Array) -> Array:
     key = jax.lax.optimization_barrier(key)  # or the compiler draws from a constant key, slowly
     explained = _explained(state, key, kernel, values.reshape(-1, len(state.centers)).T)
@@ -145,14 +148,14 @@ def _from_posterior(key: PRNGKeyArray, source: Posterior, count: int, size: int)
     Z, p = state.centers, state.coefficients.shape[1]
     # The data see the whole sum, so a component's correction needs draws of the other parts too.
     whole = Sum((model.kernel, *(source._others or ())))
-    paths, values = _prior_at(first, whole, Z, (count, p), size)
+    paths, values = _prior_at(first, whole, Z, batch=(count, p), size=size)
     coefficients = state.vouched(_corrections(second, state, whole, values))
     own = paths[: len(terms(model.kernel, Z[:1]))]
     return FunctionDraws(model.kernel, model.mean, Z, coefficients, own, source._output_shape)
 
 
-@functools.partial(precise_jit, static_argnums=(2, 3, 4))
-def _from_prior(key: PRNGKeyArray, model: Model, count: int, size: int, d: int) -> FunctionDraws:
+@program(mend=_TOO_MANY)
+def _from_prior(key: PRNGKeyArray, model: Model, *, count: int, size: int, d: int) -> FunctionDraws:
     model, row = cast(model, float_dtype()), jnp.zeros((1, d))
     mean = mean_values(model.mean, row)
     paths = draw_paths(key, model.kernel, row, (count, mean.size), size)
@@ -199,7 +202,7 @@ def sample_functions(
     d = None if num_columns is None else as_count(num_columns, "num_columns")
     require_harmonics(posterior)
     if isinstance(posterior, Model):
-        return _from_prior(key, checked(posterior), n, size, d or 1)
+        return _from_prior(key, checked(posterior), count=n, size=size, d=d or 1)
     require_posterior(posterior)
     if d not in (None, columns := posterior._state.centers.shape[1]):
         raise ValueError(f"num_columns is {d}, but the posterior has {columns}. Leave it out.")

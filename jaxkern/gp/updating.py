@@ -9,7 +9,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array
 
 from jaxkern.covariance.matrices import check_like, dense, diagonal
-from jaxkern.gp.inference.base import Conditioned
+from jaxkern.gp.inference.base import TOO_LARGE, Conditioned
 from jaxkern.gp.inference.exact import Exact, Factorised
 from jaxkern.gp.inference.sparse.method import Induced
 from jaxkern.gp.inference.state_space import Smoothed, StateSpace
@@ -18,8 +18,8 @@ from jaxkern.gp.regression import GP
 from jaxkern.inputs import as_targets
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky, pivots_hold
-from jaxkern.numerics.memory import require_memory
-from jaxkern.numerics.precision import matmul, precise_jit
+from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.programs import program
 from jaxkern.parameters import replace
 
 _AFRESH = "Call condition(posterior.model, X, y) on all the rows."
@@ -38,7 +38,6 @@ def _extend_factor(
     state: Factorised, kernel: Kernel, X: Array, residual: Array, noise: Array
 ) -> Factorised:
     centers, noises = jnp.vstack([state.centers, X]), jnp.concatenate([state.noise, noise])
-    require_memory(len(centers), len(centers), noise.dtype, copies=4)
     cross, own = dense(kernel, X, state.centers), noise + state.jitter
     w = state.whiten(cross)
     schur = add_diagonal(dense(kernel, X), own) - matmul(w, w.T)
@@ -65,8 +64,6 @@ def _extend_inducing(
     state: Induced, kernel: Kernel, X: Array, residual: Array, noise: Array
 ) -> Induced:
     # In the coordinates that whiten q(u), the new rows are a Bayesian linear regression.
-    mend = "Update with fewer rows at a time."
-    require_memory(len(X), len(state.centers), noise.dtype, copies=3, mend=mend)
     scale = jax.lax.rsqrt(noise)[:, None]
     A = matmul(dense(kernel, X, state.centers), state.whitener)
     B = scale * matmul(A, state.root)
@@ -90,7 +87,7 @@ def _extend_series(
     return StateSpace()._condition(kernel, *map(jnp.concatenate, zip(old, new, strict=True)))
 
 
-@precise_jit
+@program(mend=TOO_LARGE)
 def _update(posterior: Any, X: Array, y: Array, y_variance: Array | None) -> Conditioned:
     return _extend(posterior._state, *posterior.model._problem(X, y, y_variance))
 

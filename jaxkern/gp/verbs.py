@@ -1,6 +1,5 @@
 """The verbs, which are the same for every model and inference method."""
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,15 +7,17 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.covariance.matrices import check_like, dense, diagonal
 from jaxkern.errors import is_traced
-from jaxkern.gp.inference.base import NOT_POSITIVE, Evidence, require_dense
+from jaxkern.gp.inference.base import NOT_POSITIVE, TOO_LARGE, Evidence
 from jaxkern.gp.model import Model
 from jaxkern.gp.posterior import Posterior
 from jaxkern.inputs import as_count, float_dtype, require_key
 from jaxkern.means import mean_values
 from jaxkern.numerics.linalg.cholesky import jitter_cap
-from jaxkern.numerics.precision import precise_jit
+from jaxkern.numerics.programs import program
 from jaxkern.parameters import cast, checked, replace
 from jaxkern.prediction import Prediction
+
+_TOO_MANY = "Ask for the joint distribution at fewer rows, or draw with sample_functions."
 
 
 def check_problem(gp: Any, X: Any, y: Any, y_variance: Any) -> tuple[Model, Array, Array, Any]:
@@ -50,7 +51,7 @@ def _has_nan(values: Array) -> bool:
     return not is_traced(values) and bool(jnp.isnan(values).any())
 
 
-@precise_jit
+@program(mend=TOO_LARGE)
 def evidence(gp: Model, X: Array, y: Array, y_variance: Array | None) -> Evidence:
     """The log marginal likelihood of checked arguments, with its method's diagnostics."""
     return cast(gp, y.dtype)._evidence(X, y, y_variance)
@@ -81,7 +82,7 @@ def log_marginal_likelihood(
     return evidence(*check_problem(gp, X, y, y_variance)).checked()
 
 
-@precise_jit
+@program(mend=TOO_LARGE)
 def _condition(gp: Model, X: Array, y: Array, y_variance: Array | None) -> Posterior:
     gp = cast(gp, y.dtype)
     return Posterior(gp, gp._condition(X, y, y_variance), y.shape[1:])
@@ -104,10 +105,10 @@ def condition(gp: Model, /, X: Any, y: Any, *, y_variance: Any = None) -> Poster
     return replace(posterior, _state=posterior._state.checked())
 
 
-@functools.partial(precise_jit, static_argnums=(2, 3))
-def _predict(source: Model | Posterior, X: Array, noisy: bool, full_covariance: bool) -> Prediction:
-    if full_covariance:
-        require_dense(X)
+@program(mend=_TOO_MANY)
+def _predict(
+    source: Model | Posterior, X: Array, *, noisy: bool, full_covariance: bool
+) -> Prediction:
     if isinstance(source, Posterior):
         model, shape = source.model, (len(X), *source._output_shape)
         mean, variance = source._state.moments(model.kernel, X)
@@ -142,12 +143,12 @@ def predict(
         full_covariance: Also compute `.covariance`, the joint covariance of the rows.
     """
     source, X = check_queries(gp_or_posterior, X)
-    prediction = _predict(source, X, bool(noisy), bool(full_covariance))
+    prediction = _predict(source, X, noisy=bool(noisy), full_covariance=bool(full_covariance))
     return replace(prediction, variance=_vouched(source, prediction.variance))
 
 
-@functools.partial(precise_jit, static_argnums=3)
-def _sample(key: PRNGKeyArray, source: Model | Posterior, X: Array, count: int) -> Array:
+@program(mend=_TOO_MANY)
+def _sample(key: PRNGKeyArray, source: Model | Posterior, X: Array, *, count: int) -> Array:
     if isinstance(source, Posterior):
         mean = mean_values(source.model.mean, X, (len(X), *source._output_shape))
         draws = source._state.sample(key, source.model.kernel, X, count)
@@ -171,7 +172,9 @@ def sample(
         ```
     """
     require_key(key)
-    draws = _sample(key, *check_queries(gp_or_posterior, X), as_count(num_samples, "num_samples"))
+    draws = _sample(
+        key, *check_queries(gp_or_posterior, X), count=as_count(num_samples, "num_samples")
+    )
     draws = _vouched(gp_or_posterior, draws)
     if _has_nan(draws):
         message = NOT_POSITIVE.format(cap=jitter_cap(draws.dtype))
@@ -179,7 +182,7 @@ def sample(
     return draws
 
 
-@precise_jit
+@program(mend=TOO_LARGE)
 def _leave_one_out(gp: Model, X: Array, y: Array, y_variance: Array | None) -> Prediction:
     return cast(gp, y.dtype)._leave_one_out(X, y, y_variance)
 

@@ -13,6 +13,7 @@ from jaxtyping import Array
 from jaxkern.errors import is_traced
 from jaxkern.inputs import require
 from jaxkern.numerics.mixtures import log_marginal
+from jaxkern.numerics.programs import program
 from jaxkern.numerics.tiles import map_rows
 from jaxkern.parameters import Module
 from jaxkern.prediction import Prediction
@@ -63,7 +64,7 @@ class Likelihood(Module):
         require(y, self._allows, "y", self._rule)
         return jnp.where(self._allows(y), y, jnp.nan) if is_traced(y) else y
 
-    @jax.jit
+    @program
     def _log_marginal(self, latent: Prediction, y: Array) -> Array:
         return each_entry(functools.partial(log_marginal, self), y, latent.mean, latent.std)
 

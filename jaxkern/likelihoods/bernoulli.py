@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxkern.likelihoods.base import Likelihood
+from jaxkern.numerics.programs import program
 from jaxkern.prediction import Prediction
 
 
@@ -48,7 +49,7 @@ class Bernoulli(Likelihood):
         zero, one = self._chances(latent)
         return one, zero * one, None
 
-    @jax.jit
+    @program
     def _ends(self, latent: Prediction, tail: Array) -> tuple[Array, Array]:
         zero, one = self._chances(latent)
         unknown = 0 * (one + tail)  # carries a NaN through the comparisons

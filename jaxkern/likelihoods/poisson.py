@@ -3,13 +3,13 @@
 import math
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxkern.likelihoods.base import Likelihood, each_entry
 from jaxkern.numerics.linalg.cholesky import add_diagonal
 from jaxkern.numerics.mixtures import count_quantile, log_gamma_density
+from jaxkern.numerics.programs import program
 from jaxkern.prediction import Prediction
 
 
@@ -45,7 +45,7 @@ class Poisson(Likelihood):
             covariance = add_diagonal(jnp.outer(column, column) * jnp.expm1(covariance), column)
         return rate, rate + rate**2 * jnp.expm1(latent.variance), covariance
 
-    @jax.jit
+    @program
     def _ends(self, latent: Prediction, tail: Array) -> tuple[Array, Array]:
         lower, upper = (
             each_entry(count_quantile, tail, jnp.asarray(side, tail.dtype), latent.mean, latent.std)

@@ -1,19 +1,12 @@
 """Arithmetic on pytrees. Gradients that are assembled by hand have None at integer leaves."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
-
-T = TypeVar("T")
-
-
-def select(condition: Array, a: T, b: T) -> T:
-    """`jnp.where` on pytrees, in the dtypes of the second."""
-    return jax.tree.map(lambda u, v: jnp.where(condition, u, v).astype(v.dtype), a, b)
 
 
 def pull_back(fn: Callable[..., Any], cotangent: Any, *args: Any) -> tuple[Any, ...]:

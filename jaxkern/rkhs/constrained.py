@@ -1,5 +1,6 @@
 """The functions of smallest norm that meet equalities and inequalities."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from jaxkern.numerics.optimise import status
 from jaxkern.numerics.optimise.constrained import sqp
 from jaxkern.numerics.optimise.constrained.linearisation import Sizes, default_tolerance, is_affine
 from jaxkern.numerics.optimise.implicit import constant, differentiable
-from jaxkern.numerics.precision import precise_jit
+from jaxkern.numerics.programs import program
 from jaxkern.rkhs.coordinates import Coordinates, Parts, check_unknowns
 from jaxkern.rkhs.failure import raise_failure
 from jaxkern.rkhs.solution import Solution
@@ -119,7 +120,8 @@ def _min_norm(
     constraints = eqx.filter_closure_convert(stacked, start)
     sizes, n = Sizes(coordinates.penalised, lengths[0]), len(start)
     mend = "Use fewer centres or constraints."
-    require_memory(n + sum(lengths), n + sizes.equalities, start.dtype, copies=6, mend=mend)
+    shape = n + sum(lengths), n + sizes.equalities
+    require_memory(6 * start.dtype.itemsize * math.prod(shape), shape, mend)
 
     held = constant(constraints)
     limit = default_tolerance(start.dtype) if tol is None else constant(tol)
@@ -133,4 +135,4 @@ def _min_norm(
     return Solution(coordinates.decode(x), converged, result.steps, result.residual), result.status
 
 
-_solve = precise_jit(_min_norm, static_argnames="parts")
+_solve = program(_min_norm)

@@ -7,11 +7,10 @@ import equinox as eqx
 from jaxtyping import Array
 
 from jaxkern.callables import UserFunction
-from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.optimise import gauss_newton, status
 from jaxkern.numerics.optimise.constrained.linearisation import default_tolerance
 from jaxkern.numerics.optimise.implicit import constant, differentiable
-from jaxkern.numerics.precision import precise_jit
+from jaxkern.numerics.programs import program
 from jaxkern.rkhs.coordinates import Coordinates, Parts, check_unknowns
 from jaxkern.rkhs.failure import raise_failure
 from jaxkern.rkhs.solution import Solution
@@ -95,8 +94,6 @@ def _least_squares(
     residuals = eqx.filter_closure_convert(
         lambda x: function.flat(x.dtype, coordinates.decode(x), args), start
     )
-    rows = len(start) + len(eqx.filter_eval_shape(residuals, start))
-    require_memory(rows, len(start), start.dtype, copies=6, mend="Use fewer centres or residuals.")
 
     ridge = penalty.astype(start.dtype) / 2
     limit = default_tolerance(start.dtype) if tol is None else constant(tol)
@@ -107,4 +104,4 @@ def _least_squares(
     return Solution(coordinates.decode(x), converged, result.steps, result.residual), result.status
 
 
-_solve = precise_jit(_least_squares, static_argnames="parts")
+_solve = program(_least_squares)

@@ -14,15 +14,17 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from jaxkern.covariance.matrices import dense, diagonal, rows_per_tile, strips
 from jaxkern.errors import JitterWarning, is_traced
-from jaxkern.inputs import float_dtype
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.linalg.cholesky import jitter_cap, jittered_cholesky
-from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.tiles import map_rows
 from jaxkern.parameters import Module
 
+TOO_LARGE = (
+    "Use fewer rows, or inference=Iterative(), which never stores the matrix, or Sparse(points). "
+    "With those, lower rank or the number of inducing_points, or give a mesh."
+)
 NOT_POSITIVE = (
     "The covariance matrix does not factorise, even with a jitter of {cap:g} times the prior "
     "variance. Check that the kernel is finite and positive semi-definite on these inputs, add "
@@ -64,7 +66,6 @@ class Conditioned(Module):
 
     def sample(self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int) -> Array:
         """Joint draws of f − m, of shape `(count, m, p)`."""
-        require_dense(X)
         mean, p = self.moments(kernel, X)[0], self.coefficients.shape[1]
         return mean + correlated_normals(key, self.covariance(kernel, X), kernel, X, count, p)
 
@@ -142,7 +143,6 @@ class Inference(Module):
         self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int
     ) -> Array:
         """Joint draws of f − m from the prior, of shape `(count, m, p)`."""
-        require_dense(X)
         return correlated_normals(key, dense(kernel, X), kernel, X, count, p)
 
     def _leave_one_out(
@@ -153,12 +153,6 @@ class Inference(Module):
             f"leave_one_out has a closed form for inference=Exact(), but this model has "
             f"{type(self).__name__}. Use Exact, on a subset of the rows if need be."
         )
-
-
-def require_dense(X: Array) -> None:
-    """Refuse a joint covariance of more rows than fit in memory."""
-    mend = "Ask for the joint distribution at fewer rows, or draw with sample_functions."
-    require_memory(len(X), len(X), float_dtype(X), copies=3, mend=mend)
 
 
 def correlated_normals(

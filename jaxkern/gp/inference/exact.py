@@ -10,7 +10,6 @@ from jaxkern.gp.inference.base import Evidence, Inference, Whitened
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky, jittered_cholesky
 from jaxkern.numerics.linalg.gaussian import log_density
-from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.tiles import on_cpu
 
 _TILE = 256
@@ -30,7 +29,6 @@ class Exact(Inference):
     """Inference by a Cholesky factorisation: exact, in O(n³) time and O(n²) memory."""
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
-        require_memory(len(X), len(X), noise.dtype, copies=2.5)
         if len(X) <= _TILE:
             tiles = dense(kernel, X)[None]
         elif on_cpu():
@@ -40,7 +38,6 @@ class Exact(Inference):
         return Evidence(log_density(tiles, noise, residual))
 
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Factorised:
-        require_memory(len(X), len(X), noise.dtype, copies=3)
         K = add_diagonal(dense(kernel, X), noise)
         L, jitter = jittered_cholesky(K, jnp.mean(diagonal(kernel, X)))
         return Factorised(X, cho_solve((L, True), residual), jitter, L.T, noise)
@@ -49,7 +46,6 @@ class Exact(Inference):
         self, kernel: Kernel, X: Array, residual: Array, noise: Array
     ) -> tuple[Array, Array]:
         # Rasmussen and Williams (5.12): the error is αᵢ / K⁻¹ᵢᵢ and the variance is 1 / K⁻¹ᵢᵢ.
-        require_memory(len(X), len(X), noise.dtype, copies=3)
         L = cholesky(add_diagonal(dense(kernel, X), noise))
         root = solve_triangular(L, jnp.eye(len(X), dtype=L.dtype), lower=True)
         variance = 1 / jnp.sum(root**2, axis=0)

@@ -33,7 +33,7 @@ def _as_adjacency(adjacency: Any) -> np.ndarray:
             "networkx graph, use networkx.to_numpy_array(graph)."
         )
     N = A.shape[0]
-    require_memory(N, N, np.float64, copies=6, mend="Use a smaller or a coarser graph.")
+    require_memory(6 * 8 * N**2, (N, N), "Use a smaller or a coarser graph.")
     A = np.asarray(as_numbers(A.toarray(), "adjacency") if sparse else A, np.float64)
     require(A, lambda A: A >= 0, "adjacency", "zero or positive")
     rule = "symmetric: for a directed graph, use A + A.T"

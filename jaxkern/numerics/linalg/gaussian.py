@@ -65,14 +65,13 @@ def _xla(tiles: Array, noise: Array, r: Array, *, gradient: bool) -> Any:
 
 @np.errstate(all="ignore")
 def _lapack(_context: Any, results: Any, *arguments: Any) -> None:
-    """`_xla` on XLA's own buffers. It fills in the value alone, or a whole `_Gradient`."""
+    """`_xla` on XLA's own buffers. After a workspace, it fills in a value or a `_Gradient`."""
     tiles, noise, r = map(np.asarray, arguments)
-    value, *slopes = map(np.asarray, results)
+    K, value, *slopes = map(np.asarray, results)
     (n, p), b = r.shape, tiles.shape[1]
     potrf, potri, trtrs = scipy.linalg.get_lapack_funcs(("potrf", "potri", "trtrs"), (r,))
     syrk = scipy.linalg.get_blas_funcs("syrk", (r,))
     # Every routine works in place on the lower triangle of K, which is the upper one of K.T.
-    K = np.empty((n, n), r.dtype)
     places = [(i * b, j * b) for i in range(_side(tiles)) for j in range(i + 1)]
     views = [K[i : i + b, j : j + b] for i, j in places]
     for view, tile in zip(views, tiles, strict=True):
@@ -105,11 +104,11 @@ def _evaluate(tiles: Array, noise: Array, r: Array, *, gradient: bool) -> Any:
         return _xla(tiles, noise, r, gradient=gradient)
     # Not `pure_callback`: it queues a copy of the tiles on XLA's threads, and can then wait for
     # ever on the very thread that was to make it.
-    value = jax.ShapeDtypeStruct((), r.dtype)
-    results = buffer_callback(
+    work, value = (jax.ShapeDtypeStruct(shape, r.dtype) for shape in [(len(r), len(r)), ()])
+    _, *results = buffer_callback(
         _lapack,
-        (value, tiles, noise, r) if gradient else (value,),
-        input_output_aliases={0: 1} if gradient else None,
+        (work, value, tiles, noise, r) if gradient else (work, value),
+        input_output_aliases={0: 2} if gradient else None,
         vmap_method="sequential",
     )(tiles, noise, r)
     return _Gradient(*results) if gradient else results[0]

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxkern.numerics.trees import select
+from jaxkern.host import select
 
 Loss = Callable[[Array], tuple[Array, Array]]
 """A vector's loss, and the standard error of that value (zero unless it is an estimate)."""

@@ -13,9 +13,9 @@ from jaxkern.function import KernelFunction
 from jaxkern.inputs import as_nonnegative, as_numbers, concrete, float_dtype
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import ConstantMean
-from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.optimise.constrained.smo import WORKING, Box, Dual, solve_dual, solve_on_face
-from jaxkern.numerics.precision import matmul, precise_jit
+from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.programs import program
 from jaxkern.numerics.tiles import take
 from jaxkern.parameters import cast
 from jaxkern.rkhs.solution import Solution
@@ -58,7 +58,7 @@ def _as_costs(C: Any, signs: Array) -> Array:
     return C
 
 
-@precise_jit
+@program
 def _solve_large(kernel: Kernel, X: Array, y: Array, box: Box, tol: Array, steps: Array) -> Dual:
     F = kernel._features(X)
 
@@ -68,14 +68,14 @@ def _solve_large(kernel: Kernel, X: Array, y: Array, box: Box, tol: Array, steps
     return solve_dual(block, y, box, tol, steps)
 
 
-@precise_jit
+@program
 def _padded(kernel: Kernel, X: Array, y: Array, box: Box) -> tuple[Array, Array, Box]:
     """The problem with further variables that are held at zero, up to one of three sizes."""
     size = min(size for size in (WORKING // 16, WORKING // 4, WORKING) if size >= len(y))
     return jax.tree.map(lambda a: jnp.pad(a, (0, size - len(y))), (dense(kernel, X), y, box))
 
 
-_solve_small = precise_jit(solve_dual)
+_solve_small = program(solve_dual)
 
 
 @jax.custom_jvp
@@ -87,24 +87,28 @@ def _dual(kernel: Kernel, X: Array, y: Array, box: Box, tol: Array, max_steps: A
     return Dual(beta[: len(y)], score[: len(y)], steps)
 
 
+@program(mend="Derivatives of svm need the whole Gram matrix; take them on fewer rows.")
+def _changes(problem: Any, moved: Any, free: Array, beta: Array, bounds: Box) -> Any:
+    """Bound variables follow their bounds. Free ones keep Σβ = 0 and their scores equal."""
+    K = dense(*problem)
+    pull = jax.jvp(lambda k, X: product(k, X, X, beta), problem, moved)[1]
+    dbeta = jnp.where(~free & (beta != 0), bounds.lower + bounds.upper, 0)
+    dbeta -= free * jnp.sum(dbeta) / jnp.maximum(jnp.sum(free), 1).astype(beta.dtype)
+    dbeta += solve_on_face(K, free, -pull - matmul(K, dbeta))
+    return dbeta, -pull - matmul(K, dbeta)
+
+
 @_dual.defjvp
 def _dual_jvp(primals: Any, tangents: Any) -> Any:
-    # Bound variables follow their bounds. Free ones keep Σβ = 0 and their scores equal.
-    kernel, X, y, box = primals[:4]
-    mend = "Derivatives of svm need the whole Gram matrix; take them on fewer rows."
-    require_memory(len(X), len(X), y.dtype, copies=3, mend=mend)
     dual = _dual(*primals)
-    K, free = dense(kernel, X), box.free(dual.beta)
-    pull = jax.jvp(lambda k, X: product(k, X, X, dual.beta), primals[:2], tangents[:2])[1]
-    follows = ~free & (dual.beta != 0)
-    dbeta = jnp.where(follows, tangents[3].lower + tangents[3].upper, 0)
-    dbeta -= free * jnp.sum(dbeta) / jnp.maximum(jnp.sum(free), 1).astype(y.dtype)
-    dbeta += solve_on_face(K, free, -pull - matmul(K, dbeta))
+    changes = _changes(
+        primals[:2], tangents[:2], primals[3].free(dual.beta), dual.beta, tangents[3]
+    )
     dsteps: Any = np.zeros((), jax.dtypes.float0)
-    return dual, Dual(dbeta, -pull - matmul(K, dbeta), dsteps)
+    return dual, Dual(changes[0], changes[1], dsteps)
 
 
-@precise_jit
+@program
 def _state(kernel: Kernel, X: Array, y: Array, C: Array, max_steps: int) -> tuple[Any, Box, Array]:
     """The cast kernel, the bounds, and the steps allowed: none, if the input is not finite."""
     kernel = cast(kernel, y.dtype)
@@ -112,7 +116,7 @@ def _state(kernel: Kernel, X: Array, y: Array, C: Array, max_steps: int) -> tupl
     return kernel, Box(jnp.where(y < 0, -C, 0), jnp.where(y > 0, C, 0)), sound * max_steps
 
 
-@precise_jit
+@program
 def _solution(kernel: Kernel, X: Array, box: Box, dual: Dual, tol: Array, limit: Array) -> Solution:
     beta, score, steps = dual
     gap = box.gap(beta, score)

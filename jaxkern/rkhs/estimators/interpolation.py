@@ -7,7 +7,6 @@ from jaxkern.errors import InfeasibleError, raise_if
 from jaxkern.function import KernelFunction
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import Mean, ZeroMean
-from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.optimise.constrained.linearisation import default_tolerance
 from jaxkern.rkhs.estimators.regression import fit_dense
 from jaxkern.rkhs.estimators.trend import check_regression
@@ -53,8 +52,6 @@ def interpolate(
         ```
     """
     f, y, parts = check_regression(kernel, X, y, mean, frozen)
-    mend = "Use kernel_ridge with a small ridge and solver=Iterative(), or fewer rows."
-    require_memory(len(y), len(y), y.dtype, copies=3, mend=mend)
     limits = (default_tolerance(y.dtype), 0.0) if tol is None else (0.0, check_scalar(tol, "tol"))
     f, failed, miss = fit_dense(f, y, 0.0, *limits, parts=parts)
     if not throw:

@@ -15,12 +15,13 @@ from jaxtyping import Array, Float
 from jaxkern.inputs import as_inputs, as_targets
 from jaxkern.kernels.dot_product import Polynomial
 from jaxkern.numerics.linalg.cholesky import add_diagonal
-from jaxkern.numerics.memory import require_memory
-from jaxkern.numerics.precision import precise_jit, safe_sqrt
+from jaxkern.numerics.precision import safe_sqrt
+from jaxkern.numerics.programs import program
 from jaxkern.parameters import cast
 from jaxkern.rkhs.statement import check_scalar
 
 _MAX_FEATURES = 1_000_000
+_MEND = "Use the Polynomial kernel, which never forms them."
 
 
 def linear_ridge(X: Any, y: Any, ridge: Any, *, form: str = "auto") -> Float[Array, "d *p"]:
@@ -43,12 +44,10 @@ def linear_ridge(X: Any, y: Any, ridge: Any, *, form: str = "auto") -> Float[Arr
     if form not in ("auto", "primal", "dual"):
         raise ValueError(f"form is {form!r}, but must be 'auto', 'primal' or 'dual'.")
     dual = form == "dual" or form == "auto" and X.shape[0] < X.shape[1]
-    size = X.shape[0 if dual else 1]
-    require_memory(size, size, X.dtype, copies=3, mend="Use form='auto', or a smaller X.")
     return _solve(X, y, ridge, dual=dual)
 
 
-@functools.partial(precise_jit, static_argnames="dual")
+@program(mend="Use form='auto', or a smaller X.")
 def _solve(X: Array, y: Array, ridge: Array, dual: bool) -> Array:
     G = add_diagonal(X @ X.T if dual else X.T @ X, ridge)
     pivots = jnp.diagonal(jnp.linalg.cholesky(jax.lax.stop_gradient(G)))
@@ -91,17 +90,15 @@ def polynomial_features(
     """
     kernel, X = Polynomial(degree, offset, variance), as_inputs(X)
     features = math.comb(X.shape[1] + kernel.degree, kernel.degree)
-    mend = "Use the Polynomial kernel, which never forms them."
     if features > _MAX_FEATURES:
         raise ValueError(
             f"degree {degree} on X of shape {X.shape} makes {features:,} features, but the limit "
-            f"is {_MAX_FEATURES:,}. {mend}"
+            f"is {_MAX_FEATURES:,}. {_MEND}"
         )
-    require_memory(len(X), features, X.dtype, copies=2, mend=mend)
     return _features(kernel, X)
 
 
-@precise_jit
+@program(mend=_MEND)
 def _features(kernel: Polynomial, X: Array) -> Array:
     kernel, degree = cast(kernel, X.dtype), kernel.degree
     # (x·z + offset)^degree is a plain power of the inner product of (√offset, x).

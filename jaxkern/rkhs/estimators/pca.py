@@ -1,6 +1,5 @@
 """Kernel principal component analysis."""
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,8 +12,8 @@ from jaxkern.inputs import as_count, float_dtype
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import ConstantMean
 from jaxkern.numerics.linalg.eigen import leading_eigenpairs
-from jaxkern.numerics.memory import require_memory
-from jaxkern.numerics.precision import matmul, precise_jit
+from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.programs import program
 from jaxkern.parameters import cast
 
 
@@ -25,8 +24,8 @@ def _signs(V: Array) -> Array:
     return jnp.sign(V[jnp.argmax(near, axis=0), jnp.arange(V.shape[1])])
 
 
-@functools.partial(precise_jit, static_argnums=2)
-def _kernel_pca(kernel: Kernel, X: Array, k: int) -> KernelFunction:
+@program(mend="Find the components on a subset of the rows; evaluate then projects all of them.")
+def _kernel_pca(kernel: Kernel, X: Array, *, k: int) -> KernelFunction:
     kernel = cast(kernel, float_dtype(X))
     K = dense(kernel, X)
     means = matmul(K, jnp.full(len(X), 1 / len(X), K.dtype))
@@ -71,9 +70,7 @@ def kernel_pca(kernel: Kernel, X: Any, n_components: int) -> KernelFunction:
             f"n_components is {k} and X has shape {X.shape}, but there is at most one component "
             "for each row."
         )
-    mend = "Find the components on a subset of the rows; evaluate then projects all of them."
-    require_memory(len(X), len(X), float_dtype(X), copies=5, mend=mend)
-    f = _kernel_pca(kernel, X, k)
+    f = _kernel_pca(kernel, X, k=k)
     if not is_traced(f) and not jnp.isfinite(f.coefficients).all():
         raise ValueError(
             f"kernel is not finite on the rows of X in {float_dtype(X)}. Standardise X, or check "

@@ -19,7 +19,7 @@ from jaxkern.numerics.linalg.cholesky import add_diagonal, jittered_cholesky
 from jaxkern.numerics.optimise import gauss_newton, status
 from jaxkern.numerics.optimise.constrained.linearisation import default_tolerance, is_affine
 from jaxkern.numerics.optimise.implicit import constant, differentiable
-from jaxkern.numerics.precision import precise_jit
+from jaxkern.numerics.programs import program
 from jaxkern.rkhs.coordinates import Parts
 from jaxkern.rkhs.estimators.trend import Trend, padded
 
@@ -58,7 +58,8 @@ def _whitened(L: Array, trend: Trend, y: Array, beta: Array) -> Array:
     return solve_triangular(L, y - trend(beta), lower=True).ravel()
 
 
-def _fit(
+@program(mend="Use fewer rows, or kernel_ridge with solver=Iterative(), which never stores K.")
+def fit_dense(
     f: KernelFunction,
     y: Float[Array, "n *p"],
     ridge: Array | float,
@@ -93,6 +94,3 @@ def _fit(
     failed = ~jnp.all(miss <= absolute + relative * size)
     alpha *= jnp.where(failed, jnp.nan, 1).astype(y.dtype)
     return trend.fitted(beta, alpha), failed, constant(jnp.max(miss))
-
-
-fit_dense = precise_jit(_fit, static_argnames="parts")

@@ -16,9 +16,8 @@ from jaxkern.inputs import as_nonnegative
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import Mean, ZeroMean
 from jaxkern.numerics.linalg.cholesky import add_diagonal
-from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.optimise.constrained.linearisation import is_affine
-from jaxkern.numerics.precision import precise_jit
+from jaxkern.numerics.programs import program
 from jaxkern.rkhs.coordinates import Part, Parts, count
 from jaxkern.rkhs.estimators.regression import fit_dense, with_affine_mean
 from jaxkern.rkhs.estimators.trend import Trend, check_regression, padded
@@ -71,8 +70,6 @@ def kernel_ridge(
         f, report = _matrix_free(f, y, ridge, solver, parts=parts)
         return solver._checked(f, report) if throw else f
 
-    mend = "Pass solver=Iterative(), which never stores the matrix, or use a Sparse GP."
-    require_memory(len(y), len(y), y.dtype, copies=3, mend=mend)
     f, failed, miss = fit_dense(
         f, y, ridge, float(jnp.finfo(y.dtype).eps) ** 0.25, 0.0, parts=parts
     )
@@ -92,7 +89,7 @@ def _affine_trend(f: KernelFunction, parts: Parts, user: str) -> Trend:
     return trend
 
 
-@functools.partial(precise_jit, static_argnames="parts")
+@program(mend="Lower rank, or give a mesh.")
 def _matrix_free(
     f: KernelFunction, y: Array, ridge: Array, solver: Solver, parts: Parts
 ) -> tuple[KernelFunction, Report]:
@@ -134,11 +131,10 @@ def kernel_ridge_loo(
             f"y has shape {y.shape}, too few rows to refit the mean without one of them. Hold it "
             "with frozen=lambda f: f.mean."
         )
-    require_memory(len(y), len(y), y.dtype, copies=5, mend="Choose the ridge on a subset of rows.")
     return _path(f, y, ridges.ravel(), parts=parts).reshape(ridges.shape)
 
 
-@functools.partial(precise_jit, static_argnames="parts")
+@program(mend="Choose the ridge on a subset of rows.")
 def _path(f: KernelFunction, y: Array, ridges: Array, parts: Parts) -> Float[Array, " r"]:
     trend, y = _affine_trend(f, parts, "kernel_ridge_loo"), y.reshape(len(y), -1)
     beta = trend.start()

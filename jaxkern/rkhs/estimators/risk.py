@@ -4,7 +4,6 @@ With g the loss's gradient at the fitted values, the conditions are g + penalty�
 (∂m/∂β)ᵀg = 0. They need no inverse of K, which may be singular.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,10 +19,9 @@ from jaxkern.inputs import require
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import Mean, ZeroMean
 from jaxkern.numerics.linalg.cholesky import add_diagonal
-from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.optimise import damped_newton, implicit, status
 from jaxkern.numerics.optimise.constrained.linearisation import default_tolerance
-from jaxkern.numerics.precision import precise_jit
+from jaxkern.numerics.programs import program
 from jaxkern.rkhs.coordinates import Parts
 from jaxkern.rkhs.estimators.trend import Trend, check_regression, padded
 from jaxkern.rkhs.failure import raise_failure
@@ -90,7 +88,6 @@ def erm(
     function = UserFunction(loss, "loss", "loss(prediction, target)")
     penalty = check_scalar(penalty, "penalty", y.dtype)
     require(penalty, lambda value: value > 0, "penalty", "positive; for none, use interpolate")
-    require_memory(y.size, y.size, y.dtype, copies=4, mend="Use fewer rows or outputs.")
     solution, outcome = _erm(f, y, function, penalty, *check_limits(tol, max_steps), parts=parts)
     return raise_failure(solution, outcome, _MESSAGES) if throw else solution
 
@@ -173,7 +170,7 @@ class _Risk(implicit.Optimum):
         )
 
 
-@functools.partial(precise_jit, static_argnames="parts")
+@program
 def _erm(
     f: KernelFunction,
     y: Array,

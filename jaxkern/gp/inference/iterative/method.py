@@ -14,17 +14,10 @@ from jaxkern.covariance.nystrom import Preconditioner, nugget, spread_rows, whit
 from jaxkern.covariance.operator import Covariance, multiply
 from jaxkern.covariance.solve import MEND, Report, Solver, as_share, count_field
 from jaxkern.errors import raise_if
-from jaxkern.gp.inference.base import (
-    Conditioned,
-    Evidence,
-    Inference,
-    correlated_normals,
-    require_dense,
-)
+from jaxkern.gp.inference.base import Conditioned, Evidence, Inference, correlated_normals
 from jaxkern.gp.inference.iterative.lanczos import log_density
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.linalg.cg import Iterate
-from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.sharding import require_automatic
 from jaxkern.numerics.tiles import map_rows, take
@@ -158,8 +151,6 @@ class Solved(Conditioned):
         return product(kernel, X, self.centers, self.coefficients), variance
 
     def covariance(self, kernel: Kernel, X: Array) -> Array:
-        mend = "Ask for the joint covariance at fewer rows."
-        require_memory(len(X), len(self.centers), self.noise.dtype, copies=3, mend=mend)
         (C, P), centers = self._system(), kernel._features(self.centers)
 
         def tile(rows: Any) -> tuple[Array, Array]:
@@ -175,7 +166,6 @@ class Solved(Conditioned):
     def sample(self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int) -> Array:
         is_part = jax.tree.structure(kernel) != jax.tree.structure(self.kernel)  # type: ignore
         if len(X) <= _DENSE_POSTERIOR or is_part:
-            require_dense(X)
             mean = product(kernel, X, self.centers, self.coefficients)
             p, covariance = mean.shape[1], self.covariance(kernel, X)
             return mean + correlated_normals(key, covariance, kernel, X, count, p)

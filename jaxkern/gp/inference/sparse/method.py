@@ -15,9 +15,8 @@ from jaxkern.covariance.nystrom import spread_rows, whitener
 from jaxkern.errors import is_traced
 from jaxkern.gp.inference.base import Conditioned, Evidence, Inference
 from jaxkern.gp.inference.sparse.collapsed import Problem, bound, summarise
-from jaxkern.inputs import as_rows, concrete, float_dtype
+from jaxkern.inputs import as_rows, concrete
 from jaxkern.kernels.base import Kernel
-from jaxkern.numerics.memory import require_memory
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.sharding import as_mesh, require_automatic
 from jaxkern.numerics.tiles import map_rows
@@ -79,8 +78,6 @@ class Sparse(Inference):
     def _points(self, kernel: Kernel, X: Array) -> Array:
         """Z, shuffled as `spread_rows` explains, in the dtype of X: integers have no gradient."""
         Z = check_like(kernel, self.inducing_points, X, "inducing_points", "X has shape")
-        mend = "Use fewer inducing_points, or inference=Iterative()."
-        require_memory(len(Z), len(Z), float_dtype(X), copies=10, mend=mend)
         return Z.astype(X.dtype)[spread_rows(len(Z), len(Z), 0)]
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:

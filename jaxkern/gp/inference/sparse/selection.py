@@ -1,6 +1,5 @@
 """The choice of inducing points, by a pivoted Cholesky factorisation."""
 
-import functools
 from typing import Any
 
 import jax
@@ -11,14 +10,14 @@ from jaxkern.covariance.matrices import check_kernel
 from jaxkern.covariance.nystrom import nugget, spread_rows
 from jaxkern.inputs import as_count, float_dtype
 from jaxkern.kernels.base import Kernel
-from jaxkern.numerics.memory import require_memory
-from jaxkern.numerics.precision import matmul, precise_jit
+from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.programs import program
 from jaxkern.numerics.tiles import take
 from jaxkern.parameters import cast
 
 
-@functools.partial(precise_jit, static_argnums=(2, 3))
-def _select(kernel: Kernel, X: Array, count: int, candidates: int) -> Array:
+@program(mend="Lower count or candidates.")
+def _select(kernel: Kernel, X: Array, *, count: int, candidates: int) -> Array:
     kernel, X = cast(kernel, float_dtype(X)), X[spread_rows(len(X), candidates, 0)]
     kernel, F = jax.lax.stop_gradient((kernel, kernel._features(X)))
     prior = kernel._diagonal(F)
@@ -64,5 +63,4 @@ def select_inducing_points(
             f"count is {count}, but there are only {candidates} candidates among the rows of X, "
             f"which has shape {X.shape}. Ask for fewer points, or give more candidates."
         )
-    require_memory(count, candidates, float_dtype(X), copies=1, mend="Lower count or candidates.")
-    return _select(kernel, X, count, candidates)
+    return _select(kernel, X, count=count, candidates=candidates)

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxkern.host import select
 from jaxkern.numerics.optimise.constrained import kkt
-from jaxkern.numerics.trees import select
 
 _MAX_ITERATIONS = 100
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxkern.host import select
 from jaxkern.numerics.optimise import implicit, status
 from jaxkern.numerics.optimise.constrained import kkt, qp
 from jaxkern.numerics.optimise.constrained.linearisation import (
@@ -20,7 +21,6 @@ from jaxkern.numerics.optimise.constrained.linearisation import (
     optimality,
 )
 from jaxkern.numerics.optimise.constrained.sqp_step import Search, step
-from jaxkern.numerics.trees import select
 
 _RESTARTS = 3
 _PATIENCE = 6

@@ -1,0 +1,87 @@
+"""How arithmetic is compiled, and how the loops around it are run.
+
+The positional arguments of a program or a driver are pytrees of arrays, and its keyword arguments
+are static.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkern.host import abstract, on_host, to_device, to_host
+from jaxkern.numerics.memory import require_fit
+
+_KEPT = 128  # programs; each holds a few megabytes and dozens of the process's memory maps
+
+
+@functools.lru_cache(maxsize=_KEPT)
+def _jitted(fn: Any, mend: str, structure: Any, types: tuple, static: tuple) -> Any:
+    """`fn` on flat arguments of these types. JAX lets the compiled code go with this function."""
+
+    def flat(*leaves: Any) -> Any:
+        # A GPU or TPU would drop to TF32 or bfloat16, in a user's own products too.
+        with jax.default_matmul_precision("highest"):
+            return fn(*structure.unflatten(leaves), **dict(static))
+
+    flat.__name__ = flat.__qualname__ = fn.__name__
+    jitted = jax.jit(flat)
+    require_fit(jitted.trace(*map(abstract, types)), mend)
+    return jitted
+
+
+def program(fn: Any = None, /, *, mend: str = "Use fewer rows.") -> Any:
+    """`jax.jit`, at full precision, with a check of memory and a bound on what stays compiled.
+
+    Args:
+        fn: The function to compile.
+        mend: What to tell a user whose problem does not fit in memory.
+    """
+    if fn is None:
+        return functools.partial(program, mend=mend)
+
+    def find(args: tuple, static: dict[str, Any]) -> tuple[Any, list[Any]]:
+        leaves, structure = jax.tree.flatten(args)
+        types = tuple(map(jax.typeof, leaves))
+        return _jitted(fn, mend, structure, types, tuple(static.items())), leaves
+
+    @functools.wraps(fn)
+    def run(*args: Any, **static: Any) -> Any:
+        jitted, leaves = find(args, static)
+        return jitted(*leaves)
+
+    run.find = find  # type: ignore[attr-defined]
+    return run
+
+
+def for_loop(compiled: Any, *fixed: Any, **static: Any) -> Callable[..., Any]:
+    """A program with its first arguments given, for many calls with arrays of the same types.
+
+    Known results come back in NumPy.
+    """
+    held, found = jax.tree.leaves(to_device(fixed)), []
+
+    def run(*arrays: Any) -> Any:
+        if not found:
+            found.append(compiled.find((*fixed, *arrays), static)[0])
+        return to_host(found[0](*held, *arrays))
+
+    return run
+
+
+def driver(fn: Any = None, /, *, mend: str = "Use fewer rows.") -> Any:
+    """A loop around programs. The host runs it where it can; under a trace it is one program."""
+    if fn is None:
+        return functools.partial(driver, mend=mend)
+    whole = program(fn, mend=mend)
+
+    @functools.wraps(fn)
+    def run(*args: Any, **static: Any) -> Any:
+        if not on_host(args):
+            return whole(*args, **static)
+        with np.errstate(all="ignore"):  # as in JAX, where NaN and infinity are values
+            return to_device(fn(*args, **static))
+
+    return run
