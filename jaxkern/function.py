@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Shaped
 from jaxkern.covariance.matrices import check_like, product
 from jaxkern.inputs import as_floats, as_numbers, as_point, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.kernels.integrals import kernel_integrals, quadrature
+from jaxkern.kernels.integrals import quadrature
 from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
 from jaxkern.numerics.precision import matmul, safe_sqrt
 from jaxkern.numerics.programs import program
@@ -81,6 +81,11 @@ class KernelFunction(Module):
                 f"{b.shape}, but an integral needs one column and scalar limits. For many limits, "
                 "use jax.vmap."
             )
+        if not jnp.issubdtype(self.centers.dtype, jnp.floating):
+            raise ValueError(
+                f"The centres have dtype {self.centers.dtype}, but an integral needs a kernel on "
+                "real numbers, not on nodes, categories or tokens."
+            )
         return _integral(checked(self), a.reshape(()), b.reshape(()))
 
 
@@ -94,7 +99,7 @@ def _evaluate(f: KernelFunction, X: Array) -> Array:
 @program
 def _integral(f: KernelFunction, a: Array, b: Array) -> Array:
     f = cast(f, a.dtype)
-    total = matmul(kernel_integrals(f.kernel, f.centers, a, b), f.coefficients)
+    total = matmul(f.kernel._integrals(f.centers, a, b), f.coefficients)
     if isinstance(f.mean, ZeroMean):
         return total
     return total + quadrature(lambda x: mean_values(f.mean, x[None], (1, *total.shape))[0], a, b)

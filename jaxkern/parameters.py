@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
@@ -304,3 +305,14 @@ def log_jacobian(raw: Any) -> Float[Array, ""]:
     """log |det ∂constrain(raw)/∂raw|, which turns a density of the model into one of `raw`."""
     pairs = zip(jax.tree.leaves(raw), roles(raw), strict=True)
     return jnp.asarray(sum((jnp.sum(leaf) for leaf, role in pairs if role.positive), 0.0))
+
+
+def reset_hooks(cls: type, base: type, changed: str, hooks: tuple[str, ...]) -> None:
+    """Give `cls` the defaults of `base` for the hooks that are older than its method `changed`."""
+
+    def age(name: str) -> float:
+        return next((i for i, owner in enumerate(cls.__mro__) if name in vars(owner)), math.inf)
+
+    for hook in hooks:
+        if age(hook) > age(changed):
+            setattr(cls, hook, vars(base)[hook])

@@ -1,32 +1,25 @@
 """Draws of f as functions, by Matheron's rule on a prior of random waves (Wilson et al., 2020)."""
 
-import functools
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxkern.covariance.matrices import check_like, diagonal, product
-from jaxkern.covariance.nystrom import nugget
-from jaxkern.covariance.paths import Plane, Waves, draw_paths, path_values, terms
+from jaxkern.covariance.matrices import check_like, product
+from jaxkern.covariance.paths import draw_paths, path_values
 from jaxkern.errors import is_traced
 from jaxkern.gp.inference.base import Conditioned
-from jaxkern.gp.inference.exact import Factorised
-from jaxkern.gp.inference.iterative.method import Solved
-from jaxkern.gp.inference.sparse.method import Induced
-from jaxkern.gp.inference.state_space import Smoothed
 from jaxkern.gp.model import Model
 from jaxkern.gp.posterior import Posterior, require_posterior
 from jaxkern.inputs import as_count, as_numbers, float_dtype, require_key
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.spectra import require_harmonics
+from jaxkern.kernels.stationary import require_harmonics
+from jaxkern.kernels.waves import Plane, Waves
 from jaxkern.means import Mean, mean_values
-from jaxkern.numerics.precision import matmul, safe_sqrt
 from jaxkern.numerics.programs import program
 from jaxkern.parameters import Module, cast, checked, replace
 
@@ -95,39 +88,6 @@ def _evaluate(draws: FunctionDraws, X: Array) -> Array:
     return mean + values.mT.reshape(*values.shape[:-2], *mean.shape)
 
 
-@functools.singledispatch
-def _explained(state: Conditioned, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
-    """β such that f − k(·, centers) β has the posterior's covariance, given the prior's f there."""
-    raise ValueError(
-        "sample_functions knows the posteriors of Exact, Iterative, Sparse, StateSpace and "
-        "LatentGP, but not this inference method's. Use sample."
-    )
-
-
-def _observed(key: PRNGKeyArray, values: Array, noise: Array) -> Array:
-    return values + safe_sqrt(noise)[:, None] * jax.random.normal(key, values.shape, values.dtype)
-
-
-@_explained.register(Factorised)
-def _by_factor(state: Factorised, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
-    return cho_solve((state.upper.T, True), _observed(key, values, state.noise + state.jitter))
-
-
-@_explained.register(Solved)
-@_explained.register(Smoothed)
-def _by_solve(state: Any, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
-    return state.solve(_observed(key, values, state.noise + state.jitter))
-
-
-@_explained.register(Induced)
-def _by_inducing_values(state: Induced, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
-    # Exchange the prior draw's inducing values, which carry the nugget, for the posterior's.
-    U, (first, second) = state.whitener, jax.random.split(key)
-    values = _observed(first, values, nugget(U.dtype) * diagonal(kernel, state.centers))
-    normals = jax.random.normal(second, values.shape, U.dtype)
-    return matmul(U, matmul(U.T, values) - matmul(state.root, normals))
-
-
 @program(mend=_TOO_MANY)
 def _prior_at(
     key: PRNGKeyArray, kernel: Kernel, Z: Array, *, batch: tuple[int, int], size: int
@@ -139,7 +99,7 @@ def _prior_at(
 @program
 def _corrections(key: PRNGKeyArray, state: Conditioned, kernel: Kernel, values: Array) -> Array:
     key = jax.lax.optimization_barrier(key)  # or the compiler draws from a constant key, slowly
-    explained = _explained(state, key, kernel, values.reshape(-1, len(state.centers)).T)
+    explained = state._explained(key, kernel, values.reshape(-1, len(state.centers)).T)
     return state.coefficients.T - explained.T.reshape(values.shape)
 
 
@@ -150,7 +110,7 @@ def _from_posterior(key: PRNGKeyArray, source: Posterior, count: int, size: int)
     whole = Sum((model.kernel, *(source._others or ())))
     paths, values = _prior_at(first, whole, Z, batch=(count, p), size=size)
     coefficients = state.vouched(_corrections(second, state, whole, values))
-    own = paths[: len(terms(model.kernel, Z[:1]))]
+    own = paths[: len(jax.eval_shape(lambda kernel: kernel._terms(Z[:1]), model.kernel))]
     return FunctionDraws(model.kernel, model.mean, Z, coefficients, own, source._output_shape)
 
 

@@ -7,7 +7,6 @@ stays.
 from collections.abc import Callable
 from typing import Any
 
-from jaxkern.covariance.paths import Plane, Waves
 from jaxkern.covariance.solve import Report
 from jaxkern.fitting.api import FitResult
 from jaxkern.function import KernelFunction
@@ -36,6 +35,7 @@ from jaxkern.kernels.stationary import (
     Periodic,
     RationalQuadratic,
 )
+from jaxkern.kernels.waves import Plane, Waves
 from jaxkern.kernels.wrappers import Columns, FunctionKernel, Warped
 from jaxkern.likelihoods.base import DiscretePrediction
 from jaxkern.likelihoods.bernoulli import Bernoulli

@@ -10,6 +10,9 @@ from jaxtyping import Array
 
 from jaxkern.inputs import as_count
 from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.kernels.spectra import Frequencies, of_product
+from jaxkern.kernels.waves import Term
+from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Parameter, Scales, replace, scalar
 
 
@@ -47,12 +50,31 @@ class _Combination(Kernel):
         diagonals = (k._diagonal(f) for k, f in zip(self.kernels, F, strict=True))
         return functools.reduce(self._combine, diagonals)
 
+    @property
+    def _smoothness(self) -> int | None:  # type: ignore[override]
+        return min((k._smoothness for k in self.kernels if k._smoothness is not None), default=None)
+
 
 class Sum(_Combination):
     """`k1 + k2`. Its `.kernels` is the flat tuple of the parts."""
 
     def _combine(self, a: Array, b: Array) -> Array:
         return a + b
+
+    def _spectrum(self, source: Source, d: int) -> Frequencies:
+        parts = [part._spectrum(source, d) for part in self.kernels]
+        chosen = source.turns(len(parts)), jnp.arange(source.count)
+        omega, amplitude = (jnp.stack(values)[chosen] for values in zip(*parts, strict=True))
+        return omega, len(parts) ** 0.5 * amplitude
+
+    def _terms(self, X: Array) -> list[Term]:
+        return [term for part in self.kernels for term in part._terms(X)]
+
+    def _markov(self) -> list[tuple[Array, Array, int]]:
+        return [process for part in self.kernels for process in part._markov()]
+
+    def _integrals(self, centers: Array, a: Array, b: Array) -> Array:
+        return functools.reduce(jnp.add, (k._integrals(centers, a, b) for k in self.kernels))
 
     def _start(self, scales: Scales) -> Self:
         share = scales._replace(variance=scales.variance / len(self.kernels))
@@ -69,6 +91,9 @@ class Product(_Combination):
 
     def _combine(self, a: Array, b: Array) -> Array:
         return a * b
+
+    def _spectrum(self, source: Source, d: int) -> Frequencies:
+        return of_product(self.kernels, source, d)
 
     def _start(self, scales: Scales) -> Self:
         return super()._start(scales._replace(variance=scales.variance ** (1 / len(self.kernels))))
@@ -101,6 +126,10 @@ class _Transformed(Kernel):
     def _diagonal(self, F: Any) -> Array:
         return self._transform(self.kernel._diagonal(F))
 
+    @property
+    def _smoothness(self) -> int | None:  # type: ignore[override]
+        return self.kernel._smoothness
+
 
 class Scaled(_Transformed):
     """`c * k`, whose `.variance` c is trained."""
@@ -109,6 +138,19 @@ class Scaled(_Transformed):
 
     def _transform(self, value: Array) -> Array:
         return self.variance * value
+
+    def _spectrum(self, source: Source, d: int) -> Frequencies:
+        omega, amplitude = self.kernel._spectrum(source, d)
+        return omega, amplitude * jnp.sqrt(self.variance)
+
+    def _terms(self, X: Array) -> list[Term]:
+        return [Term(k, rows, self.variance * v) for k, rows, v in self.kernel._terms(X)]
+
+    def _markov(self) -> list[tuple[Array, Array, int]]:
+        return [(rate, self.variance * v, order) for rate, v, order in self.kernel._markov()]
+
+    def _integrals(self, centers: Array, a: Array, b: Array) -> Array:
+        return self.variance * self.kernel._integrals(centers, a, b)
 
     def _start(self, scales: Scales) -> Self:
         return super()._start(scales._replace(variance=1.0))._with_variance(scales)
@@ -121,6 +163,9 @@ class Power(_Transformed):
 
     def _transform(self, value: Array) -> Array:
         return value**self.exponent
+
+    def _spectrum(self, source: Source, d: int) -> Frequencies:
+        return of_product([self.kernel] * self.exponent, source, d)
 
     def _start(self, scales: Scales) -> Self:
         return super()._start(scales._replace(variance=scales.variance ** (1 / self.exponent)))

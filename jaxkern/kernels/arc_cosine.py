@@ -76,5 +76,9 @@ class ArcCosine(Kernel):
         s, t = (squared_distances(U, W, ones, self.order > 0) for W in (V, -V))
         return self.variance / jnp.pi * left[:, None] * right * _angular(s, t, self.order)
 
+    @property
+    def _smoothness(self) -> int | None:  # type: ignore[override]
+        return self.order
+
     def _start(self, scales: Scales) -> Self:
         return super()._start(scales)._with_variance(scales)

@@ -2,17 +2,23 @@
 
 import abc
 import functools
+import inspect
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
 from jaxkern.inputs import as_inputs, as_point, float_dtype
-from jaxkern.parameters import Module, Scales, cast, replace
+from jaxkern.kernels.integrals import by_quadrature
+from jaxkern.kernels.spectra import Frequencies
+from jaxkern.kernels.waves import Plane, Term, Waves, random_waves
+from jaxkern.numerics.uniforms import Source
+from jaxkern.parameters import Module, Scales, cast, replace, reset_hooks
 
-_FAST_PATH = ("_features", "_block", "_diagonal")
+FAST_PATH = ("_features", "_block", "_diagonal")
+_CLOSED_FORMS = ("_smoothness", "_spectrum", "_terms", "_draw", "_markov", "_integrals")
 
 
 def _on_points(call: Callable[..., Array]) -> Callable[..., Array]:
@@ -54,15 +60,22 @@ class Kernel(Module):
     # NumPy then leaves `np.float64(2) * kernel` to `__rmul__`.
     __array_ufunc__ = None
 
+    # How many mean-square derivatives f has: ⌈ν⌉ − 1 for a Matérn kernel, and None for any number.
+    _smoothness: ClassVar[int | None] = None
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "__call__" not in vars(cls):
-            return
-        cls.__call__ = _on_points(vars(cls)["__call__"])  # type: ignore[method-assign]
-        # A new formula must not inherit the fast path of the old one.
-        for hook in _FAST_PATH:
-            if hook not in vars(cls):
-                setattr(cls, hook, vars(Kernel)[hook])
+        own = vars(cls)
+        if "__call__" in own:
+            cls.__call__ = _on_points(own["__call__"])  # type: ignore[method-assign]
+        if inspect.isfunction(own.get("_smoothness")):
+            cls._smoothness = property(own["_smoothness"])  # type: ignore[assignment]
+        # A new formula must not inherit the old shortcuts, and new features need their own block.
+        reset_hooks(cls, Kernel, "__call__", FAST_PATH + _CLOSED_FORMS)
+        reset_hooks(cls, Kernel, "_profile", _CLOSED_FORMS)
+        reset_hooks(cls, Kernel, "_features", ("_block", "_diagonal"))
+        if cls._block is Kernel._block and cls._features is not Kernel._features:
+            cls._features, cls._diagonal = Kernel._features, Kernel._diagonal  # type: ignore[method-assign]
 
     @abc.abstractmethod
     def __call__(self, x: Shaped[Array, " d"], z: Shaped[Array, " d"]) -> Float[Array, ""]:
@@ -96,6 +109,39 @@ class Kernel(Module):
             return self._block(row, row)[0, 0]
 
         return jax.vmap(one)(F)
+
+    def _spectrum(self, source: Source, d: int) -> Frequencies:
+        """`source.count` random frequencies in d columns, and their amplitudes."""
+        raise ValueError(
+            f"The kernel holds a {self._name} where a known spectrum is needed. "
+            "sample_functions takes RBF, Matern12, Matern32, Matern52, RationalQuadratic, "
+            "Periodic, SpectralMixture and Constant, with their sums, scalings, products and "
+            "Columns, and also Linear and Warped outside a product. For any other, use sample."
+        )
+
+    def _terms(self, X: Array) -> list[Term]:
+        """The independent terms that f is a sum of, each with the inputs that it sees."""
+        return [Term(self, X, 1.0)]
+
+    def _draw(self, source: Source, d: int, variance: Any) -> Waves | Plane:
+        """A random function of d columns whose covariance is `variance` times this kernel."""
+        return random_waves(source, self._spectrum(source, d), variance)
+
+    def _markov(self) -> list[tuple[Array, Array, int]]:
+        """On one column, the rate, variance and order of the Matérn processes that f adds up."""
+        raise ValueError(
+            f"The kernel holds a {self._name}, but StateSpace takes only Matern12, "
+            "Matern32 and Matern52, their sums (k1 + k2) and their scalings (c * k). For any "
+            "other, use inference=Exact(), Iterative() or Sparse(points)."
+        )
+
+    def _integrals(self, centers: Float[Array, "n 1"], a: Array, b: Array) -> Float[Array, " n"]:
+        """∫ₐᵇ k(t, cᵢ) dt for each centre, with the limits in either order."""
+        return by_quadrature(self, centers, a, b)
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
 
     def _with_variance(self, scales: Scales) -> Self:
         """Rescale the field `variance`, so that the mean of k(x, x) is the one to aim for."""

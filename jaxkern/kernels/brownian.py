@@ -1,6 +1,6 @@
 """The covariance of Brownian motion."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -23,6 +23,8 @@ class Brownian(Kernel):
     """
 
     variance: Parameter = scalar(units="y2")
+
+    _smoothness: ClassVar[int] = 0
 
     def __call__(self, x: Array, z: Array) -> Array:
         if x.size == 1:

@@ -1,6 +1,6 @@
 """Kernels that are polynomials in x·z."""
 
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -8,7 +8,10 @@ from jaxtyping import Array
 
 from jaxkern.inputs import as_count
 from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.spectra import Frequencies
+from jaxkern.kernels.waves import Plane
 from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Parameter, Scales, amount, scalar
 
 
@@ -20,6 +23,10 @@ class Constant(Kernel):
     def __call__(self, x: Array, z: Array) -> Array:
         return self.variance
 
+    def _spectrum(self, source: Source, d: int) -> Frequencies:
+        amplitude = jnp.full(source.count, jnp.sqrt(self.variance))
+        return jnp.zeros((source.count, d), amplitude.dtype), amplitude
+
 
 class Linear(Kernel):
     """variance · x·z: a random plane through the origin."""
@@ -28,6 +35,9 @@ class Linear(Kernel):
 
     def __call__(self, x: Array, z: Array) -> Array:
         return self.variance * matmul(x, z)
+
+    def _draw(self, source: Source, d: int, variance: Any) -> Plane:
+        return Plane(jnp.sqrt(variance * self.variance) * source.normal(d)[0])
 
     def _start(self, scales: Scales) -> Self:
         return self._with_variance(scales)

@@ -8,8 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.spectra import Frequencies, normal_frequencies
 from jaxkern.numerics.linalg.distance import squared_distances
 from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Parameter, Role, Scales, declare, replace
 
 _ROWS = 1024  # the most that a start's periodogram looks at
@@ -108,6 +110,12 @@ class SpectralMixture(Kernel):
         zeros = jnp.zeros_like(F[:, :1] - G[:, 0])
         components = self.variance, *self._rates(F.shape[1])
         return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), zeros, components)[0]
+
+    def _spectrum(self, source: Source, d: int) -> Frequencies:
+        (centre, scale), (omega, amplitude) = self._rates(d), normal_frequencies(source, d)
+        q, signs = source.turns(len(centre)), jnp.where(source.uniform(d) < 0.5, -1, 1)
+        amplitude *= jnp.sqrt(len(centre) * self.variance[q])
+        return signs * centre[q] + omega * scale[q], amplitude
 
     def _start(self, scales: Scales) -> Self:
         X, count = scales.X.astype(self.variance.dtype), len(self.variance)

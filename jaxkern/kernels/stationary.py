@@ -2,14 +2,25 @@
 
 import abc
 import functools
+import math
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxkern.inputs import require
 from jaxkern.kernels.base import Kernel, per_column
+from jaxkern.kernels.integrals import by_primitive
+from jaxkern.kernels.spectra import (
+    SHORTEST_PERIODIC,
+    Frequencies,
+    normal_frequencies,
+    periodic_harmonics,
+    scale_mixture,
+)
 from jaxkern.numerics.linalg.distance import squared_distances
+from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Parameter, Role, declare, scalar
 
 
@@ -18,8 +29,6 @@ class Radial(Kernel):
 
     lengthscale: Parameter = declare(Role(positive=True, units="x", max_ndim=1), default=1.0)
     variance: Parameter = scalar(units="y2")
-
-    _smooth: ClassVar[bool] = True  # whether the profile's slope in r² is bounded
 
     @abc.abstractmethod
     def _profile(self, r2: Array) -> Array:
@@ -32,12 +41,17 @@ class Radial(Kernel):
         return self.variance * self._profile(jnp.sum(((x - z) * self._scale(x.size)) ** 2))
 
     def _block(self, F: Array, G: Array) -> Array:
-        r2 = squared_distances(F, G, self._scale(F.shape[1]), self._smooth)
+        r2 = squared_distances(F, G, self._scale(F.shape[1]), self._smoothness != 0)
         return self.variance * self._profile(r2)
 
     def _diagonal(self, F: Array) -> Array:
         # The product with zero carries a NaN in a point or a lengthscale into the result.
         return self.variance + jnp.sum(0 * F * self._scale(F.shape[1]), axis=1)
+
+    def _in_units(self, spectrum: Frequencies) -> Frequencies:
+        """A spectrum for unit lengthscale and variance, with this kernel's."""
+        omega, amplitude = spectrum
+        return omega * self._scale(omega.shape[1]), amplitude * jnp.sqrt(self.variance)
 
 
 class RBF(Radial):
@@ -50,8 +64,18 @@ class RBF(Radial):
         ```
     """
 
-    def _profile(self, r2: Array) -> Array:
+    @classmethod
+    def _profile(cls, r2: Array) -> Array:
         return jnp.exp(-0.5 * r2)
+
+    @classmethod
+    def _primitive(cls, u: Array) -> Array:
+        return math.sqrt(math.pi / 2) * jax.lax.erf(u / math.sqrt(2))
+
+    _integrals = by_primitive
+
+    def _spectrum(self, source: Source, d: int) -> Frequencies:
+        return self._in_units(normal_frequencies(source, d))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -75,30 +99,55 @@ def _matern_jvp(order: int, primals: Any, tangents: Any) -> Any:
     return _matern(s, order), slope * ds
 
 
-class Matern12(Radial):
+class _HalfInteger(Radial):
+    """A Matérn kernel with ν = order + ½, which is a polynomial times an exponential."""
+
+    _order: ClassVar[int]
+
+    @property
+    def _smoothness(self) -> int:  # type: ignore[override]
+        return self._order
+
+    @classmethod
+    def _profile(cls, r2: Array) -> Array:
+        return _matern((2 * cls._order + 1) * r2, cls._order)
+
+    @classmethod
+    def _primitive(cls, u: Array) -> Array:
+        rate = math.sqrt(2 * cls._order + 1)
+        a = rate * jnp.abs(u)
+        whole, rest = (1, 2, 8 / 3)[cls._order], (0 * a, a, a * (5 + a) / 3)[cls._order]
+        return jnp.sign(u) * (-whole * jnp.expm1(-a) - rest * jnp.exp(-a)) / rate
+
+    _integrals = by_primitive
+
+    def _spectrum(self, source: Source, d: int) -> Frequencies:
+        nu = jnp.asarray(self._order + 0.5, self.variance.dtype)
+        return self._in_units(scale_mixture(source, d, nu, -0.5))
+
+    def _markov(self) -> list[tuple[Array, Array, int]]:
+        return [(math.sqrt(2 * self._order + 1) * self._scale(1)[0], self.variance, self._order)]
+
+
+class Matern12(_HalfInteger):
     """variance · exp(−r). Its draws are continuous and nowhere differentiable.
 
     It has a corner at x = z, where its derivative in x is reported as zero.
     """
 
-    _smooth: ClassVar[bool] = False
-
-    def _profile(self, r2: Array) -> Array:
-        return _matern(r2, 0)
+    _order: ClassVar[int] = 0
 
 
-class Matern32(Radial):
+class Matern32(_HalfInteger):
     """variance · (1 + a) exp(−a), with a = √3·r. Its draws have one derivative."""
 
-    def _profile(self, r2: Array) -> Array:
-        return _matern(3 * r2, 1)
+    _order: ClassVar[int] = 1
 
 
-class Matern52(Radial):
+class Matern52(_HalfInteger):
     """variance · (1 + a + a²/3) exp(−a), with a = √5·r. Its draws have two derivatives."""
 
-    def _profile(self, r2: Array) -> Array:
-        return _matern(5 * r2, 2)
+    _order: ClassVar[int] = 2
 
 
 class RationalQuadratic(Radial):
@@ -108,6 +157,9 @@ class RationalQuadratic(Radial):
 
     def _profile(self, r2: Array) -> Array:
         return jnp.exp(-self.alpha * jnp.log1p(r2 * (0.5 / self.alpha)))
+
+    def _spectrum(self, source: Source, d: int) -> Frequencies:
+        return self._in_units(scale_mixture(source, d, self.alpha, 0.5))
 
 
 class Periodic(Kernel):
@@ -140,3 +192,17 @@ class Periodic(Kernel):
 
         chords = squared_distances(on_circle(F), on_circle(G), jnp.tile(scale, 2), True)
         return self.variance * jnp.exp(-0.5 * chords)
+
+    def _spectrum(self, source: Source, d: int) -> Frequencies:
+        frequency, scale = self._rates(d)
+        harmonic, amplitude = periodic_harmonics(source, scale)
+        return 2 * frequency * harmonic, amplitude * jnp.sqrt(self.variance)
+
+
+def require_harmonics(kernels: Any) -> None:
+    """Refuse a `Periodic`, anywhere in a pytree, with more harmonics than are tabulated."""
+    least = SHORTEST_PERIODIC
+    for node in jax.tree.leaves(kernels, is_leaf=lambda node: isinstance(node, Periodic)):
+        if isinstance(node, Periodic):
+            rule = f"at least {least:.2g} for sample_functions; use sample"
+            require(node.lengthscale, lambda v: v >= least, "Periodic's lengthscale", rule)

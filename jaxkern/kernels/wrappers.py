@@ -13,6 +13,9 @@ from jaxtyping import Array
 from jaxkern.callables import require_callable
 from jaxkern.inputs import as_inputs, as_rows, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.kernels.spectra import Frequencies
+from jaxkern.kernels.waves import Term
+from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Scales, replace
 
 
@@ -38,6 +41,13 @@ class _Mapped(Kernel):
 
     def _diagonal(self, F: Any) -> Array:
         return self.kernel._diagonal(F)
+
+    @property
+    def _smoothness(self) -> int | None:  # type: ignore[override]
+        return self.kernel._smoothness
+
+    def _terms(self, X: Array) -> list[Term]:
+        return self.kernel._terms(self._map(X))
 
     def _start(self, scales: Scales) -> Self:
         X = self.kernel.check_inputs(self._map(scales.X))
@@ -69,6 +79,11 @@ class Columns(_Mapped):
                 f"from 0 to {X.shape[1] - 1}."
             )
         return X[:, np.array(self.indices)]
+
+    def _spectrum(self, source: Source, d: int) -> Frequencies:
+        columns = self._map(jnp.arange(d)[None])[0]
+        omega, amplitude = self.kernel._spectrum(source, len(columns))
+        return jnp.zeros((source.count, d), omega.dtype).at[:, columns].add(omega), amplitude
 
     def check_inputs(self, X: Any, name: str = "X") -> Array:
         """The inner kernel checks its own columns, and integers stay so if it keeps them."""

@@ -4,7 +4,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
-from jaxkern.kernels.spectra import spectrum
 from jaxkern.numerics.uniforms import repeat
 
 LAGS = np.r_[np.zeros((1, 2)), np.random.default_rng(0).uniform(-1, 1, (9, 2))]
@@ -26,7 +25,7 @@ KERNELS = [
 def test_the_waves_average_to_the_kernel(kernel):
     @jax.jit
     def draw(key):
-        return repeat(lambda source: spectrum(kernel, source, 2), key, (), 100_000, float)
+        return repeat(lambda source: kernel._spectrum(source, 2), key, (), 100_000, float)
 
     omega, amplitude = map(np.asarray, draw(jax.random.key(0)))
     average = np.mean(amplitude**2 * np.cos(LAGS @ omega.T), axis=1)

@@ -6,7 +6,7 @@ Targets come with the mean taken off, as `(n, p)`, and the noise as one variance
 
 import abc
 import warnings
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,11 @@ from jaxkern.errors import JitterWarning, is_traced
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.linalg.cholesky import jitter_cap, jittered_cholesky
-from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.precision import matmul, safe_sqrt
 from jaxkern.numerics.tiles import map_rows
-from jaxkern.parameters import Module
+from jaxkern.parameters import Module, reset_hooks
 
+AFRESH = "Call condition(posterior.model, X, y) on all the rows."
 TOO_LARGE = (
     "Use fewer rows, or inference=Iterative(), which never stores the matrix, or Sparse(points). "
     "With those, lower rank or the number of inducing_points, or give a mesh."
@@ -68,6 +69,13 @@ class Conditioned(Module):
         """Joint draws of f − m, of shape `(count, m, p)`."""
         mean, p = self.moments(kernel, X)[0], self.coefficients.shape[1]
         return mean + correlated_normals(key, self.covariance(kernel, X), kernel, X, count, p)
+
+    def _explained(self, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Float[Array, "n k"]:
+        """β such that f − k(·, centers) β has this covariance, given the prior's f at those."""
+        raise ValueError(
+            "sample_functions knows the posteriors of Exact, Iterative, Sparse, StateSpace and "
+            "LatentGP, but not this inference method's. Use sample."
+        )
 
     def restricted(self, kernel: Sum, indices: tuple[int, ...]) -> "Conditioned":
         """The state for some parts of the sum, if the methods need more than their kernel."""
@@ -126,10 +134,23 @@ class Whitened(Conditioned):
 class Inference(Module):
     """A way to compute with y = f(X) + noise."""
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Another posterior must not inherit the shortcuts of the old one.
+        reset_hooks(cls, Inference, "_condition", ("_update",))
+
     def _check_problem(
         self, kernel: Kernel, X: Array, noise_variance: Any, y_variance: Array | None
     ) -> None:
         """Refuse what this method cannot do. It is called outside `jit`, on checked data."""
+
+    def _prepare(self, kernel: Kernel, X: Array) -> Self:
+        """Work that `fit` does once, for the starting kernel: a method of the same class.
+
+        The result serves every step, and is not trained further than this one would be. The
+        fitted model keeps the method as it was given.
+        """
+        return self
 
     @abc.abstractmethod
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
@@ -138,6 +159,15 @@ class Inference(Module):
     @abc.abstractmethod
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Conditioned:
         """The posterior of f − m."""
+
+    def _update(
+        self, state: Any, kernel: Kernel, X: Array, residual: Array, noise: Array
+    ) -> Conditioned:
+        """`_condition` on all the rows, given its `state` for the earlier ones and the new rows."""
+        raise ValueError(
+            "update extends the factorisation of Exact, Sparse or StateSpace, but this posterior's "
+            f"inference method keeps none: {type(self).__name__} has no _update. {AFRESH}"
+        )
 
     def _sample_prior(
         self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int
@@ -162,3 +192,8 @@ def correlated_normals(
     L, _ = jittered_cholesky(covariance, jnp.mean(diagonal(kernel, X)))
     normals = jax.random.normal(key, (count, p, len(X)), L.dtype)
     return jnp.swapaxes(matmul(normals, L.T), 1, 2)
+
+
+def with_noise(key: PRNGKeyArray, values: Float[Array, "n k"], noise: Float[Array, " n"]) -> Array:
+    """Draws of f at some rows, as they would be observed with these noise variances."""
+    return values + safe_sqrt(noise)[:, None] * jax.random.normal(key, values.shape, values.dtype)

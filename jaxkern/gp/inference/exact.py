@@ -3,13 +3,14 @@
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.covariance.matrices import dense, diagonal, lower_tiles
-from jaxkern.gp.inference.base import Evidence, Inference, Whitened
+from jaxkern.gp.inference.base import Evidence, Inference, Whitened, with_noise
 from jaxkern.kernels.base import Kernel
-from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky, jittered_cholesky
+from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky, jittered_cholesky, pivots_hold
 from jaxkern.numerics.linalg.gaussian import log_density
+from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.tiles import on_cpu
 
 _TILE = 256
@@ -23,6 +24,9 @@ class Factorised(Whitened):
 
     def whiten(self, cross: Array) -> Array:
         return solve_triangular(self.upper.T, cross.T, lower=True).T
+
+    def _explained(self, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
+        return cho_solve((self.upper.T, True), with_noise(key, values, self.noise + self.jitter))
 
 
 class Exact(Inference):
@@ -41,6 +45,30 @@ class Exact(Inference):
         K = add_diagonal(dense(kernel, X), noise)
         L, jitter = jittered_cholesky(K, jnp.mean(diagonal(kernel, X)))
         return Factorised(X, cho_solve((L, True), residual), jitter, L.T, noise)
+
+    def _update(
+        self, state: Factorised, kernel: Kernel, X: Array, residual: Array, noise: Array
+    ) -> Factorised:
+        centers, noises = jnp.vstack([state.centers, X]), jnp.concatenate([state.noise, noise])
+        cross, own = dense(kernel, X, state.centers), noise + state.jitter
+        w = state.whiten(cross)
+        schur = add_diagonal(dense(kernel, X), own) - matmul(w, w.T)
+
+        def border() -> Factorised:
+            # The factor gains the rows [w, L], and α the solution of the Schur complement's system.
+            L = cholesky(schur)
+            new = cho_solve((L, True), residual - matmul(cross, state.coefficients))
+            shift = solve_triangular(state.upper.T, matmul(w.T, new), lower=True, trans=1)
+            upper = jnp.block([[state.upper, w.T], [jnp.zeros_like(w), L.T]])
+            alpha = jnp.vstack([state.coefficients - shift, new])
+            return Factorised(centers, alpha, state.jitter, upper, noises)
+
+        def afresh() -> Factorised:
+            old = matmul(state.upper.T, matmul(state.upper, state.coefficients))
+            return self._condition(kernel, centers, jnp.vstack([old, residual]), noises)
+
+        pivots = jnp.diagonal(cholesky(jax.lax.stop_gradient(schur)))
+        return jax.lax.cond(pivots_hold(pivots, diagonal(kernel, X) + own), border, afresh)
 
     def _leave_one_out(
         self, kernel: Kernel, X: Array, residual: Array, noise: Array

@@ -1,6 +1,5 @@
 """Exact inference in linear time for Matérn kernels on one column, by Kalman filtering."""
 
-import math
 from typing import Any, Self
 
 import equinox as eqx
@@ -10,10 +9,9 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.covariance.draws import as_draws
-from jaxkern.gp.inference.base import Conditioned, Evidence, Inference
-from jaxkern.kernels.algebra import Scaled, Sum
+from jaxkern.gp.inference.base import Conditioned, Evidence, Inference, with_noise
+from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.stationary import Matern12, Matern32, Matern52
 from jaxkern.numerics.linalg.cholesky import jitter_cap, next_share
 from jaxkern.numerics.linalg.kalman import Filter, following, kalman_filter, log_density
 from jaxkern.numerics.linalg.recursions import linear_recursion, times
@@ -22,24 +20,7 @@ from jaxkern.numerics.precision import safe_sqrt
 from jaxkern.numerics.tiles import map_rows
 from jaxkern.parameters import replace
 
-_ORDERS: dict[type, int] = {Matern12: 0, Matern32: 1, Matern52: 2}
 _TILE = 16384
-
-
-def _terms(kernel: Any) -> list[tuple[Array, Array, int]]:
-    """The rate, variance and order of each Matérn kernel in a sum."""
-    if type(kernel) is Sum:
-        return [term for part in kernel.kernels for term in _terms(part)]
-    if type(kernel) is Scaled:
-        return [(rate, kernel.variance * v, q) for rate, v, q in _terms(kernel.kernel)]
-    if type(kernel) not in _ORDERS:
-        raise ValueError(
-            f"The kernel holds a {type(kernel).__name__}, but StateSpace takes only Matern12, "
-            "Matern32 and Matern52, their sums (k1 + k2) and their scalings (c * k). For any "
-            "other, use inference=Exact(), Iterative() or Sparse(points)."
-        )
-    q = _ORDERS[type(kernel)]
-    return [(math.sqrt(2 * q + 1) * kernel._scale(1)[0], kernel.variance, q)]
 
 
 def _process(kernel: Kernel, X: Array) -> MaternProcess:
@@ -48,7 +29,7 @@ def _process(kernel: Kernel, X: Array) -> MaternProcess:
             f"X has shape {X.shape}, but StateSpace needs one input column. For several, use "
             "inference=Exact(), Iterative() or Sparse(points)."
         )
-    rates, variances, orders = zip(*_terms(kernel), strict=True)
+    rates, variances, orders = zip(*kernel._markov(), strict=True)
     return MaternProcess(jnp.stack(rates), jnp.stack(variances), orders)
 
 
@@ -125,7 +106,7 @@ class Smoothed(Conditioned):
         return kalman_filter(*self.process.steps(gaps(t)), noise)
 
     def restricted(self, kernel: Sum, indices: tuple[int, ...]) -> Self:
-        owners = [i for i, part in enumerate(kernel.kernels) for _ in _terms(part)]
+        owners = [i for i, part in enumerate(kernel.kernels) for _ in part._markov()]
         pairs = zip(self.parts, owners, strict=True)
         return replace(self, parts=tuple(part for part, owner in pairs if owner in indices))
 
@@ -189,6 +170,9 @@ class Smoothed(Conditioned):
         f = self._filter()
         return _unsort(f.backward(f.forward(B[self.order])[1])[1], self.order)
 
+    def _explained(self, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
+        return self.solve(with_noise(key, values, self.noise + self.jitter))
+
 
 class StateSpace(Inference):
     """Exact inference on one input column, in time and memory that are linear in the rows.
@@ -223,6 +207,12 @@ class StateSpace(Inference):
         return Smoothed(
             X, _unsort(alpha, order), jitter, process, order, residual, noise, m, f.P, r, N, parts
         )
+
+    def _update(
+        self, state: Smoothed, kernel: Kernel, X: Array, residual: Array, noise: Array
+    ) -> Smoothed:
+        old, new = (state.centers, state.residual, state.noise), (X, residual, noise)
+        return self._condition(kernel, *map(jnp.concatenate, zip(old, new, strict=True)))
 
     def _sample_prior(
         self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int

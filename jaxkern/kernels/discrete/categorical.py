@@ -1,6 +1,6 @@
 """A kernel on unordered categories."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -42,6 +42,8 @@ class Categorical(Kernel):
     n_categories: Any = eqx.field(static=True, converter=_as_counts)
     lengthscale: Parameter = declare(Role(positive=True, max_ndim=1), default=1.0)
     variance: Parameter = scalar(units="y2")
+
+    _smoothness: ClassVar[int] = 0
 
     def check_inputs(self, X: Any, name: str = "X") -> Array:
         """Rows of codes, with a column for each categorical variable."""

@@ -1,7 +1,7 @@
 """Kernels on the nodes of a graph, as functions of its Laplacian."""
 
 import abc
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -85,6 +85,8 @@ class _OnGraph(Kernel):
         eigenvalues = jax.lax.stop_gradient(self._eigenvalues)
         density = self._density(0.5 * self.lengthscale**2 * eigenvalues)
         return self.variance * density / jnp.mean(density)
+
+    _smoothness: ClassVar[int] = 0
 
     def check_inputs(self, X: Any, name: str = "X") -> Array:
         """One column of node numbers, which index the rows of `adjacency`."""

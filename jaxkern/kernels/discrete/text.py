@@ -1,7 +1,7 @@
 """The spectrum kernel on strings, or on any sequences of tokens."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -99,6 +99,8 @@ class Spectrum(Kernel):
     k: int = eqx.field(static=True, default=3, converter=lambda k: as_count(k, "k"))
     variance: Parameter = scalar(units="y2")
     normalized: bool = eqx.field(static=True, default=False, kw_only=True, converter=bool)
+
+    _smoothness: ClassVar[int] = 0
 
     def check_inputs(self, X: Any, name: str = "X") -> Array:
         """Rows of token numbers, padded with −1."""

@@ -14,7 +14,13 @@ from jaxkern.covariance.nystrom import Preconditioner, nugget, spread_rows, whit
 from jaxkern.covariance.operator import Covariance, multiply
 from jaxkern.covariance.solve import MEND, Report, Solver, as_share, count_field
 from jaxkern.errors import raise_if
-from jaxkern.gp.inference.base import Conditioned, Evidence, Inference, correlated_normals
+from jaxkern.gp.inference.base import (
+    Conditioned,
+    Evidence,
+    Inference,
+    correlated_normals,
+    with_noise,
+)
 from jaxkern.gp.inference.iterative.lanczos import log_density
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.linalg.cg import Iterate
@@ -139,6 +145,9 @@ class Solved(Conditioned):
     def solve(self, B: Float[Array, "n k"]) -> Float[Array, "n k"]:
         """(K + noise)⁻¹B, or NaN if the solve fails."""
         return _solve(*self._system(), B, self.method)
+
+    def _explained(self, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
+        return self.solve(with_noise(key, values, self.noise + self.jitter))
 
     def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
         (C, P), centers = self._system(), kernel._features(self.centers)

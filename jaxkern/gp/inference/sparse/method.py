@@ -6,21 +6,23 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.covariance.draws import as_draws, completed_draws
-from jaxkern.covariance.matrices import check_like, dense, rows_per_tile
-from jaxkern.covariance.nystrom import spread_rows, whitener
+from jaxkern.covariance.matrices import check_like, dense, diagonal, rows_per_tile
+from jaxkern.covariance.nystrom import nugget, spread_rows, whitener
 from jaxkern.errors import is_traced
-from jaxkern.gp.inference.base import Conditioned, Evidence, Inference
+from jaxkern.gp.inference.base import Conditioned, Evidence, Inference, with_noise
 from jaxkern.gp.inference.sparse.collapsed import Problem, bound, summarise
 from jaxkern.inputs import as_rows, concrete
 from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.sharding import as_mesh, require_automatic
 from jaxkern.numerics.tiles import map_rows
-from jaxkern.parameters import Parameter, Role, declare
+from jaxkern.parameters import Parameter, Role, declare, replace
 
 # Past this many rows, draws use products with the kernel in place of a Cholesky factor.
 _DENSE_DRAWS = 4096
@@ -89,6 +91,24 @@ class Sparse(Inference):
         value, U, _, root, v = summarise(Problem(kernel, Z, X, residual, noise), self.mesh)
         return Induced(Z, matmul(U, v), jnp.where(jnp.isnan(value), value, 0), U, root, v)
 
+    def _update(
+        self, state: "Induced", kernel: Kernel, X: Array, residual: Array, noise: Array
+    ) -> "Induced":
+        # In the coordinates that whiten q(u), the new rows are a Bayesian linear regression.
+        scale = jax.lax.rsqrt(noise)[:, None]
+        A = matmul(dense(kernel, X, state.centers), state.whitener)
+        B = scale * matmul(A, state.root)
+        L = cholesky(add_diagonal(matmul(B.T, B), 1))
+        step = cho_solve((L, True), matmul(B.T, scale * (residual - matmul(A, state.values))))
+        values = state.values + matmul(state.root, step)
+        return replace(
+            state,
+            coefficients=matmul(state.whitener, values),
+            jitter=jnp.where(jnp.isnan(values).any(), jnp.nan, state.jitter),
+            root=solve_triangular(L, state.root.T, lower=True).T,
+            values=values,
+        )
+
     def _sample_prior(
         self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int
     ) -> Array:
@@ -142,6 +162,13 @@ class Induced(Conditioned):
             mesh=None,
         )
         return as_draws(columns, count)
+
+    def _explained(self, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
+        # Exchange the prior draw's inducing values, which carry the nugget, for the posterior's.
+        U, (first, second) = self.whitener, jax.random.split(key)
+        values = with_noise(first, values, nugget(U.dtype) * diagonal(kernel, self.centers))
+        normals = jax.random.normal(second, values.shape, U.dtype)
+        return matmul(U, matmul(U.T, values) - matmul(self.root, normals))
 
     def checked(self) -> "Induced":
         if not is_traced(self.jitter) and jnp.isnan(self.jitter):
