@@ -1,22 +1,22 @@
 # Each target builds the environment that it needs, in a folder .venv*.
 PYTHON ?= python3
 DEV := .venv/bin
-BENCHMARKS := exact constrained ridge iterative sparse state_space svm_pca bayesopt
+TESTS ?= not slow and not release
+BENCHMARKS := first_call exact constrained ridge iterative sparse state_space svm_pca bayesopt
 
-.PHONY: demo test test-slow test-tour lint docs bench bench-all
+.PHONY: demo test test-release lint docs bench bench-all
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/forecast_co2.py
 
 # One BLAS thread for each worker: idle BLAS threads spin, and starve the other workers.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(DEV)/pytest -n auto --maxprocesses 4 --dist worksteal
+
 test: .venv/ready
-	OPENBLAS_NUM_THREADS=1 $(DEV)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow and not tour"
+	$(PYTEST) -m "$(TESTS)"
 
-test-slow: .venv/ready
-	OPENBLAS_NUM_THREADS=1 $(DEV)/pytest -n auto --maxprocesses 4 --dist worksteal -m slow
-
-test-tour: .venv/ready
-	OPENBLAS_NUM_THREADS=1 $(DEV)/pytest -n auto --maxprocesses 4 --dist worksteal -m tour
+test-release: .venv/ready
+	XLA_FLAGS= JAX_COMPILATION_CACHE_DIR= $(PYTEST) -m release
 
 lint: .venv/ready
 	$(DEV)/ruff check .

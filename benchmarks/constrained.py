@@ -25,7 +25,8 @@ def library():
     return jax, jk
 
 
-def growth_ours():
+def growth_ours(repeats=50, jitted=False):
+    """A plain call traces `equations` again, to see what it computes now. A jitted one does not."""
     jax, jk = library()
     rate = jk.KernelFunction(jk.Matern12(LENGTHSCALE), TIMES)
 
@@ -41,7 +42,12 @@ def growth_ours():
         return jax.vmap(at)(TIMES)
 
     unknowns = {"dk": rate, "dmu": rate, "mu0": 1.0}
-    return measure(lambda: float(jk.min_norm(unknowns, equations, args=K0).value["mu0"]), 50)
+
+    def solve(unknowns, k0):
+        return jk.min_norm(unknowns, equations, args=k0).value["mu0"]
+
+    solve = jax.jit(solve) if jitted else solve
+    return measure(lambda: float(solve(unknowns, K0)), repeats)
 
 
 def growth_matrices():
@@ -160,6 +166,7 @@ if __name__ == "__main__":
     if "monotone" not in sys.argv:
         results = {
             "jaxkern": isolated(growth_ours),
+            "jaxkern, under jax.jit": isolated(growth_ours, 50, True),
             "Pyomo + Ipopt": isolated(growth_ipopt),
             "SLSQP": isolated(growth_slsqp, False),
             "SLSQP, Jacobian by hand": isolated(growth_slsqp, True),

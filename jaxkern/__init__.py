@@ -7,6 +7,7 @@ from jaxkern.fitting.api import FitResult, fit
 from jaxkern.function import KernelFunction, evaluate, rkhs_norm
 from jaxkern.gp.components import component
 from jaxkern.gp.diagnostics import diagnose
+from jaxkern.gp.inference import Conditioned, Evidence, Inference
 from jaxkern.gp.inference.exact import Exact
 from jaxkern.gp.inference.iterative.method import Iterative
 from jaxkern.gp.inference.sparse.method import Sparse
@@ -40,7 +41,7 @@ from jaxkern.kernels.wrappers import Columns, FunctionKernel, Warped
 from jaxkern.likelihoods.bernoulli import Bernoulli
 from jaxkern.likelihoods.poisson import Poisson
 from jaxkern.means import ConstantMean, LinearMean, ZeroMean
-from jaxkern.parameters import constrain, fixed, log_jacobian, positive, unconstrain
+from jaxkern.parameters import Scales, constrain, fixed, log_jacobian, positive, unconstrain
 from jaxkern.prediction import Prediction
 from jaxkern.rkhs.constrained import min_norm
 from jaxkern.rkhs.estimators.classifier import svm
@@ -58,10 +59,12 @@ __all__ = [
     "Brownian",
     "Categorical",
     "Columns",
+    "Conditioned",
     "Constant",
     "ConstantMean",
     "ConvergenceError",
     "ConvergenceWarning",
+    "Evidence",
     "Exact",
     "Exponentiated",
     "FitResult",
@@ -69,6 +72,7 @@ __all__ = [
     "GP",
     "GraphDiffusion",
     "GraphMatern",
+    "Inference",
     "Iterative",
     "JitterWarning",
     "Kernel",
@@ -88,6 +92,7 @@ __all__ = [
     "RBF",
     "RationalQuadratic",
     "Scaled",
+    "Scales",
     "Solution",
     "Sparse",
     "SpectralMixture",

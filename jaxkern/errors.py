@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-import numpy as np
 
 T = TypeVar("T")
 
@@ -46,7 +45,7 @@ def raise_if(
     """
     if is_traced(failed):
         return eqx.error_if(result, failed, message)
-    if np.any(failed):
+    if failed:
         if detail is not None and not is_traced(result):
             message = f"{message} {detail()}"
         raise error(message)

@@ -2,21 +2,25 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from jaxkern.covariance.matrices import check_like, product
+from jaxkern.errors import is_traced
+from jaxkern.host import to_device, to_host
 from jaxkern.inputs import as_floats, as_numbers, as_point, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.integrals import quadrature
 from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
 from jaxkern.numerics.precision import matmul, safe_sqrt
 from jaxkern.numerics.programs import program
-from jaxkern.parameters import Module, Parameter, cast, checked, fixed
+from jaxkern.parameters import Parameter, cast, checked, fixed
+from jaxkern.usercode.pinning import Result, Traces, restored, stored, traces_field
 
 
-class KernelFunction(Module):
+class KernelFunction(Result):
     """f(x) = m(x) + Σᵢ αᵢ k(x, cᵢ).
 
     `f(x)` takes one point, so `jax.grad(f)` is its derivative; `evaluate` takes many. It works in
@@ -39,6 +43,7 @@ class KernelFunction(Module):
     centers: Shaped[Array, "n d"] = fixed()
     coefficients: Parameter = None
     mean: Mean = ZeroMean()
+    _traces: Traces | None = traces_field()
 
     def __init__(
         self, kernel: Kernel, centers: Any, coefficients: Any = None, mean: Mean = ZeroMean()
@@ -55,26 +60,29 @@ class KernelFunction(Module):
                 f"{centers.shape}, but each centre needs one row of coefficients."
             )
         self.kernel, self.centers, self.mean = kernel, centers, mean
-        self.coefficients = jnp.asarray(coefficients, float_dtype(centers))
+        self._traces = None
+        self.coefficients = to_device(coefficients.astype(float_dtype(centers)))
+
+    def _check(self) -> None:
+        self.__dict__.update(stored(restored(self)).__dict__)
+
+    def _pinned_at(self) -> tuple[Any, Any]:
+        return (self.kernel, self.mean), self.centers
 
     def __call__(self, x: Any) -> Float[Array, "*p"]:
         """f at one point of shape `(d,)`, or at a scalar when d = 1."""
-        x = as_point(x)
-        if x.shape != self.centers.shape[1:]:
-            raise ValueError(
-                f"x has shape {x.shape} and the centres have shape {self.centers.shape}, but f "
-                f"takes one point, of shape {self.centers.shape[1:]}. For many, use evaluate(f, X)."
-            )
-        X = check_like(self.kernel, x[None], self.centers, "x", "the centres have shape")
-        return _evaluate(checked(self), X)[0]
+        # A user's constraints are traced at each call, so a traced point is checked in the program.
+        return _at(_checked(self), x if isinstance(x, jax.core.Tracer) else _point(self, x))
 
     def integral(self, a: Any, b: Any) -> Float[Array, "*p"]:
         """∫ₐᵇ f(t) dt for one input column and scalar limits.
 
         RBF and Matérn kernels have closed forms. Others use quadrature, split at each centre.
         """
-        dtype = float_dtype(self.centers)
-        a, b = as_floats(a, "a", dtype), as_floats(b, "b", dtype)
+        a, b = (
+            t if isinstance(t, jax.core.Tracer) else _limit(self, t, name)
+            for t, name in [(a, "a"), (b, "b")]
+        )
         if self.centers.shape[1] != 1 or a.size != 1 or b.size != 1:
             raise ValueError(
                 f"The centres have shape {self.centers.shape} and the limits {a.shape} and "
@@ -86,7 +94,28 @@ class KernelFunction(Module):
                 f"The centres have dtype {self.centers.dtype}, but an integral needs a kernel on "
                 "real numbers, not on nodes, categories or tokens."
             )
-        return _integral(checked(self), a.reshape(()), b.reshape(()))
+        return _integral(_checked(self), a, b)
+
+
+def _point(f: KernelFunction, x: Any) -> Shaped[Array, " d"]:
+    x = as_point(x)
+    if x.shape != f.centers.shape[1:]:
+        raise ValueError(
+            f"x has shape {x.shape} and the centres have shape {f.centers.shape}, but f takes one "
+            f"point, of shape {f.centers.shape[1:]}. For many, use evaluate(f, X)."
+        )
+    X = check_like(f.kernel, to_host(x)[None], f.centers, "x", "the centres have shape")
+    return to_host(X)[0]
+
+
+def _limit(f: KernelFunction, t: Any, name: str) -> Array:
+    dtype = float_dtype(f.centers)
+    return as_floats(t, name, dtype) if is_traced(t) else as_numbers(t, name).astype(dtype)
+
+
+@program
+def _at(f: KernelFunction, x: Array) -> Array:
+    return _evaluate(f, _point(f, x)[None])[0]
 
 
 @program
@@ -98,6 +127,7 @@ def _evaluate(f: KernelFunction, X: Array) -> Array:
 
 @program
 def _integral(f: KernelFunction, a: Array, b: Array) -> Array:
+    a, b = _limit(f, a, "a").reshape(()), _limit(f, b, "b").reshape(())
     f = cast(f, a.dtype)
     total = matmul(f.kernel._integrals(f.centers, a, b), f.coefficients)
     if isinstance(f.mean, ZeroMean):
@@ -118,7 +148,7 @@ def _checked(f: Any) -> KernelFunction:
             f"f is a {type(f).__name__}, but must be a KernelFunction, such as a solution's "
             ".value or a posterior's .mean_function."
         )
-    return checked(f)
+    return restored(checked(f))
 
 
 def evaluate(f: KernelFunction, X: Any) -> Float[Array, "n *p"]:

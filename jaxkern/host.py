@@ -17,6 +17,11 @@ from jaxkern.errors import is_traced
 
 T = TypeVar("T")
 
+# A loop's counters and flags start as these, and stay NumPy's or become JAX's.
+int32: Any = np.int32
+TRUE: Any = np.True_
+FALSE: Any = np.False_
+
 
 def namespace(*arrays: Any) -> Any:
     """`jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`."""
@@ -96,5 +101,6 @@ def repeat_for(count: int, step: Callable[[T], T], state: T) -> T:
 
 def abstract(array: Any) -> jax.ShapeDtypeStruct:
     """What a trace sees of an array, or of its type."""
-    kind = array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)
+    is_type = isinstance(array, jax.core.ShapedArray | jax.ShapeDtypeStruct)
+    kind: Any = array if is_type else jax.typeof(array)
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxkern.callables import require_callable
+from jaxkern.host import namespace
 from jaxkern.inputs import as_floats, as_point, float_dtype
 from jaxkern.numerics.precision import matmul
 from jaxkern.parameters import Module, Parameter, Role, Scales, declare, replace
+from jaxkern.statics import require_callable
 
 Mean: TypeAlias = Callable[[Array], Any]
 
@@ -32,7 +33,7 @@ class ConstantMean(Module):
         return self.value
 
     def _start(self, scales: Scales) -> Self:
-        return replace(self, value=_shaped(jnp.mean(scales.y, axis=0), self.value))
+        return replace(self, value=_shaped(scales.y.mean(axis=0), self.value))
 
 
 class LinearMean(Module):
@@ -54,19 +55,19 @@ class LinearMean(Module):
         return matmul(x, weights) + self.intercept
 
     def _start(self, scales: Scales) -> Self:
-        X = scales.X.astype(scales.y.dtype)
-        centre, spread = jnp.mean(X, axis=0), jnp.std(X - X[0], axis=0)
-        spread = jnp.where(spread > 0, spread, jnp.inf)
-        level = jnp.mean(scales.y, axis=0)
-        weights = jnp.linalg.lstsq((X - centre) / spread, scales.y - level)[0] / spread[:, None]
+        xp, X = namespace(scales.y), scales.X.astype(scales.y.dtype)
+        centre, spread = xp.mean(X, axis=0), xp.std(X - X[0], axis=0)
+        spread = xp.where(spread > 0, spread, xp.inf)
+        level = xp.mean(scales.y, axis=0)
+        weights = xp.linalg.lstsq((X - centre) / spread, scales.y - level)[0] / spread[:, None]
         weights = _shaped(weights, self.weights)
-        intercept = level - matmul(centre, weights.reshape(len(centre), -1))
+        intercept = level - centre @ weights.reshape(len(centre), -1)
         return replace(self, weights=weights, intercept=_shaped(intercept, self.intercept))
 
 
 def _shaped(per_output: Array, given: Array) -> Array:
     """Values with a last axis of outputs, averaged over it if `given` is shared by them."""
-    value = per_output if per_output.size == given.size else jnp.mean(per_output, axis=-1)
+    value = per_output if per_output.size == given.size else per_output.mean(axis=-1)
     return value.reshape(given.shape).astype(given.dtype)
 
 

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkern.callables import Static, refreshed
 from jaxkern.display import describe
 from jaxkern.errors import is_traced
+from jaxkern.host import namespace
 from jaxkern.inputs import as_numbers, float_dtype, require
+from jaxkern.statics import Static, StaticFloat, StaticInt, StaticStr
 
 T = TypeVar("T")
 
@@ -65,24 +66,9 @@ def scalar(default: Any = 1.0, units: str | None = None, *, may_be_zero: bool = 
     return declare(role, default=default)
 
 
-@jax.tree_util.register_static
-class StaticFloat(float):
-    """A float that is part of a pytree's structure."""
-
-
 def amount(value: Parameter) -> Any:
     """A field that may be a structural zero, as an operand that keeps the other's precision."""
     return float(value) if isinstance(value, StaticFloat) else value
-
-
-@jax.tree_util.register_static
-class StaticInt(int):
-    """An integer or a flag that is part of a pytree's structure."""
-
-
-@jax.tree_util.register_static
-class StaticStr(str):
-    """A string that is part of a pytree's structure."""
 
 
 def field_role(owner: Any, field: dataclasses.Field) -> Role:
@@ -170,13 +156,21 @@ def _as_field(value: Any, field: dataclasses.Field, role: Role) -> Any:
 
 
 class Scales(NamedTuple):
-    """What one start of `fit` is made from."""
+    """What one start of `fit` is made from: the argument of a kernel's `_start`.
+
+    Attributes:
+        X: The inputs, as the kernel sees them.
+        y: The targets on the scale of f, of shape `(n, p)`.
+        length: The lengthscale to start from, as a share of the spread of X.
+        variance: The prior variance to aim for.
+        noise: The noise variance to start from, as a share of the variance of y.
+    """
 
     X: Array
-    y: Float[Array, "n p"]  # on the scale of f
-    length: Any  # lengthscales, as a share of the spread of X
-    variance: Any  # the prior variance to aim for
-    noise: Any  # the noise variance, as a share of the variance of y
+    y: Float[Array, "n p"]
+    length: Any
+    variance: Any
+    noise: Any
 
 
 class Module(eqx.Module):
@@ -197,7 +191,7 @@ class Module(eqx.Module):
         values = {}
         for field in dataclasses.fields(self):
             value, role = getattr(self, field.name), field_role(self, field)
-            if role.positive and role.units and isinstance(value, jax.Array):
+            if role.positive and role.units and eqx.is_array(value):
                 values[field.name] = _natural_value(value, role.units, scales)
             elif not role.fixed and not field.metadata.get("static"):
                 values[field.name] = start(value, scales)
@@ -212,15 +206,15 @@ class Module(eqx.Module):
 
 
 def _natural_value(given: Array, units: str, scales: Scales) -> Array:
-    X = scales.X.astype(given.dtype)
+    xp, X = namespace(given, scales.X), scales.X.astype(given.dtype)
     if units == "x":
         # Either way, two typical points are √2 / scales.length lengthscales apart.
-        squares = jnp.var(X - X[0], axis=0)
-        squares = squares * squares.size if given.shape == squares.shape else jnp.sum(squares)
-        value = scales.length * jnp.sqrt(squares)
+        squares = xp.var(X - X[0], axis=0)
+        squares = squares * squares.size if given.shape == squares.shape else xp.sum(squares)
+        value = scales.length * xp.sqrt(squares)
     else:
-        value = jnp.mean(jnp.sum(X**2, axis=1)) if units == "x2" else scales.variance
-    return jnp.where(value > 0, value, given).astype(given.dtype)
+        value = xp.mean(xp.sum(X**2, axis=1)) if units == "x2" else scales.variance
+    return xp.where(value > 0, value, given).astype(given.dtype)
 
 
 def start(tree: T, scales: Scales) -> T:
@@ -244,7 +238,7 @@ def checked(tree: T) -> T:
 
     Call it in a public function; `cast` in the jitted core deals with traced leaves.
     """
-    tree = hold(refreshed(tree))
+    tree = hold(tree)
     for leaf, role in zip(jax.tree.leaves(tree), roles(tree), strict=True):
         if role.positive:
             require(leaf, lambda v: (v >= 0) & (v < np.inf), role.name, "positive and finite")
@@ -259,8 +253,10 @@ def cast(tree: T, dtype: Any) -> T:
     def one(leaf: Any, role: Role) -> Any:
         if not eqx.is_inexact_array(leaf):
             return leaf
-        leaf = leaf.astype(dtype)
-        return leaf * jnp.where(leaf >= 0, 1, jnp.nan).astype(dtype) if role.positive else leaf
+        leaf = leaf if leaf.dtype == dtype and not is_traced(leaf) else leaf.astype(dtype)
+        if not role.positive or not is_traced(leaf) and np.all(np.asarray(leaf) >= 0):
+            return leaf
+        return leaf * namespace(leaf).where(leaf >= 0, 1, np.nan).astype(dtype)
 
     return map_roles(one, tree)
 

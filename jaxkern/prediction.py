@@ -4,9 +4,13 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
+import scipy.special
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
+from jaxkern.errors import is_traced
+from jaxkern.host import namespace, to_device, to_host
 from jaxkern.inputs import as_floats, require
 from jaxkern.numerics.precision import safe_sqrt
 from jaxkern.parameters import Module
@@ -36,7 +40,7 @@ class Prediction(Module):
         if level.ndim:
             raise ValueError(f"level has shape {level.shape}, but must be one number.")
         require(level, lambda v: (v > 0) & (v < 1), "level", "between 0 and 1, such as 0.95")
-        return self._interval(jnp.where(level > 0, level, jnp.nan))
+        return self._interval(jnp.where(level > 0, level, jnp.nan) if is_traced(level) else level)
 
     def log_density(self, y: Any) -> Float[Array, "m *p"]:
         """The log density of each entry of `y` under its own marginal, shaped like `y`."""
@@ -49,8 +53,12 @@ class Prediction(Module):
         return self._log_density(y.reshape(self.mean.shape)).reshape(y.shape)
 
     def _interval(self, level: Array) -> tuple[Array, Array]:
-        width = -ndtri((1 - level) / 2) * self.std
-        return self.mean - width, self.mean + width
+        mean, variance, level = to_host((self.mean, self.variance, level))
+        if namespace(mean, level) is jnp:
+            width = -ndtri((1 - level) / 2) * self.std
+        else:  # JAX would compile each operation for each new shape
+            width = -scipy.special.ndtri((1 - level) / 2) * np.sqrt(variance)
+        return to_device((mean - width, mean + width))
 
     def _log_density(self, y: Array) -> Array:
         certain = self.variance == 0

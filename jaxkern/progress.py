@@ -1,8 +1,13 @@
 """The progress bar of long loops."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 from tqdm import tqdm
+
+from jaxkern.errors import is_traced
 
 
 def progress_bar(description: str, total: int | None, progress: bool | None) -> tqdm:
@@ -16,3 +21,17 @@ def progress_bar(description: str, total: int | None, progress: bool | None) -> 
     # tqdm reads `disable=None` as "unless this is a terminal", which a notebook is not.
     disable = False if "ipykernel" in sys.modules else None
     return tqdm(desc=description, total=total, disable=disable, delay=2, leave=False)
+
+
+@contextlib.contextmanager
+def watching(
+    description: str, total: int | None, progress: bool | None, state: Any
+) -> Iterator[Any]:
+    """A function that counts a step and shows its loss, or None if there is no bar to show."""
+    with progress_bar(description, total, False if is_traced(state) else progress) as bar:
+
+        def watch(loss: Any) -> None:
+            bar.set_postfix_str(f"loss {loss:.6g}", refresh=False)
+            bar.update()
+
+        yield None if bar.disable else watch

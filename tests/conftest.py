@@ -9,6 +9,17 @@ import pandas as pd
 import pytest
 
 import jaxkern as jk
+from jaxkern.numerics.optimise import lbfgs
+
+# Most of the suite's time is compilation. The workers and later runs share what is compiled, and
+# XLA's older code generator, where it exists, halves the time. `make test-release` uses neither.
+CACHE = os.environ.setdefault(
+    "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache")
+)
+jax.config.update("jax_compilation_cache_dir", CACHE or None)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 jax.config.update("jax_enable_x64", True)
 matplotlib.use("Agg")
@@ -17,6 +28,18 @@ hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=15, database=None
 )
 hypothesis.settings.load_profile("quick")
+
+
+NO_DATA = "is not in the folder that JAXKERN_DATA names"
+
+
+def pytest_terminal_summary(terminalreporter):
+    count = sum(NO_DATA in str(r.longrepr) for r in terminalreporter.stats.get("skipped", []))
+    if count:
+        terminalreporter.write_line(
+            f"{count} tests on reference data were skipped: set JAXKERN_DATA to run them.",
+            yellow=True,
+        )
 
 
 @pytest.fixture(scope="session")
@@ -39,7 +62,7 @@ def dataset():
     def read(name):
         path = Path(os.environ.get("JAXKERN_DATA", "data")) / f"{name}.csv"
         if not path.exists():
-            pytest.skip(f"{name}.csv is not in the folder that JAXKERN_DATA names")
+            pytest.skip(f"{name}.csv {NO_DATA}")
         return pd.read_csv(path)
 
     return read
@@ -56,3 +79,11 @@ def co2(dataset):
         + jk.RBF(1.6 / 12, 0.18**2)
     )
     return jk.GP(kernel, noise_variance=0.19**2), data.t, data.co2 - data.co2.mean()
+
+
+@pytest.fixture
+def evaluations(monkeypatch):
+    """A list that gains an entry for each evaluation that L-BFGS makes on the host."""
+    seen, advance = [], lbfgs._advance
+    monkeypatch.setattr(lbfgs, "_advance", lambda *args: seen.append(None) or advance(*args))
+    return seen

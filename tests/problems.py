@@ -46,12 +46,12 @@ def assert_trees_close(actual, expected, tolerance=1e-9):
 
 
 @contextlib.contextmanager
-def compilations():
+def compilations(kind="backend_compile_duration"):
     """Yields a list that gains an entry for each compilation."""
     seen = []
 
     def listen(event, duration, **_):
-        if event.endswith("backend_compile_duration"):
+        if event.endswith(kind):
             seen.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(listen)

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import functools
 import pickle
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
@@ -70,3 +72,153 @@ def test_a_model_with_functions_keeps_its_structure_when_copied_or_pickled():
     assert jax.tree.structure(copy.deepcopy(gp)) == jax.tree.structure(gp)
     gp = jk.GP(jk.RBF(), mean=functools.partial(jnp.sum, axis=0))
     assert_allclose(jk.predict(pickle.loads(pickle.dumps(gp)), [[2.0, 3.0]]).mean, 5)
+
+
+def primitive(t):
+    return SLOPE * t**2 / 2
+
+
+def with_default(x, *, slope=1.0):
+    return slope * x[0]
+
+
+class Line(eqx.Module):
+    def __call__(self, x):
+        return SLOPE * x[0]
+
+
+class Sloped(jk.Kernel):
+    def __call__(self, x, z):
+        return SLOPE**2 * x @ z
+
+
+class FastSloped(Sloped):
+    def _features(self, X):
+        return SLOPE * X
+
+    def _block(self, F, G):
+        return F @ G.T
+
+
+class Settings:
+    slope = 1.0
+
+
+TABLE, derivative = np.ones(1), jax.grad(primitive)
+LINES = {
+    "global": line,
+    "helper under grad": lambda x: derivative(x[0]),
+    "keyword default": with_default,
+    "attribute": lambda x: Settings.slope * x[0],
+    "array": lambda x: (TABLE * x)[0],
+    "module": Line(),
+}
+MODELS = {name: jk.GP(jk.Warped(jk.Linear(), f), mean=f) for name, f in LINES.items()}
+MODELS |= {type(k).__name__: jk.GP(k, mean=line) for k in (Sloped(), FastSloped())}
+
+
+@pytest.fixture
+def set_slope(monkeypatch):
+    def set_to(slope):
+        monkeypatch.setitem(globals(), "SLOPE", slope)
+        monkeypatch.setitem(with_default.__kwdefaults__, "slope", slope)
+        monkeypatch.setattr(Settings, "slope", slope)
+        TABLE[0] = slope
+
+    yield set_to
+    TABLE[0] = 1
+
+
+def by_hand(slope, t):
+    """The mean and variance at t, after y = 5 at x = 1 with unit noise."""
+    return slope * t + slope**2 * t * (5 - slope) / (slope**2 + 1), (slope * t) ** 2 / (
+        slope**2 + 1
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_call_sees_its_functions_now_and_a_posterior_does_not_change(name, set_slope):
+    set_slope(2.0)
+    old = jk.condition(MODELS[name], [1.0], [5.0])
+    set_slope(3.0)
+    t = np.array([2.0, 4.0])
+    before = jk.predict(old, t)  # first compiled after the change
+    new = jk.condition(old.model, [1.0], [5.0])
+    for slope, prediction in [(2, before), (3, jk.predict(new, t)), (2, jk.predict(old, t))]:
+        assert_allclose([prediction.mean, prediction.variance], by_hand(slope, t))
+    assert_allclose(old.mean_function(2.0), by_hand(2, 2.0)[0])
+    assert type(old.model.kernel) is type(MODELS[name].kernel)
+    assert jax.tree.structure(old.model) == jax.tree.structure(MODELS[name])
+
+
+def test_every_kind_of_result_keeps_what_its_functions_computed(set_slope, tmp_path):
+    gp, key = MODELS["array"], jax.random.key(0)
+    set_slope(2.0)
+    posterior = jk.condition(gp, [1.0], [5.0])
+    jk.save(tmp_path / "posterior.jk", posterior)
+    loaded = jk.load(tmp_path / "posterior.jk", like=gp)
+    ridge = jk.kernel_ridge(gp.kernel, [1.0], [5.0], 1.0, mean=gp.mean)
+    solved = jk.min_norm(ridge, lambda f, _: f(1.0) - 4).value
+    draws = jk.sample_functions(key, posterior, 1)
+    drawn = draws(2.0)
+    set_slope(3.0)
+    updated = jk.update(posterior, [0.0], [0.0])  # which says nothing
+    found = [
+        ridge(2.0),
+        *(jax.jit(jk.predict)(p, np.array([2.0])).mean[0] for p in (loaded, updated)),
+    ]
+    assert_allclose(found, by_hand(2, 2.0)[0])
+    assert_allclose([solved(2.0), draws.evaluate([2.0, 0.0])[0, 0]], [8, drawn[0]])
+    assert_allclose(jk.min_norm(solved, lambda f, _: f(1.0) - 4).value.coefficients, 1 / 9)
+
+
+def test_a_second_fit_sees_the_changed_function_alone(set_slope):
+    x = np.linspace(0, 1, 20)
+    y = 3 * x + np.sin(9 * x) + 0.1 * np.cos(99 * x)
+    jk.fit(jk.GP(jk.RBF(), mean=line), x, y)
+    set_slope(3.0)
+    found, expected = (
+        jk.fit(jk.GP(jk.RBF(), mean=line), x, y),
+        jk.fit(jk.GP(jk.RBF()), x, y - 3 * x),
+    )
+    assert_allclose(found.losses[-1], expected.losses[-1], atol=1e-6)
+
+
+def test_a_new_captured_array_or_an_equal_new_function_compiles_nothing():
+    def solve(level):
+        target = np.array([level])
+        return jk.min_norm(jk.KernelFunction(jk.RBF(), [0.0]), lambda f, _: f(0.0) - target).value
+
+    solve(1.0)(0.0)
+    with compilations() as compiled:
+        value = solve(2.0)(0.0)
+    assert not compiled
+    assert_allclose(value, 2)
+
+
+def test_functions_that_differ_only_in_a_derivative_rule_are_told_apart():
+    def with_slope(slope):
+        identity = jax.custom_jvp(lambda x: x)
+        identity.defjvp(lambda primals, tangents: (primals[0], slope * tangents[0]))
+        return jk.KernelFunction(jk.RBF(), [0.0], mean=lambda x: identity(x[0]))
+
+    assert_allclose([jax.grad(with_slope(slope))(0.5) for slope in (1.0, 2.0)], [1, 2])
+
+
+def test_a_result_whose_function_captured_integers_can_be_differentiated_and_replaced():
+    columns = np.array([1, 0])
+    f = jk.KernelFunction(jk.Warped(jk.Linear(), lambda x: x[columns]), [[1.0, 2.0]], [1.0])
+    assert_allclose(jax.grad(lambda f: f(np.ones(2)))(f).coefficients, 3)
+    assert_allclose(dataclasses.replace(f, coefficients=[2.0])(np.ones(2)), 6)
+
+
+def test_built_in_parts_are_never_traced_again():
+    gp = jk.GP(jk.RBF() + jk.Linear(), jk.ConstantMean())
+
+    def run():
+        jk.predict(jk.condition(gp, [0.0, 1.0], [1.0, 2.0]), [3.0])
+
+    run()
+    with compilations("jaxpr_trace_duration") as traces:
+        run()
+    assert not traces

@@ -52,7 +52,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[] if page == PAGES[0] else pytest.mark.tour)
+        pytest.param(page, id=page.name, marks=[] if page == PAGES[0] else pytest.mark.slow)
         for page in PAGES
         if "```python" in page.read_text()
     ],
@@ -64,7 +64,7 @@ def test_every_code_block_of_a_page_runs(page):
     assert namespace["jk"] is jk
 
 
-@pytest.mark.tour
+@pytest.mark.slow
 def test_every_docstring_example_runs():
     documented = [getattr(module, name) for module in (jk, jk.bayesopt) for name in module.__all__]
     blocks = [b for o in documented for b in re.findall(r"```python\n(.*?)```", o.__doc__, re.S)]
@@ -76,7 +76,7 @@ def test_every_docstring_example_runs():
         )
 
 
-@pytest.mark.tour
+@pytest.mark.release
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_is_stored_with_its_pictures(path, monkeypatch):
     def pictures():

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 
 import jaxkern as jk
 from tests.problems import Cauchy, assert_trees_close
 
 FOLDER = Path(__file__).with_name("format_1")
+STORED = json.loads(FOLDER.with_name("format_1_answers.json").read_text())
 X, y = np.array([0.0, 1.0, 2.0, 4.0]), np.array([1.0, 0.0, 1.0, 1.0])
 QUERIES = np.array([1.0, 3.0])
 
@@ -81,20 +83,31 @@ def objects():
         yield f"posterior_{method}", jk.condition(model(method), X, y)
 
 
-def test_saved_kernels_give_the_matrices_of_new_ones():
-    for saved, new in zip(jk.load(FOLDER / "kernels.jk"), kernels(), strict=True):
-        assert_trees_close(jk.gram(saved, X), jk.gram(new, X))
+def answers(name):
+    """What the objects in a file compute. The first release's answers are stored."""
+    saved = jk.load(FOLDER / f"{name}.jk", like=with_own_code(9.0))
+    if name == "kernels":
+        return [jk.gram(kernel, X) for kernel in saved]
+    if name == "models":
+        return [jk.log_marginal_likelihood(model, X, y) for model in saved]
+    prediction = jk.predict(saved, QUERIES)
+    return [prediction.mean, prediction.variance]
 
 
-def test_saved_models_give_the_likelihoods_of_new_ones():
-    for pair in zip(jk.load(FOLDER / "models.jk"), models(), strict=True):
-        assert_trees_close(*(jk.log_marginal_likelihood(each, X, y) for each in pair))
+NAMES = ["kernels", "models", "own_code", *(f"posterior_{method}" for method in METHODS)]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_saved_objects_give_the_first_releases_numbers(name):
+    np.testing.assert_allclose(answers(name), STORED[name], rtol=1e-9, atol=1e-12)
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_saved_posterior_predicts_as_a_new_one(method):
-    saved, new = jk.load(FOLDER / f"posterior_{method}.jk"), jk.condition(model(method), X, y)
-    assert_trees_close(jk.predict(saved, QUERIES), jk.predict(new, QUERIES), 1e-7)
+def test_a_saved_posterior_has_converged_and_can_be_saved_again(method, tmp_path):
+    saved = jk.load(FOLDER / f"posterior_{method}.jk")
+    jk.save(tmp_path / "again.jk", saved)
+    assert saved.converged
+    assert_trees_close(jk.load(tmp_path / "again.jk"), saved, 0)
 
 
 def test_saved_results_keep_their_meaning():
@@ -105,16 +118,12 @@ def test_saved_results_keep_their_meaning():
     assert_trees_close(jk.predict(saved["component"], QUERIES).mean, rbf @ alpha)
     assert_trees_close(saved["prediction"].mean, (rbf + np.outer(QUERIES, X)) @ alpha)
     assert_trees_close(saved["labels"].log_density([0, 1]), np.log([0.5, 0.5]), 1e-7)
-    assert_trees_close(saved["diagnostics"].value, jk.log_marginal_likelihood(model(), X, y), 1e-6)
+    assert_trees_close(saved["diagnostics"].value, STORED["models"][0], 1e-6)
     fit = saved["fit"]
-    assert_trees_close(-fit.losses[-1], jk.log_marginal_likelihood(fit.model, X, y))
+    C = K - np.outer(X, X) + float(fit.model.noise_variance) * np.eye(4)
+    assert_trees_close(-fit.losses[-1], scipy.stats.multivariate_normal(cov=C).logpdf(y))
     assert saved["solution"].converged and saved["solution"].value(4.0) > 0
     assert_trees_close(saved["draws"].evaluate(QUERIES), np.loadtxt(FOLDER / "draws.txt"))
-
-
-def test_a_saved_model_takes_a_users_code_from_like_and_its_values_from_the_file():
-    saved = jk.load(FOLDER / "own_code.jk", like=with_own_code(9.0))
-    assert_trees_close(jk.predict(saved, QUERIES), jk.predict(with_own_code(), QUERIES))
 
 
 def test_a_saved_function_has_its_closed_form_in_a_new_process():

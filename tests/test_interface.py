@@ -41,8 +41,23 @@ RESULTS = {"FitResult", "Posterior", "Prediction", "SearchResult", "Solution"}
 RESULTS |= {cls.__name__ for cls in UNEXPORTED}
 
 
+HOOKS = {
+    "Kernel": ["__call__", "_features", "_block", "_diagonal", "_start", "_smoothness"],
+    "Inference": [
+        "_evidence",
+        "_condition",
+        "_prepare",
+        "_update",
+        "_leave_one_out",
+        "_sample_prior",
+    ],
+}
+
+
 def _class(name, cls):
-    yield name + ("" if cls.__name__ in RESULTS else _signature(cls.__init__))
+    hooks = HOOKS.get(cls.__name__, [])
+    is_tuple = issubclass(cls, tuple)
+    yield name + ("" if cls.__name__ in RESULTS or is_tuple else _signature(cls.__init__))
     members = (
         {f.name: None for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}
     )
@@ -51,7 +66,7 @@ def _class(name, cls):
             members = vars(base) | members
     for member, value in sorted(members.items()):
         # scikit-learn adds methods named set_*_request.
-        if not member.startswith("_") and not member.endswith("_request"):
+        if not member.startswith("_") and not member.endswith("_request") or member in hooks:
             yield f"{name}.{member}" + (_signature(value) if inspect.isfunction(value) else "")
 
 

@@ -85,7 +85,7 @@ def test_a_foreign_file_is_refused(path):
 @pytest.mark.parametrize(
     ("manifest", "message"),
     [
-        ({"format": 2}, "has format 2.*Upgrade"),
+        ({"format": 3}, "has format 3.*Upgrade"),
         ({"format": 1, "object": {"class": "Popen", "own": True, "fields": {}}}, "damaged"),
         ({"format": 1, "object": {"class": "RBF", "own": True, "fields": {}}}, "fields"),
         ({"format": 1, "object": {"array": 0}}, "damaged.*allow_pickle"),
@@ -115,7 +115,12 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
 
 
 def test_every_exported_class_is_in_the_table_of_saved_names():
-    exported = {getattr(jk, name) for name in jk.__all__} - {jk.Kernel}
+    exported = {getattr(jk, name) for name in jk.__all__} - {
+        jk.Kernel,
+        jk.Inference,
+        jk.Conditioned,
+        jk.Evidence,
+    }
     assert {c for c in exported if isinstance(c, type) and issubclass(c, eqx.Module)} <= set(NAMES)
 
 

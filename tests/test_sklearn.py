@@ -18,7 +18,7 @@ X, species = IRIS.data, IRIS.target_names[IRIS.target]
 sizes, width = X.iloc[:, :3], X.iloc[:, 3]
 
 
-@pytest.mark.tour
+@pytest.mark.release
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.filterwarnings("ignore::jaxkern.ConvergenceWarning", "ignore::jaxkern.JitterWarning")
 @pytest.mark.parametrize("estimator", [GPRegressor, GPClassifier, KernelRidge, SVC, KernelPCA])

@@ -6,13 +6,14 @@ from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 from jax.scipy.stats import norm
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.bayesopt.surrogate import Surrogate
-from jaxkern.gp.pathwise import sample_functions
+from jaxkern.gp.pathwise import FunctionDraws, sample_functions
 from jaxkern.gp.verbs import predict
 
-Loss: TypeAlias = Callable[[Float[Array, "m d"]], Float[Array, " m"]]
+Loss: TypeAlias = Callable[[Float[Array, "m d"]], Float[Array, " m"]]  # a pytree
 
 
 def log_expected_improvement(mean: Array, std: Array, best: Array) -> Array:
@@ -34,35 +35,31 @@ def _moments(surrogate: Surrogate, X: Array) -> tuple[Array, Array]:
     return prediction.mean, prediction.variance + jnp.finfo(X.dtype).eps
 
 
-def _expected_improvement(key: PRNGKeyArray, surrogate: Surrogate) -> Loss:
+def _expected_improvement(surrogate: Surrogate, X: Array) -> Array:
     model: Any = surrogate.posterior.model
-
-    def loss(X: Array) -> Array:
-        mean, variance = _moments(surrogate, X)
-        # The factor 1 − √(noise/total) discounts a point whose evaluation would be mostly noise.
-        total = variance + model.noise_variance
-        discount = variance / (total + jnp.sqrt(total * model.noise_variance))
-        gain = log_expected_improvement(mean, jnp.sqrt(variance), surrogate.best_mean)
-        return -gain - jnp.log(discount)
-
-    return loss
+    mean, variance = _moments(surrogate, X)
+    # The factor 1 − √(noise/total) discounts a point whose evaluation would be mostly noise.
+    total = variance + model.noise_variance
+    discount = variance / (total + jnp.sqrt(total * model.noise_variance))
+    gain = log_expected_improvement(mean, jnp.sqrt(variance), surrogate.best_mean)
+    return -gain - jnp.log(discount)
 
 
-def _confidence_bound(key: PRNGKeyArray, surrogate: Surrogate) -> Loss:
-    def loss(X: Array) -> Array:
-        mean, variance = _moments(surrogate, X)
-        return mean - 2 * jnp.sqrt(variance) - surrogate.best_mean
+def _confidence_bound(surrogate: Surrogate, X: Array) -> Array:
+    mean, variance = _moments(surrogate, X)
+    return mean - 2 * jnp.sqrt(variance) - surrogate.best_mean
 
-    return loss
+
+def _one_draw(draws: FunctionDraws, best_mean: Array, X: Array) -> Array:
+    return draws.evaluate(X)[0] - best_mean
 
 
 def _thompson(key: PRNGKeyArray, surrogate: Surrogate) -> Loss:
-    draws = sample_functions(key, surrogate.posterior, 1)
-    return lambda X: draws.evaluate(X)[0] - surrogate.best_mean
+    return Partial(_one_draw, sample_functions(key, surrogate.posterior, 1), surrogate.best_mean)
 
 
-ACQUISITIONS = {
-    "expected_improvement": _expected_improvement,
-    "confidence_bound": _confidence_bound,
+ACQUISITIONS: dict[str, Callable[[PRNGKeyArray, Surrogate], Loss]] = {
+    "expected_improvement": lambda key, surrogate: Partial(_expected_improvement, surrogate),
+    "confidence_bound": lambda key, surrogate: Partial(_confidence_bound, surrogate),
     "thompson": _thompson,
 }

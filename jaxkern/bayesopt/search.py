@@ -14,6 +14,7 @@ from jaxkern.bayesopt.acquisitions import ACQUISITIONS
 from jaxkern.bayesopt.proposal import propose, shifted, sobol_digits
 from jaxkern.bayesopt.surrogate import learn, standardise
 from jaxkern.errors import ConvergenceWarning, is_traced
+from jaxkern.host import branch, namespace
 from jaxkern.inputs import as_count, as_numbers, require, require_key
 from jaxkern.progress import progress_bar
 
@@ -104,13 +105,16 @@ def _in_cube(X: Any, bounds: Any) -> Any:
 def _next_point(
     key: PRNGKeyArray, X: Any, y: Any, bounds: Any, acquisition: str, noisy: bool, n_initial: int
 ) -> Any:
-    point = shifted(key, sobol_digits(len(bounds), len(y) + 1)[-1])
-    informed = (abs(y) < np.inf).sum() >= 2
-    if len(y) >= n_initial and (is_traced(informed) or informed):
-        surrogate = learn(standardise(_in_cube(X, bounds), y)[0], noisy)
-        point = jnp.where(informed, propose(key, len(y), surrogate, acquisition=acquisition), point)
-    xp: Any = jnp if is_traced(point, bounds) else np
-    point, (low, high) = _floats(point), bounds.T
+    def spread_out() -> Any:
+        return shifted(key, sobol_digits(len(bounds), len(y) + 1)[-1])
+
+    def guided() -> Any:
+        surrogate = learn(standardise(_in_cube(X, bounds), y)[0], np.bool_(noisy), rows=len(y))
+        return propose(key, len(y), surrogate, rows=len(y), acquisition=acquisition)
+
+    informed = len(y) >= n_initial and (abs(y) < np.inf).sum() >= 2
+    point, (low, high) = _floats(branch(informed, guided, spread_out)), bounds.T
+    xp = namespace(point, bounds)
     return xp.where(low < high, xp.clip(low * (1 - point) + high * point, low, high), np.nan)
 
 
@@ -125,7 +129,7 @@ def _result(history: list[tuple[np.ndarray, float]], d: int) -> SearchResult:
 def _denoised(result: SearchResult, bounds: np.ndarray) -> SearchResult:
     """The lowest of many noisy values is mostly luck, so go by the model's mean."""
     data, level, scale = standardise(_in_cube(result.X, bounds), result.y)
-    surrogate = learn(data, True)
+    surrogate = learn(data, np.True_, rows=len(data.y))
     fun = float(level + scale * float(surrogate.best_mean))
     return dataclasses.replace(result, x=result.X[int(surrogate.best_row)].copy(), fun=fun)
 

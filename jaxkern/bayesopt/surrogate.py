@@ -7,21 +7,23 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
-from jaxkern.errors import is_traced
-from jaxkern.fitting.api import fit
+from jaxkern.fitting.multistart import from_starts
+from jaxkern.fitting.problem import Problem
+from jaxkern.gp.model import Data
 from jaxkern.gp.posterior import Posterior
 from jaxkern.gp.regression import GP
-from jaxkern.gp.verbs import condition, predict
+from jaxkern.gp.verbs import conditioned, predict
+from jaxkern.host import namespace, to_host
 from jaxkern.inputs import float_dtype
 from jaxkern.kernels.stationary import Matern52
 from jaxkern.means import ConstantMean
-from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.programs import program
+from jaxkern.numerics.programs import driver, program
+from jaxkern.parameters import trainable
 
 _IGNORED = 1e15  # the noise variance of a row that must have no effect
 
 
-class Data(NamedTuple):
+class Evaluations(NamedTuple):
     """Standardised evaluations, padded to a power of two so that few shapes are compiled."""
 
     X: Float[Array, "size d"]
@@ -39,10 +41,10 @@ class Surrogate(NamedTuple):
     best_mean: Float[Array, ""]
 
 
-def standardise(X: Any, y: Any) -> tuple[Data, Any, Any]:
+def standardise(X: Any, y: Any) -> tuple[Evaluations, Any, Any]:
     """The data for `learn`, and the level and scale taken out of y. X lies in the unit cube."""
     # In NumPy where possible: JAX would compile each operation again for every length.
-    xp: Any = jnp if is_traced(X, y) else np
+    xp = namespace(X, y)
     finite = xp.isfinite(y)
     count = xp.maximum(finite.sum(), 1)
     lowest = y[xp.argmin(xp.where(finite, y, np.inf))]
@@ -56,7 +58,7 @@ def standardise(X: Any, y: Any) -> tuple[Data, Any, Any]:
     rows, real = index % len(y), index < len(y)
     X, y = (array[rows].astype(float_dtype()) for array in (X, y / scale))
     return (
-        Data(X, y, real & finite[rows], real & ~finite[rows]),
+        Evaluations(X, y, real & finite[rows], real & ~finite[rows]),
         lowest + level * span,
         scale * span,
     )
@@ -67,16 +69,17 @@ def _warp(y: Array, observed: Array, active: Array) -> Array:
 
     Without it, a few steep walls would set the scale, and hide the shape of the valley.
     """
-    weights, logs = observed.astype(y.dtype) / jnp.sum(observed), jnp.log1p(jnp.abs(y))
-    powers = jnp.where(active, jnp.linspace(-4, 6, 101, dtype=y.dtype), 1)
-    exponents = jnp.where(y >= 0, powers[:, None], 2 - powers[:, None])
-    exponents = jnp.where(exponents == 0, 1e-6, exponents)
-    warped = jnp.sign(y) * jnp.expm1(exponents * logs) / exponents
-    warped -= matmul(warped, weights)[:, None]
-    variances = matmul(warped**2, weights)
-    variances = jnp.where(variances > 0, variances, 1)
-    best = jnp.argmax(powers * matmul(jnp.sign(y) * logs, weights) - 0.5 * jnp.log(variances))
-    return warped[best] / jnp.sqrt(variances[best])
+    xp = namespace(y)
+    weights, logs = observed.astype(y.dtype) / observed.sum(dtype=y.dtype), xp.log1p(xp.abs(y))
+    powers = xp.where(active, np.linspace(-4, 6, 101, dtype=y.dtype), 1)
+    exponents = xp.where(y >= 0, powers[:, None], 2 - powers[:, None])
+    exponents = xp.where(exponents == 0, 1e-6, exponents)
+    warped = xp.sign(y) * xp.expm1(exponents * logs) / exponents
+    warped -= (warped @ weights)[:, None]
+    variances = warped**2 @ weights
+    variances = xp.where(variances > 0, variances, 1)
+    best = xp.argmax(powers * ((xp.sign(y) * logs) @ weights) - 0.5 * xp.log(variances))
+    return warped[best] / xp.sqrt(variances[best])
 
 
 def _log_prior(gp: Any, noisy: Array) -> Array:
@@ -90,25 +93,32 @@ def _log_prior(gp: Any, noisy: Array) -> Array:
     return -0.5 * (sum(squares) + gp.mean.value**2)
 
 
-@program
-def learn(data: Data, noisy: Array) -> Surrogate:
+@driver
+def learn(evaluations: Evaluations, noisy: Array) -> Surrogate:
     """Fit the hyperparameters to the evaluations that succeeded, and condition on all of them."""
-    X, y, observed, failed = data
+    (X, y, observed, failed), noisy = to_host((evaluations, noisy))
+    xp, nugget = namespace(y), 1e-9 if y.dtype == np.float64 else 1e-4
     # A warp would make noise uneven, and bias the mean.
-    y = _warp(y, observed, jnp.logical_not(noisy))
-    nugget = 1e-9 if y.dtype == jnp.float64 else 1e-4
+    y = _warp(y, observed, ~noisy)
 
-    def variances(counted: Array) -> Array:
-        return jnp.where(counted, nugget, _IGNORED).astype(y.dtype)
+    def counting(y: Array, counted: Array) -> Data:
+        return Data(X, y, xp.where(counted, nugget, _IGNORED).astype(y.dtype))
 
-    gp = GP(Matern52(jnp.full(X.shape[1], 0.5, y.dtype)), ConstantMean(), 1e-3)
+    gp = GP(Matern52(np.full(X.shape[1], 0.5, y.dtype)), ConstantMean(), 1e-3)
     prior = Partial(_log_prior, noisy=noisy)
-    gp = fit(gp, X, y, y_variance=variances(observed), log_prior=prior, steps=50).model
-    known = predict(condition(gp, X, y, y_variance=variances(observed)), X)
-    row = jnp.argmin(jnp.where(observed, known.mean, jnp.inf))
+    problem = Problem(gp, counting(y, observed), None, None, prior, trainable(gp), pads=False)
+    gp = from_starts(problem, None, rows=len(y), steps=50, progress=False).x
+    posterior = conditioned(gp, problem.data)
+    mean, variance = to_host(_moments(posterior, X))
+    row = xp.argmin(xp.where(observed, mean, np.inf))
     # A failure counts as a poor but plausible value. Leaving it out would have it tried again,
     # and the worst value would put a cliff in the model.
-    poor = jnp.maximum(known.mean, known.mean[row]) + 2 * known.std
-    y = jnp.where(failed, poor, y)
-    posterior = condition(gp, X, y, y_variance=variances(observed | failed))
-    return Surrogate(posterior, row, X[row], known.mean[row])
+    poor = xp.maximum(mean, mean[row]) + 2 * xp.sqrt(variance)
+    posterior = conditioned(gp, counting(xp.where(failed, poor, y), observed | failed))
+    return Surrogate(posterior, row, X[row], mean[row])
+
+
+@program
+def _moments(posterior: Posterior, X: Array) -> tuple[Array, Array]:
+    prediction = predict(posterior, X)
+    return prediction.mean, prediction.variance

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from jaxkern.inputs import as_floats, as_inputs, float_dtype
@@ -15,6 +14,7 @@ from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.programs import program
 from jaxkern.numerics.tiles import count_rows, map_rows, on_cpu, split_rows, take
 from jaxkern.parameters import cast, checked
+from jaxkern.usercode.pinning import pinned
 
 
 def tile_size() -> int:
@@ -30,7 +30,8 @@ def rows_per_tile(columns: int) -> int:
 def check_kernel(kernel: Kernel, X: Any, name: str = "X") -> tuple[Kernel, Shaped[Array, "n d"]]:
     """A user's kernel and inputs, checked for a jitted core, which goes on to `cast` the kernel."""
     require_kernel(kernel)
-    return checked(kernel), kernel.check_inputs(X, name)
+    kernel, X = checked(kernel), kernel.check_inputs(X, name)
+    return pinned(kernel, X), X
 
 
 def check_like(kernel: Kernel, X: Any, known: Array, name: str, known_name: str) -> Array:
@@ -79,7 +80,7 @@ def lower_tiles(kernel: Kernel, X: Array, size: int) -> Float[Array, "t b b"]:
         i, j = pair
         return jnp.where(i == j, jnp.stack([i + 1, 0]), jnp.stack([i, j + 1])), tile(pair)
 
-    return jax.lax.scan(step, np.zeros(2, np.int32), length=math.comb(count_rows(F) + 1, 2))[1]
+    return jax.lax.scan(step, jnp.zeros(2, jnp.int32), length=math.comb(count_rows(F) + 1, 2))[1]
 
 
 def product(kernel: Kernel, X: Array, Z: Array, V: Array) -> Float[Array, "n *p"]:

@@ -8,45 +8,21 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
-from jaxkern.covariance.nystrom import Preconditioner, preconditioner
 from jaxkern.covariance.operator import Covariance, multiply
-from jaxkern.errors import is_traced, raise_if
+from jaxkern.covariance.preconditioner import Preconditioner, preconditioner
 from jaxkern.inputs import as_count
 from jaxkern.kernels.base import Kernel
+from jaxkern.numerics import status
 from jaxkern.numerics.linalg.cg import Run, conjugate_gradients, within
 from jaxkern.numerics.sharding import as_mesh
+from jaxkern.numerics.status import Report
 from jaxkern.parameters import Module
 
 T = TypeVar("T")
 
 MEND = "Raise rank or max_steps, add noise or ridge, loosen the tolerance, or work in float64."
-
-
-class Report(Module):
-    """How an iterative solve went.
-
-    Attributes:
-        residual: For conjugate gradients, the largest ‖b − Ca‖ / ‖b‖ of the columns, from a fresh
-            product with C.
-        steps: The number of steps.
-        converged: Whether every column reached the tolerance.
-    """
-
-    residual: Float[Array, ""]
-    steps: Int[Array, ""]
-    converged: Bool[Array, ""]
-
-    def unless_failed(self, result: T, message: str, measure: str) -> T:
-        """`result`, or an error with the message and, by the name `measure`, the residual."""
-
-        def detail() -> str:
-            return f"After {self.steps} steps {measure} is {self.residual:.3g}."
-
-        return raise_if(
-            result, ~self.converged, message, detail=None if is_traced(self) else detail
-        )
 
 
 def as_share(value: Any, name: str) -> float:
@@ -97,7 +73,9 @@ class Solver(Module):
         if not self.throw:
             return result
         message = f"Conjugate gradients did not converge. {MEND}"
-        return report.unless_failed(result, message, "the relative residual")
+        return report.unless_failed(
+            result, message, "After {steps} steps the relative residual is {residual:.3g}."
+        )
 
     def _preconditioner(self, C: Covariance) -> Preconditioner:
         return preconditioner(C, self.rank, self.seed, self.mesh)
@@ -123,7 +101,9 @@ class Solver(Module):
         run = self._iterate(C, P, B, within(tol, B))
         lengths = jnp.where(size == 0, 1, jnp.linalg.norm(B, axis=0))
         errors = jnp.linalg.norm(run.residual, axis=0) / lengths
-        report = Report(jnp.max(errors), run.steps, jnp.all(run.finished & (errors <= tol)))
+        met = jnp.all(run.finished & (errors <= tol))
+        outcome = status.first((met, status.CONVERGED), otherwise=status.OUT_OF_STEPS)
+        report = Report(jnp.max(errors), run.steps, outcome)
         # A failed preconditioner, or a NaN in the problem, must not pass for a solution of zero.
         size = jnp.where(jnp.isnan(errors + run.log_form), jnp.nan, size)
         scaled = run.solution * size, run.residual * size

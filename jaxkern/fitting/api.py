@@ -1,30 +1,28 @@
 """`fit`: hyperparameters by optax."""
 
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxkern.callables import UserFunction
 from jaxkern.errors import ConvergenceWarning, is_traced
-from jaxkern.fitting import descent
+from jaxkern.fitting.descent import descend, traced_optimizer
+from jaxkern.fitting.multistart import from_starts
 from jaxkern.fitting.problem import Problem
-from jaxkern.fitting.starts import Coordinates
-from jaxkern.gp.inference.base import TOO_LARGE
-from jaxkern.gp.model import Model
-from jaxkern.gp.verbs import check_problem
+from jaxkern.gp.model import Data, Model
+from jaxkern.gp.verbs import check_model
+from jaxkern.host import to_device, to_host
 from jaxkern.inputs import as_count, as_inputs, as_nonnegative, as_targets, require_key
 from jaxkern.numerics.optimise import lbfgs
-from jaxkern.numerics.programs import program
-from jaxkern.parameters import Module, checked, constrain, hold, trainable
-from jaxkern.progress import progress_bar
+from jaxkern.parameters import Module, checked, trainable
+from jaxkern.statics import require_callable
+from jaxkern.usercode.pinning import record
+from jaxkern.usercode.traces import Traced, abstract_in, trace
 
 
 class FitResult(Module):
@@ -44,49 +42,46 @@ class FitResult(Module):
     converged: Bool[Array, ""]
 
 
-@program
-def _begin(problem: Problem, optimizer: Any, key: PRNGKeyArray | None, *, steps: int) -> Any:
-    if optimizer is not None:
-        return descent.begin(problem, optimizer, steps)
-    return lbfgs.begin(Coordinates(problem).starts(key), steps)
+def _scalar_function(
+    function: Any, name: str, call: Callable[..., Any], *args: Any
+) -> Traced | None:
+    """What a user's objective or prior computes now, where `call` applies it to `args`."""
+    if function is None:
+        return None
+    require_callable(function, name, "that returns a scalar")
+    traced = trace(lambda *args: jnp.asarray(call(*args)), *args, origin=function)
+    if traced.shapes.shape != ():
+        raise ValueError(
+            f"{name} returned shape {traced.shapes.shape}, but must return a scalar. Sum it."
+        )
+    return traced
 
 
-@program(mend=TOO_LARGE)
-def _advance(problem: Problem, optimizer: Any, state: Any) -> Any:
-    if optimizer is not None:
-        return descent.advance(problem, optimizer, state)
-    coordinates = Coordinates(problem)
-    reach = coordinates.each(lambda _, role: 3 if role.positive else jnp.inf)
-    # Shorter lengthscales take a Gram matrix away from being singular.
-    retreat = coordinates.each(lambda _, role: -1 if role.positive and role.units == "x" else 0)
-    return lbfgs.advance(lambda x: problem.loss(coordinates.raw(x)), state, reach, retreat)
+def _by_path(tree: Any) -> dict[Any, Any]:
+    return dict(jax.tree.flatten_with_path(tree)[0])
 
 
-@program
-def _trained(problem: Problem, optimizer: Any, x: Any) -> Any:
-    return constrain(Coordinates(problem).raw(x) if optimizer is None else x)
+def _problem(model: Any, data: Data, frozen: Any, objective: Any, log_prior: Any) -> Problem:
+    mask = trainable(model, frozen)
+    if isinstance(model, Model) and (prepared := model._prepared(data.X)) is not model:
+        # Whatever the method has added is held.
+        trained = dict(zip(_by_path(model), mask, strict=True))
+        model, mask = prepared, tuple(trained.get(path, False) for path in _by_path(prepared))
 
+    def on_data(model: Any, data: Data) -> Any:
+        extra = {} if data.y_variance is None else {"y_variance": data.y_variance}
+        return objective(model, data.X, data.y, **extra)
 
-def _run(problem: Problem, optimizer: Any, state: Any, progress: bool | None) -> lbfgs.Path:
-    total = None if optimizer is None else len(state.best.losses)
-    with progress_bar("fit", total, False if is_traced(state) else progress) as bar:
-        while not is_traced(state) and not state.done:
-            state = _advance(problem, optimizer, state)
-            if not bar.disable and not is_traced(state) and not state.done:
-                current = state.search.path if optimizer is None else state.best
-                lowest = min(float(current.value), float(state.best.value))
-                bar.set_postfix_str(f"loss {lowest:.6g}", refresh=False)
-                bar.update()
-    if is_traced(state):
-        step = functools.partial(_advance, problem, optimizer)
-        state = jax.lax.while_loop(lambda state: ~state.done, step, state)
-    return state.best
-
-
-def _held(function: Any, name: str) -> Any:
-    """A plain function as structure. A callable pytree keeps its arrays as leaves."""
-    is_plain = jax.tree_util.all_leaves([function])
-    return UserFunction(function, name, "that returns a scalar") if is_plain else hold(function)
+    shapes = abstract_in(model, data.y.dtype)
+    return Problem(
+        model,
+        data,
+        record((model,), data.X) if isinstance(model, Model) else None,
+        _scalar_function(objective, "objective", on_data, shapes, data),
+        _scalar_function(log_prior, "log_prior", log_prior, shapes),
+        mask,
+        pads=objective is None,
+    )
 
 
 def _warn(path: lbfgs.Path, limit: int) -> None:
@@ -155,26 +150,27 @@ def fit(
         ```
     """
     if objective is None or isinstance(model, Model):
-        model, X, y, y_variance = check_problem(model, X, y, y_variance)
+        model, data = check_model(model, X, y, y_variance)
     else:
         model, X = checked(model), as_inputs(X)
         y = as_targets(y, X)
-        if y_variance is not None:
-            y_variance = as_nonnegative(y_variance, "y_variance", y.dtype)
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
-        raise ValueError(f"optimizer is {optimizer!r}, but must be optax's, as optax.adam(0.1) is.")
+        known = None if y_variance is None else as_nonnegative(y_variance, "y_variance", y.dtype)
+        data = Data(X, y, known)
     if key is not None:
         require_key(key)
     steps = 1000 if steps is None else as_count(steps, "steps")
-    objective, log_prior = _held(objective, "objective"), _held(log_prior, "log_prior")
-    problem = Problem(model, X, y, y_variance, objective, log_prior, trainable(model, frozen))
-    optimizer = hold(optimizer)
+    problem = _problem(model, data, frozen, objective, log_prior)
 
-    path = _run(problem, optimizer, _begin(problem, optimizer, key, steps=steps), progress)
-    fitted, losses = eqx.combine(_trained(problem, optimizer, path.x), model), path.losses
+    options = {"rows": len(data.X), "steps": steps, "progress": progress}
+    if optimizer is None:
+        path = from_starts(problem, key, **options)
+    else:
+        path = descend(problem, traced_optimizer(optimizer, problem), **options)
+    trained, losses = _by_path(path.x), path.losses
+    fitted = to_device(jax.tree.map_with_path(trained.get, model))
     if not is_traced(path):
-        # Cut in NumPy: JAX would compile a slice for each length.
-        losses = jax.device_put(np.asarray(losses)[: max(1, int(path.steps))])
-        if not path.converged:
-            _warn(path, steps)
-    return FitResult(fitted, losses, path.steps, path.converged)
+        seen = to_host(path)
+        losses = seen.losses[: max(1, seen.steps)]
+        if not seen.converged:
+            _warn(seen, steps)
+    return FitResult(fitted, *to_device((losses, path.steps, path.converged)))

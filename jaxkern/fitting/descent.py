@@ -1,5 +1,6 @@
 """A fixed number of steps of any optax optimizer, keeping the best finite iterate."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,52 +8,106 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from jaxkern.fitting.problem import Problem
-from jaxkern.fitting.starts import Coordinates
-from jaxkern.host import select
+from jaxkern.fitting.coordinates import Coordinates
+from jaxkern.fitting.problem import Problem, natural
+from jaxkern.gp.inference.base import TOO_LARGE
+from jaxkern.host import namespace, repeat_for, select, to_device, to_host
+from jaxkern.inputs import float_dtype
 from jaxkern.numerics.optimise.lbfgs import Path
+from jaxkern.numerics.programs import driver, program
+from jaxkern.progress import watching
+from jaxkern.usercode.traces import Traced, abstract_in, trace
 
 
-class State(NamedTuple):
-    """The current iterate, and in `best` the lowest so far, whose `x` is a pytree like it."""
+class Optimizer(NamedTuple):
+    """What an optax optimizer computes now, its schedules included."""
 
-    raw: Any
-    memory: Any
-    best: Path
-    gradient: Any  # at the best iterate
-    done: Array
+    init: Traced
+    update: Traced
 
 
-def begin(problem: Problem, optimizer: Any, steps: int) -> State:
-    """The state before any evaluation. Call `advance` until it is `done`."""
-    raw, no = problem.raw(problem.model), jnp.asarray(False)
-    losses = jnp.full(steps, jnp.inf, problem.y.dtype)
-    best = Path(raw, losses[0], losses, jnp.zeros((), jnp.int32), no)
-    return State(raw, optimizer.init(raw), best, jax.tree.map(jnp.zeros_like, raw), no)
+def _in(raw: Any, dtype: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.astype(dtype), raw)
 
 
-def advance(problem: Problem, optimizer: Any, state: State) -> State:
-    """Take one step. One more call than there are steps evaluates the last iterate."""
+def _loss(problem: Problem, raw: Any) -> Array:
+    return problem.loss(_in(raw, problem.dtype))[0].astype(float_dtype())
 
-    def loss(raw: Any) -> Array:
-        return problem.loss(raw)[0]
 
-    value, gradient = jax.value_and_grad(loss)(state.raw)
-    updates, memory = optax.with_extra_args_support(optimizer).update(
-        gradient, state.memory, state.raw, value=value, grad=gradient, value_fn=loss
+def traced_optimizer(optimizer: Any, problem: Problem) -> Optimizer:
+    """The optimizer for this problem. It works in JAX's default precision, like its own state."""
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise ValueError(f"optimizer is {optimizer!r}, but must be optax's, as optax.adam(0.1) is.")
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    def update(problem: Problem, raw: Any, memory: Any, value: Array, gradient: Any) -> Any:
+        extra = {"value": value, "grad": gradient, "value_fn": functools.partial(_loss, problem)}
+        changes, memory = optimizer.update(gradient, memory, raw, **extra)
+        return optax.apply_updates(raw, changes), memory
+
+    raw = abstract_in(problem.trained(problem.model), float_dtype())
+    init, value = (
+        trace(optimizer.init, raw, origin=optimizer),
+        jax.ShapeDtypeStruct((), float_dtype()),
     )
-    best, done = state.best, state.best.steps == len(state.best.losses)
-    x, lowest, at_best = select(
-        jnp.isfinite(value) & (value < best.value),
-        (state.raw, value, gradient),
-        (best.x, best.value, state.gradient),
-    )
+    arguments = problem.padded(), raw, init.shapes, value, raw
+    return Optimizer(init, trace(update, *arguments, origin=optimizer))
+
+
+def _like(tree: Any, shapes: Any) -> Any:
+    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), tree, shapes)
+
+
+@program
+def _begin(init: Traced, raw: Any) -> Any:
+    return _like(init(raw), init.shapes)
+
+
+@program(mend=TOO_LARGE)
+def _step(problem: Problem, update: Traced, raw: Any, memory: Any) -> tuple[Array, Any, Any]:
+    """The loss and its gradient at `raw`, and the next iterate and memory."""
+    value, gradient = jax.value_and_grad(_loss, 1)(problem, raw)
+    following = _like(update(problem, raw, memory, value, gradient), (raw, memory))
+    return value.astype(problem.dtype), gradient, following
+
+
+@program
+def _score(coordinates: Coordinates, gradient: Any) -> Array:
+    """The largest entry of a gradient, in coordinates that take the data's units out."""
+    pull_back = jax.vjp(coordinates.raw, jnp.zeros_like(coordinates.units))[1]
+    return jnp.max(jnp.abs(pull_back(_like(gradient, coordinates.template))[0]), initial=0)
+
+
+class _State(NamedTuple):
+    iterate: tuple[Any, Any]  # the unconstrained leaves, and the optimizer's memory
+    path: Path  # of every iterate
+    best: tuple[Any, Array, Any]  # the lowest iterate, its loss and its gradient
+
+
+@driver(mend=TOO_LARGE)
+def descend(problem: Problem, optimizer: Optimizer, *, steps: int, progress: bool | None) -> Path:
+    """The losses of all steps, and the lowest iterate's trained leaves in natural units."""
+    coordinates, padded = Coordinates.of(to_host(problem)), to_device(problem.padded())
+    raw = _in(coordinates.template, float_dtype())
+    xp, path = namespace(coordinates.units), Path.at(None, steps + 1, problem.dtype)
+
+    with watching("fit", steps + 1, progress, problem) as watch:
+
+        def advance(state: _State) -> _State:
+            value, gradient, following = _step(padded, optimizer.update, *state.iterate)
+            value = to_host(value)
+            lower = xp.isfinite(value) & (value < state.best[1])
+            best = select(lower, (state.iterate[0], value, gradient), state.best)
+            if watch is not None:
+                watch(best[1])
+            return _State(following, state.path.to(None, value), best)
+
+        # One more evaluation than there are steps judges the last iterate.
+        first = _State((raw, _begin(optimizer.init, raw)), path, (raw, path.value, raw))
+        _, path, (raw, lowest, gradient) = repeat_for(steps + 1, advance, first)
 
     # Converged: the score is within a tenth of its sampling error, which grows as √n.
-    coordinates = Coordinates(problem)
-    score = jax.vjp(coordinates.raw, coordinates.vector(x))[1](at_best)[0]
-    unit = jnp.minimum(1, jnp.abs(lowest) + jnp.abs(best.losses[0]))
-    small = jnp.max(jnp.abs(score), initial=0) <= 0.1 * unit * problem.y.size**0.5
-    losses = best.losses.at[best.steps].set(value, mode="drop")
-    best = Path(x, lowest, losses, best.steps + ~done, small & jnp.isfinite(value))
-    return State(optax.apply_updates(state.raw, updates), memory, best, at_best, done)
+    enough = 0.1 * path._replace(value=lowest).unit * problem.data.y.size**0.5
+    converged = (to_host(_score(coordinates, gradient)) <= enough) & xp.isfinite(path.value)
+    found = natural(_in(to_host(raw), problem.dtype))
+    return Path(found, lowest, path.losses[:-1], path.steps - 1, converged)

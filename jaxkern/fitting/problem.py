@@ -1,55 +1,63 @@
 """What `fit` minimises: a loss of the trainable leaves, with the positive ones in logarithms."""
 
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from jaxkern.parameters import cast, constrain, map_roles
+from jaxkern.gp.model import Data
+from jaxkern.gp.padding import padded_data
+from jaxkern.host import namespace
+from jaxkern.parameters import cast, map_roles, replace
+from jaxkern.usercode.pinning import Traces, replaying
 
 
 class Problem(eqx.Module):
     """A model, its checked data and what to maximise. New values compile nothing again."""
 
     model: Any
-    X: Array
-    y: Array
-    y_variance: Array | None
+    data: Data
+    traces: Traces | None  # of the user code in the model
     objective: Any
     log_prior: Any
     mask: tuple[bool, ...] = eqx.field(static=True)  # for each leaf, whether it is trained
+    pads: bool = eqx.field(static=True)  # whether the loss allows `padded_data`
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The precision of the work."""
+        return self.data.y.dtype
 
     def trained(self, model: Any) -> Any:
         """The model with None in place of every leaf that is not trained."""
-        return eqx.filter(model, jax.tree.unflatten(jax.tree.structure(self.model), self.mask))
+        leaves, structure = jax.tree.flatten(model)
+        pairs = zip(leaves, self.mask, strict=True)
+        return jax.tree.unflatten(structure, [leaf if moves else None for leaf, moves in pairs])
 
     def raw(self, model: Any) -> Any:
         """The trained leaves of a model, unconstrained."""
-        model = cast(self.trained(model), self.y.dtype)
-        return map_roles(lambda leaf, role: jnp.log(leaf) if role.positive else leaf, model)
+        model = cast(self.trained(model), self.dtype)
+        return map_roles(lambda x, role: namespace(x).log(x) if role.positive else x, model)
 
-    def natural(self, raw: Any) -> Any:
-        """The whole model, from its unconstrained trained leaves."""
-        return eqx.combine(constrain(raw), cast(self.model, self.y.dtype))
+    def padded(self) -> Self:
+        """The same loss, on rows that other sizes share."""
+        return replace(self, data=padded_data(self.model, self.data)) if self.pads else self
 
     def loss(self, raw: Any) -> tuple[Array, Array]:
         """The negative objective, and the standard error of it where it is an estimate."""
-        model, error = self.natural(raw), jnp.zeros((), self.y.dtype)
+        model = eqx.combine(natural(raw), cast(self.model, self.dtype))
         if self.objective is None:
-            value, error = model._evidence(self.X, self.y, self.y_variance).for_fitting()
+            value, error = replaying(model, self.traces)._evidence(self.data).for_fitting()
         else:
-            extra = {} if self.y_variance is None else {"y_variance": self.y_variance}
-            value = _scalar(self.objective(model, self.X, self.y, **extra), "objective")
+            value, error = self.objective(model, self.data), jnp.zeros(())
         if self.log_prior is not None:
-            value += _scalar(self.log_prior(model), "log_prior")
-        return -value.astype(self.y.dtype), error.astype(self.y.dtype)
+            value += self.log_prior(model)
+        return -jnp.asarray(value, self.dtype), error.astype(self.dtype)
 
 
-def _scalar(value: Any, name: str) -> Array:
-    if jnp.shape(value) != ():
-        raise ValueError(
-            f"{name} returned shape {jnp.shape(value)}, but must return a scalar. Sum it."
-        )
-    return jnp.asarray(value)
+def natural(raw: Any) -> Any:
+    """`constrain`, on the host too."""
+    return map_roles(lambda x, role: namespace(x).exp(x) if role.positive else x, raw)

@@ -8,16 +8,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxkern.covariance.matrices import dense
-from jaxkern.covariance.solve import Report, count_field, tol_field
+from jaxkern.covariance.solve import count_field, tol_field
 from jaxkern.gp.inference.base import Evidence
 from jaxkern.gp.inference.exact import Exact, Factorised
-from jaxkern.gp.model import Model
+from jaxkern.gp.model import Data, Model
 from jaxkern.inputs import as_targets
 from jaxkern.kernels.base import Kernel
 from jaxkern.likelihoods.base import DiscretePrediction, Likelihood
 from jaxkern.means import Mean, ZeroMean, mean_values
 from jaxkern.numerics.linalg.gaussian import or_impossible
 from jaxkern.numerics.optimise.laplace import find_mode, log_noise
+from jaxkern.numerics.status import Report
 from jaxkern.prediction import Prediction
 
 T = TypeVar("T")
@@ -31,7 +32,9 @@ _FAILED = (
 
 
 def _unless_failed(result: T, report: Report) -> T:
-    return report.unless_failed(result, _FAILED, "the change in f")
+    return report.unless_failed(
+        result, _FAILED, "After {steps} steps the change in f is {residual:.3g}."
+    )
 
 
 class LaplaceEvidence(Evidence):
@@ -44,7 +47,7 @@ class LaplaceEvidence(Evidence):
         return _unless_failed(self.value, self.report) if self.throw else self.value
 
 
-class Laplace(Factorised):
+class AtMode(Factorised):
     """The posterior of a `LatentGP`: that of a regression with noise variances 1/W."""
 
     report: Report
@@ -101,7 +104,7 @@ class LatentGP(Model):
                 "Gaussian noise, use GP."
             )
 
-    def _check_data(self, X: Any, y: Any, y_variance: Any) -> tuple[Array, Array, None]:
+    def _check_data(self, X: Any, y: Any, y_variance: Any) -> Data:
         if y_variance is not None:
             raise ValueError(
                 "y_variance was given, but the noise of a LatentGP is that of its likelihood. "
@@ -114,17 +117,17 @@ class LatentGP(Model):
                 f"y has shape {y.shape}, but a LatentGP takes one output: shape ({len(y)},). Use "
                 "one model for each column or class."
             )
-        return X, self.likelihood._checked(y), None
+        return Data(X, self.likelihood._checked(y))
 
     def _mode(self, X: Array, y: Array) -> tuple[Array, Array, Array, Report]:
         """m, a = K⁻¹(f̂ − m) and f̂, as vectors."""
         m = mean_values(self.mean, X, (len(X),))
         tol = self.tol or (1e-8 if y.dtype == jnp.float64 else 1e-4)
         K = dense(self.kernel, X)
-        a, f, outcome = find_mode(self.likelihood, K, m, y.ravel(), tol, self.max_steps)
-        return m, a, f, Report(**outcome._asdict())
+        return m, *find_mode(self.likelihood, K, m, y.ravel(), tol, self.max_steps)
 
-    def _evidence(self, X: Array, y: Array, y_variance: Array | None) -> LaplaceEvidence:
+    def _evidence(self, data: Data) -> LaplaceEvidence:
+        X, y = data[:2]
         m, a, f, report = self._mode(X, y)
         # det(I + WK) = det W · det(K + W⁻¹), and the density of zeros holds the second factor.
         logs = log_noise(self.likelihood, f)
@@ -134,16 +137,17 @@ class LatentGP(Model):
         value *= jnp.where(report.converged, 1, jnp.nan).astype(y.dtype)
         return LaplaceEvidence(or_impossible(value), report, self.throw)
 
-    def _condition(self, X: Array, y: Array, y_variance: Array | None) -> Laplace:
+    def _condition(self, data: Data) -> AtMode:
+        X, y = data[:2]
         _, a, f, report = self._mode(X, y)
         noise = jnp.exp(log_noise(self.likelihood, f))
         state = Exact()._condition(self.kernel, X, a[:, None], noise)
-        return Laplace(X, a[:, None], state.jitter, state.upper, noise, report, self.throw)
+        return AtMode(X, a[:, None], state.jitter, state.upper, noise, report, self.throw)
 
-    def _leave_one_out(self, X: Array, y: Array, y_variance: Array | None) -> Prediction:
+    def _leave_one_out(self, data: Data) -> Prediction:
         # Take each row's own Gaussian factor out of its marginal (Vehtari et al., 2016). Of the
         # two equal forms of what is left, each cancels where the other does not.
-        state = self._condition(X, y, None)
+        (X, y), state = data[:2], self._condition(data)
         mean, marginal = state.moments(self.kernel, X)
         noise, weak = state.noise, marginal < state.noise / 2
         total = 1 / jnp.sum(state.whiten(jnp.eye(len(X), dtype=y.dtype)) ** 2, axis=1)

@@ -21,12 +21,13 @@ from jaxkern.kernels.stationary import require_harmonics
 from jaxkern.kernels.waves import Plane, Waves
 from jaxkern.means import Mean, mean_values
 from jaxkern.numerics.programs import program
-from jaxkern.parameters import Module, cast, checked, replace
+from jaxkern.parameters import cast, checked, replace
+from jaxkern.usercode.pinning import Result, Traces, pinned, restored, stored, traces_field
 
 _TOO_MANY = "Ask for fewer draws, or lower num_features."
 
 
-class FunctionDraws(Module):
+class FunctionDraws(Result):
     """The result of `sample_functions`: draws of f that are the same function at every call.
 
     `draws(x)` gives each draw's value at one point, and `draws.evaluate(X)` at many. `draws[i]` is
@@ -39,6 +40,10 @@ class FunctionDraws(Module):
     _coefficients: Float[Array, "*draws p n"]
     _paths: tuple[Waves | Plane, ...]
     _output_shape: tuple[int, ...] = eqx.field(static=True)
+    _traces: Traces | None = traces_field()
+
+    def _pinned_at(self) -> tuple[Any, Any]:
+        return (self._kernel, self._mean), self._centers
 
     def __call__(self, x: Any) -> Float[Array, "*draws_and_outputs"]:
         """The values at one point of shape `(d,)`, or at a scalar when d = 1."""
@@ -57,7 +62,7 @@ class FunctionDraws(Module):
 
     def _at(self, X: Any, name: str) -> Array:
         known = "the training inputs" if len(self._centers) else "num_columns asks for rows like"
-        return _evaluate(self, check_like(self._kernel, X, self._centers, name, known))
+        return _evaluate(restored(self), check_like(self._kernel, X, self._centers, name, known))
 
     def __len__(self) -> int:
         if self._coefficients.ndim == 2:
@@ -162,8 +167,9 @@ def sample_functions(
     d = None if num_columns is None else as_count(num_columns, "num_columns")
     require_harmonics(posterior)
     if isinstance(posterior, Model):
-        return _from_prior(key, checked(posterior), count=n, size=size, d=d or 1)
+        model = pinned(checked(posterior), jax.ShapeDtypeStruct((1, d or 1), float_dtype()))
+        return stored(_from_prior(key, model, count=n, size=size, d=d or 1))
     require_posterior(posterior)
     if d not in (None, columns := posterior._state.centers.shape[1]):
         raise ValueError(f"num_columns is {d}, but the posterior has {columns}. Leave it out.")
-    return _from_posterior(key, posterior, n, size)
+    return stored(_from_posterior(key, restored(posterior), n, size))

@@ -8,11 +8,12 @@ from jaxtyping import Array, Bool, Float
 from jaxkern.function import KernelFunction
 from jaxkern.gp.inference.base import Conditioned
 from jaxkern.gp.model import Model
+from jaxkern.host import to_host
 from jaxkern.kernels.base import Kernel
-from jaxkern.parameters import Module
+from jaxkern.usercode.pinning import Result, Traces, restored, traces_field
 
 
-class Posterior(Module):
+class Posterior(Result):
     """The result of `condition`, for `predict` and `sample`. It keeps its factorisation.
 
     Attributes:
@@ -24,12 +25,17 @@ class Posterior(Module):
     _output_shape: tuple[int, ...] = eqx.field(static=True)  # y.shape[1:]
     # For a component, the parts of the sum that it leaves out.
     _others: tuple[Kernel, ...] | None = None
+    _traces: Traces | None = traces_field()
+
+    def _pinned_at(self) -> tuple[Any, Any]:
+        return (self.model, *(self._others or ())), self._state.centers
 
     @property
     def mean_function(self) -> KernelFunction:
         """The posterior mean of f, as a function that can be called and differentiated."""
-        coefficients = self._state.coefficients.reshape(-1, *self._output_shape)
-        return KernelFunction(self.model.kernel, self._state.centers, coefficients, self.model.mean)
+        model, state = restored(self).model, self._state
+        coefficients = to_host(state.coefficients).reshape(-1, *self._output_shape)
+        return KernelFunction(model.kernel, state.centers, coefficients, model.mean)
 
     @property
     def jitter(self) -> Float[Array, ""]:

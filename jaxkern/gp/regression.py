@@ -1,19 +1,22 @@
 """The Gaussian process with Gaussian noise."""
 
+import math
 from typing import Any, Self
 
-import jax
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxkern.gp.inference.base import Conditioned, Evidence, Inference
 from jaxkern.gp.inference.exact import Exact
-from jaxkern.gp.model import Model
+from jaxkern.gp.model import Data, Model
+from jaxkern.host import select
 from jaxkern.inputs import as_nonnegative, as_targets
 from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.masked import Masked
 from jaxkern.means import Mean, ZeroMean, mean_values
 from jaxkern.numerics.linalg.cholesky import add_diagonal
-from jaxkern.parameters import Parameter, Scales, amount, replace, scalar
+from jaxkern.parameters import Parameter, Scales, amount, hold, replace, scalar
 from jaxkern.prediction import Prediction
 
 
@@ -47,7 +50,7 @@ class GP(Model):
                 "Sparse(points) or StateSpace()."
             )
 
-    def _check_data(self, X: Any, y: Any, y_variance: Any) -> tuple[Array, Array, Array | None]:
+    def _check_data(self, X: Any, y: Any, y_variance: Any) -> Data:
         X = self.kernel.check_inputs(X)
         y = as_targets(y, X)
         if y_variance is not None:
@@ -58,27 +61,43 @@ class GP(Model):
                     f"must be a scalar or have one value for each row: shape ({len(y)},)."
                 )
         self.inference._check_problem(self.kernel, X, self.noise_variance, y_variance)
-        return X, y, y_variance
+        return Data(X, y, y_variance)
 
-    def _problem(
-        self, X: Array, y: Array, y_variance: Array | None
-    ) -> tuple[Kernel, Array, Array, Array]:
+    def _problem(self, data: Data) -> tuple[Kernel, Array, Array, Array]:
         """The arguments of an inference method."""
+        X, y, y_variance, where = data
         residual = (y - mean_values(self.mean, X, y.shape)).reshape(len(y), -1)
         noise = jnp.zeros(len(y), y.dtype) + amount(self.noise_variance)
         if y_variance is not None:
             noise += y_variance.reshape(-1)
-        return self.kernel, X, residual, noise
+        if where is None:
+            return self.kernel, X, residual, noise
+        # A row that is left out is an independent zero, with a variance that gives it density 1.
+        X, noise = jnp.hstack([X, where[:, None]]), jnp.where(where, noise, 0.5 / math.pi)
+        return Masked(self.kernel), X, jnp.where(where[:, None], residual, 0), noise
 
-    def _evidence(self, X: Array, y: Array, y_variance: Array | None) -> Evidence:
-        return self.inference._evidence(*self._problem(X, y, y_variance))
+    @property
+    def _pads(self) -> bool:
+        return self.inference._pads
 
-    def _condition(self, X: Array, y: Array, y_variance: Array | None) -> Conditioned:
-        return self.inference._condition(*self._problem(X, y, y_variance))
+    def _prepared(self, X: Array) -> Self:
+        method = self.inference._prepare(self.kernel, X)
+        if type(method) is not type(self.inference):
+            raise ValueError(
+                f"{type(self.inference).__name__}._prepare returned {method!r}, but must return a "
+                "method of its own class."
+            )
+        return self if method is self.inference else replace(self, inference=hold(method))
 
-    def _leave_one_out(self, X: Array, y: Array, y_variance: Array | None) -> Prediction:
-        error, variance = self.inference._leave_one_out(*self._problem(X, y, y_variance))
-        variance = jnp.broadcast_to(variance[:, None], error.shape)
+    def _evidence(self, data: Data) -> Evidence:
+        return self.inference._evidence(*self._problem(data))
+
+    def _condition(self, data: Data) -> Conditioned:
+        return self.inference._condition(*self._problem(data))
+
+    def _leave_one_out(self, data: Data) -> Prediction:
+        error, variance = self.inference._leave_one_out(*self._problem(data))
+        y, variance = data.y, jnp.broadcast_to(variance[:, None], error.shape)
         return Prediction(y - error.reshape(y.shape), variance.reshape(y.shape))
 
     def _observe(self, latent: Prediction) -> Prediction:
@@ -92,7 +111,7 @@ class GP(Model):
 
     def _start(self, scales: Scales) -> Self:
         model, noise = super()._start(scales), self.noise_variance
-        if not isinstance(noise, jax.Array):
+        if not eqx.is_array(noise):
             return model
-        natural = scales.noise * jnp.mean(jnp.var(model._residual(scales), axis=0))
-        return replace(model, noise_variance=jnp.where(natural > 0, natural, noise))
+        natural = scales.noise * model._residual(scales).var(axis=0).mean()
+        return replace(model, noise_variance=select(natural > 0, natural, noise))

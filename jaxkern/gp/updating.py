@@ -2,21 +2,21 @@
 
 from typing import Any
 
-from jaxtyping import Array
-
 from jaxkern.covariance.matrices import check_like
 from jaxkern.gp.inference.base import AFRESH, TOO_LARGE, Conditioned
+from jaxkern.gp.model import Data
 from jaxkern.gp.posterior import Posterior, require_posterior
 from jaxkern.gp.regression import GP
 from jaxkern.inputs import as_targets
 from jaxkern.numerics.programs import program
 from jaxkern.parameters import replace
+from jaxkern.usercode.pinning import restored, unpinned
 
 
 @program(mend=TOO_LARGE)
-def _update(posterior: Any, X: Array, y: Array, y_variance: Array | None) -> Conditioned:
+def _update(posterior: Any, data: Data) -> Conditioned:
     model = posterior.model
-    return model.inference._update(posterior._state, *model._problem(X, y, y_variance))
+    return model.inference._update(posterior._state, *model._problem(data))
 
 
 def update(posterior: Posterior, /, X_new: Any, y_new: Any, *, y_variance: Any = None) -> Posterior:
@@ -57,5 +57,5 @@ def update(posterior: Posterior, /, X_new: Any, y_new: Any, *, y_variance: Any =
             f"y_new has shape {y.shape}, but must have the outputs that were conditioned on: "
             f"shape {(len(y), *posterior._output_shape)}."
         )
-    state = _update(posterior, *model._check_data(X, y, y_variance))
-    return replace(posterior, _state=state.checked())
+    state = _update(restored(posterior), model._check_data(X, y, y_variance))
+    return replace(posterior, _state=unpinned(state).checked())

@@ -3,44 +3,56 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.covariance.matrices import check_like, dense, diagonal
 from jaxkern.errors import is_traced
 from jaxkern.gp.inference.base import NOT_POSITIVE, TOO_LARGE, Evidence
-from jaxkern.gp.model import Model
+from jaxkern.gp.model import Data, Model
+from jaxkern.gp.padding import cropped_rows, cropped_state, padded_data, padded_queries
 from jaxkern.gp.posterior import Posterior
-from jaxkern.inputs import as_count, float_dtype, require_key
+from jaxkern.inputs import as_count, concrete, float_dtype, require_key
 from jaxkern.means import mean_values
 from jaxkern.numerics.linalg.cholesky import jitter_cap
 from jaxkern.numerics.programs import program
 from jaxkern.parameters import cast, checked, replace
 from jaxkern.prediction import Prediction
+from jaxkern.usercode.pinning import pinned, restored, stored
 
 _TOO_MANY = "Ask for the joint distribution at fewer rows, or draw with sample_functions."
 
 
-def check_problem(gp: Any, X: Any, y: Any, y_variance: Any) -> tuple[Model, Array, Array, Any]:
-    """A user's model and data, checked for a jitted core."""
+def check_model(gp: Any, X: Any, y: Any, y_variance: Any) -> tuple[Model, Data]:
+    """A user's model and data, checked."""
     if not isinstance(gp, Model):
         raise ValueError(
             f"The first argument is a {type(gp).__name__}, but must be a GP or a LatentGP. Wrap a "
             "kernel as GP(kernel); of a fit or a posterior, take .model."
         )
-    return checked(gp), *gp._check_data(X, y, y_variance)
+    return checked(gp), gp._check_data(X, y, y_variance)
+
+
+def check_problem(gp: Any, X: Any, y: Any, y_variance: Any) -> tuple[Model, Data]:
+    """A user's model and data, checked and pinned for a program."""
+    gp, data = check_model(gp, X, y, y_variance)
+    return pinned(gp, data.X), data
 
 
 def check_queries(source: Any, X: Any) -> tuple[Any, Array]:
     """A user's model or posterior and the rows to ask it about, checked for a jitted core."""
     if isinstance(source, Posterior):
         known = source._state.centers
-        return source, check_like(source.model.kernel, X, known, "X", "the training inputs")
+        return restored(source), check_like(
+            source.model.kernel, X, known, "X", "the training inputs"
+        )
     if not isinstance(source, Model):
         raise ValueError(
             f"Got a {type(source).__name__} where a model or a posterior is needed. After a fit, "
             "use condition(result.model, X, y)."
         )
-    return checked(source), source.kernel.check_inputs(X)
+    source, X = checked(source), source.kernel.check_inputs(X)
+    return pinned(source, X), X
 
 
 def _vouched(source: Model | Posterior, values: Array) -> Array:
@@ -48,13 +60,13 @@ def _vouched(source: Model | Posterior, values: Array) -> Array:
 
 
 def _has_nan(values: Array) -> bool:
-    return not is_traced(values) and bool(jnp.isnan(values).any())
+    return not is_traced(values) and bool(np.isnan(concrete(values)).any())  # type: ignore[arg-type]
 
 
 @program(mend=TOO_LARGE)
-def evidence(gp: Model, X: Array, y: Array, y_variance: Array | None) -> Evidence:
+def evidence(gp: Model, data: Data) -> Evidence:
     """The log marginal likelihood of checked arguments, with its method's diagnostics."""
-    return cast(gp, y.dtype)._evidence(X, y, y_variance)
+    return cast(gp, data.y.dtype)._evidence(data)
 
 
 def log_marginal_likelihood(
@@ -79,13 +91,15 @@ def log_marginal_likelihood(
         gradient.kernel.lengthscale
         ```
     """
-    return evidence(*check_problem(gp, X, y, y_variance)).checked()
+    gp, data = check_problem(gp, X, y, y_variance)
+    return evidence(gp, padded_data(gp, data)).checked()
 
 
 @program(mend=TOO_LARGE)
-def _condition(gp: Model, X: Array, y: Array, y_variance: Array | None) -> Posterior:
-    gp = cast(gp, y.dtype)
-    return Posterior(gp, gp._condition(X, y, y_variance), y.shape[1:])
+def conditioned(gp: Model, data: Data) -> Posterior:
+    """The posterior of checked arguments, whether or not its method has succeeded."""
+    gp = cast(gp, data.y.dtype)
+    return Posterior(gp, gp._condition(data), data.y.shape[1:])
 
 
 def condition(gp: Model, /, X: Any, y: Any, *, y_variance: Any = None) -> Posterior:
@@ -101,8 +115,10 @@ def condition(gp: Model, /, X: Any, y: Any, *, y_variance: Any = None) -> Poster
         lower, upper = jk.predict(posterior, [0.5, 2.0]).interval(0.95)
         ```
     """
-    posterior = _condition(*check_problem(gp, X, y, y_variance))
-    return replace(posterior, _state=posterior._state.checked())
+    gp, data = check_problem(gp, X, y, y_variance)
+    data = padded_data(gp, data)
+    posterior = conditioned(gp, data)
+    return stored(replace(posterior, _state=cropped_state(posterior._state, data).checked()))
 
 
 @program(mend=_TOO_MANY)
@@ -143,7 +159,9 @@ def predict(
         full_covariance: Also compute `.covariance`, the joint covariance of the rows.
     """
     source, X = check_queries(gp_or_posterior, X)
-    prediction = _predict(source, X, noisy=bool(noisy), full_covariance=bool(full_covariance))
+    options = {"noisy": bool(noisy), "full_covariance": bool(full_covariance)}
+    arguments = (source, X) if full_covariance else padded_queries(source, X)
+    prediction = cropped_rows(_predict(*arguments, **options), len(X))
     return replace(prediction, variance=_vouched(source, prediction.variance))
 
 
@@ -183,8 +201,8 @@ def sample(
 
 
 @program(mend=TOO_LARGE)
-def _leave_one_out(gp: Model, X: Array, y: Array, y_variance: Array | None) -> Prediction:
-    return cast(gp, y.dtype)._leave_one_out(X, y, y_variance)
+def _leave_one_out(gp: Model, data: Data) -> Prediction:
+    return cast(gp, data.y.dtype)._leave_one_out(data)
 
 
 def leave_one_out(gp: Model, /, X: Any, y: Any, *, y_variance: Any = None) -> Prediction:

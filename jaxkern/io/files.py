@@ -16,10 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern.callables import Static
 from jaxkern.errors import is_traced
 from jaxkern.io.names import FORMAT, NAMES, current
-from jaxkern.parameters import StaticFloat, StaticInt, StaticStr
+from jaxkern.statics import Static, StaticFloat, StaticInt, StaticStr
+from jaxkern.usercode.pinning import Result, Traces, renewed
 
 _MANIFEST = "jaxkern.json"
 _STATICS = {"int": StaticInt, "float": StaticFloat, "str": StaticStr}
@@ -40,7 +40,7 @@ def _encode(node: Any, arrays: list[Any], code: _Code) -> Any:
     recur, name = functools.partial(_encode, arrays=arrays, code=code), type(node).__name__
     if node is None or type(node) in (bool, int, float, str):
         return node
-    if isinstance(node, jax.sharding.Mesh):  # devices belong to a process, not to a model
+    if isinstance(node, jax.sharding.Mesh | Traces):  # they belong to a process
         return None
     if eqx.is_array(node):
         arrays.append(node)
@@ -110,7 +110,9 @@ def _decode(node: Any, archive: zipfile.ZipFile, code: _Code, version: int) -> A
                 raise _Refusal(f"holds a {name} with fields {set(fields)}, not {names}.")
             module: Any = object.__new__(cls)
             module.__dict__.update(fields)
-            return module
+            # A stack of results, from `vmap`, is traced only when one of them is used.
+            is_result = isinstance(module, Result) and module._pinned_at()[1].ndim == 2
+            return renewed(module) if is_result else module
         case {"code": name, "children": None}:
             return _supplied(name, code)
         case {"code": name, "children": children}:

@@ -7,7 +7,8 @@ stays.
 from collections.abc import Callable
 from typing import Any
 
-from jaxkern.covariance.solve import Report
+import jax.numpy as jnp
+
 from jaxkern.fitting.api import FitResult
 from jaxkern.function import KernelFunction
 from jaxkern.gp.diagnostics import Diagnostics
@@ -15,10 +16,11 @@ from jaxkern.gp.inference.exact import Exact, Factorised
 from jaxkern.gp.inference.iterative.method import Iterative, Solved
 from jaxkern.gp.inference.sparse.method import Induced, Sparse
 from jaxkern.gp.inference.state_space import Smoothed, StateSpace
-from jaxkern.gp.latent import Laplace, LatentGP
+from jaxkern.gp.latent import AtMode, LatentGP
 from jaxkern.gp.pathwise import FunctionDraws
 from jaxkern.gp.posterior import Posterior
 from jaxkern.gp.regression import GP
+from jaxkern.host import int32
 from jaxkern.kernels.algebra import Exponentiated, Power, Product, Scaled, Sum
 from jaxkern.kernels.arc_cosine import ArcCosine
 from jaxkern.kernels.brownian import Brownian
@@ -42,10 +44,11 @@ from jaxkern.likelihoods.bernoulli import Bernoulli
 from jaxkern.likelihoods.poisson import Poisson
 from jaxkern.means import ConstantMean, LinearMean, ZeroMean
 from jaxkern.numerics.markov import MaternProcess
+from jaxkern.numerics.status import CONVERGED, OUT_OF_STEPS, Report
 from jaxkern.prediction import Prediction
 from jaxkern.rkhs.solution import Solution
 
-FORMAT = 1
+FORMAT = 2
 
 CLASSES: dict[str, type] = {
     # Kernels
@@ -97,7 +100,7 @@ CLASSES: dict[str, type] = {
     # What results hold
     "Factorised": Factorised,
     "Induced": Induced,
-    "Laplace": Laplace,
+    "AtMode": AtMode,
     "MaternProcess": MaternProcess,
     "Plane": Plane,
     "Report": Report,
@@ -108,10 +111,18 @@ CLASSES: dict[str, type] = {
 NAMES = {cls: name for name, cls in CLASSES.items()}
 
 # For each format, the names that mean another class from the next format on, with their new names.
-RENAMED: dict[int, dict[str, str]] = {}
+RENAMED: dict[int, dict[str, str]] = {1: {"Laplace": "AtMode"}}
 
 # The fields that a class has gained, each as a function of the fields in an older file.
-GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {}
+GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
+    "FunctionDraws": {"_traces": lambda old: None},
+    "KernelFunction": {"_traces": lambda old: None},
+    "Posterior": {"_traces": lambda old: None},
+    "Report": {"status": lambda old: jnp.where(old["converged"], CONVERGED, int32(OUT_OF_STEPS))},
+}
+
+# The fields that older files have, and whose meaning has passed to a gained one.
+RETIRED: dict[str, set[str]] = {"Report": {"converged"}}
 
 
 def current(name: str, fields: dict[str, Any], version: int) -> tuple[type, dict[str, Any]]:
@@ -121,4 +132,5 @@ def current(name: str, fields: dict[str, Any], version: int) -> tuple[type, dict
     gained = {
         key: value(fields) for key, value in GAINED.get(name, {}).items() if key not in fields
     }
-    return CLASSES[name], fields | gained
+    kept = {key: value for key, value in fields.items() if key not in RETIRED.get(name, ())}
+    return CLASSES[name], kept | gained

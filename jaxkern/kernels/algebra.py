@@ -81,7 +81,7 @@ class Sum(_Combination):
         parts = []
         for i, part in enumerate(self.kernels):
             # Parts of one kind that started alike would stay alike, on a saddle point.
-            twins = sum(type(earlier) is type(part) for earlier in self.kernels[:i])
+            twins = sum(earlier._name == part._name for earlier in self.kernels[:i])
             parts.append(part._start(share._replace(length=scales.length / 5**twins)))
         return replace(self, kernels=tuple(parts))
 

@@ -8,16 +8,20 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Shaped
 
+from jaxkern.host import select
 from jaxkern.inputs import as_inputs, as_point, float_dtype
 from jaxkern.kernels.integrals import by_quadrature
 from jaxkern.kernels.spectra import Frequencies
 from jaxkern.kernels.waves import Plane, Term, Waves, random_waves
+from jaxkern.numerics.programs import program
+from jaxkern.numerics.tiles import on_rows
 from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Module, Scales, cast, replace, reset_hooks
 
-FAST_PATH = ("_features", "_block", "_diagonal")
+_FAST_PATH = ("_features", "_block", "_diagonal")
 _CLOSED_FORMS = ("_smoothness", "_spectrum", "_terms", "_draw", "_markov", "_integrals")
 
 
@@ -71,7 +75,7 @@ class Kernel(Module):
         if inspect.isfunction(own.get("_smoothness")):
             cls._smoothness = property(own["_smoothness"])  # type: ignore[assignment]
         # A new formula must not inherit the old shortcuts, and new features need their own block.
-        reset_hooks(cls, Kernel, "__call__", FAST_PATH + _CLOSED_FORMS)
+        reset_hooks(cls, Kernel, "__call__", _FAST_PATH + _CLOSED_FORMS)
         reset_hooks(cls, Kernel, "_profile", _CLOSED_FORMS)
         reset_hooks(cls, Kernel, "_features", ("_block", "_diagonal"))
         if cls._block is Kernel._block and cls._features is not Kernel._features:
@@ -143,12 +147,25 @@ class Kernel(Module):
     def _name(self) -> str:
         return type(self).__name__
 
+    @property
+    def _has_fast_path(self) -> bool:
+        return any(getattr(type(self), hook) is not vars(Kernel)[hook] for hook in _FAST_PATH)
+
+    def _exercise(self, X: Array) -> None:
+        """Run all the code in this kernel, as a program would on these rows."""
+        self._diagonal(self._features(X))
+
+    def _replay(self, traces: Any) -> "Kernel":
+        """This kernel, if it is a user's, as it was when it was traced."""
+        from jaxkern.kernels.replayed import ReplayedKernel
+
+        return ReplayedKernel(self, traces, fast=self._has_fast_path and traces.hold_for(self))
+
     def _with_variance(self, scales: Scales) -> Self:
         """Rescale the field `variance`, so that the mean of k(x, x) is the one to aim for."""
         given = self.variance  # type: ignore[attr-defined]
-        value = given * scales.variance / jnp.mean(self._diagonal(self._features(scales.X)))
-        usable = jnp.isfinite(value) & (value > 0)
-        return replace(self, variance=jnp.where(usable, value, given).astype(given.dtype))
+        value = given * scales.variance / on_rows(_diagonal, self, scales.X).mean()
+        return replace(self, variance=select((value > 0) & (value < np.inf), value, given))
 
     # The operators import late, because the classes that they build are kernels themselves.
     def __add__(self, other: "Kernel") -> "Kernel":
@@ -171,6 +188,11 @@ class Kernel(Module):
         from jaxkern.kernels.algebra import Power
 
         return Power(self, exponent)
+
+
+@program
+def _diagonal(kernel: Kernel, X: Array) -> Array:
+    return kernel._diagonal(kernel._features(X))
 
 
 def require_kernel(kernel: Any, name: str = "kernel") -> None:

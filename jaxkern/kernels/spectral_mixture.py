@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxkern.host import to_host
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.spectra import Frequencies, normal_frequencies
 from jaxkern.numerics.linalg.distance import squared_distances
 from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.programs import program
 from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Parameter, Role, Scales, declare, replace
 
@@ -118,6 +120,10 @@ class SpectralMixture(Kernel):
         return signs * centre[q] + omega * scale[q], amplitude
 
     def _start(self, scales: Scales) -> Self:
+        return to_host(self._from_peaks(scales))
+
+    @program
+    def _from_peaks(self, scales: Scales) -> Self:
         X, count = scales.X.astype(self.variance.dtype), len(self.variance)
         self._rates(X.shape[1])
         frequency, power = jax.lax.map(lambda t: _peaks(t, scales.y, count), X.T)

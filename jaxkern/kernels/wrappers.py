@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxkern.callables import require_callable
 from jaxkern.inputs import as_inputs, as_rows, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.spectra import Frequencies
 from jaxkern.kernels.waves import Term
+from jaxkern.numerics.programs import program
+from jaxkern.numerics.tiles import on_rows
 from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Scales, replace
+from jaxkern.statics import require_callable
 
 
 class _Mapped(Kernel):
@@ -50,8 +52,13 @@ class _Mapped(Kernel):
         return self.kernel._terms(self._map(X))
 
     def _start(self, scales: Scales) -> Self:
-        X = self.kernel.check_inputs(self._map(scales.X))
+        X = on_rows(_mapped_rows, self, scales.X)
         return replace(self, kernel=self.kernel._start(scales._replace(X=X)))
+
+
+@program
+def _mapped_rows(kernel: _Mapped, X: Array) -> Array:
+    return kernel.kernel.check_inputs(kernel._map(X))
 
 
 def _as_indices(indices: Any) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxkern.host import namespace
 from jaxkern.likelihoods.base import Likelihood, each_entry
 from jaxkern.numerics.linalg.cholesky import add_diagonal
 from jaxkern.numerics.mixtures import count_quantile, log_gamma_density
@@ -36,7 +37,7 @@ class Poisson(Likelihood):
         return _capped(f)
 
     def _guess(self, y: Array) -> Array:
-        return jnp.log(y + 0.5)
+        return namespace(y).log(y + 0.5)
 
     def _moments(self, latent: Prediction) -> tuple[Array, Array, Array | None]:
         rate, covariance = jnp.exp(latent.mean + latent.variance / 2), latent.covariance

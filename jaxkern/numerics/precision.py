@@ -12,3 +12,8 @@ def matmul(a: Array, b: Array) -> Array:
 def safe_sqrt(x: Array) -> Array:
     """√max(x, 0), whose derivative is zero and not infinite where x ≤ 0. NaN stays NaN."""
     return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+def default_tolerance(dtype: jnp.dtype) -> float:
+    """A relative accuracy that ill-conditioned Gram matrices still allow."""
+    return 1e-6 if dtype == jnp.float64 else 1e-3

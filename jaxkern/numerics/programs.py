@@ -13,8 +13,11 @@ import numpy as np
 
 from jaxkern.host import abstract, on_host, to_device, to_host
 from jaxkern.numerics.memory import require_fit
+from jaxkern.numerics.threads import threads_for
+from jaxkern.numerics.tiles import on_cpu
 
 _KEPT = 128  # programs; each holds a few megabytes and dozens of the process's memory maps
+_ON_HOST = 1000  # rows, past which an accelerator's linear algebra is worth a longer compilation
 
 
 @functools.lru_cache(maxsize=_KEPT)
@@ -61,7 +64,9 @@ def for_loop(compiled: Any, *fixed: Any, **static: Any) -> Callable[..., Any]:
 
     Known results come back in NumPy.
     """
-    held, found = jax.tree.leaves(to_device(fixed)), []
+    # A small array reaches the device faster with each call than by a transfer of its own.
+    held = [to_device(leaf) if np.size(leaf) > 8192 else leaf for leaf in jax.tree.leaves(fixed)]
+    found: list[Any] = []
 
     def run(*arrays: Any) -> Any:
         if not found:
@@ -71,17 +76,27 @@ def for_loop(compiled: Any, *fixed: Any, **static: Any) -> Callable[..., Any]:
     return run
 
 
-def driver(fn: Any = None, /, *, mend: str = "Use fewer rows.") -> Any:
-    """A loop around programs. The host runs it where it can; under a trace it is one program."""
+def driver(fn: Any = None, /, *, mend: str = "Use fewer rows.", host_algebra: bool = False) -> Any:
+    """A loop around programs. The host runs it where it can; under a trace it is one program.
+
+    A call takes `rows=`, the side of its largest matrix. The host's results may be in NumPy.
+
+    Args:
+        fn: The loop.
+        mend: As for `program`.
+        host_algebra: Whether the loop itself factorises such matrices. An accelerator then gets
+            the whole of a large problem.
+    """
     if fn is None:
-        return functools.partial(driver, mend=mend)
+        return functools.partial(driver, mend=mend, host_algebra=host_algebra)
     whole = program(fn, mend=mend)
 
     @functools.wraps(fn)
-    def run(*args: Any, **static: Any) -> Any:
-        if not on_host(args):
+    def run(*args: Any, rows: int, **static: Any) -> Any:
+        if not on_host(args) or rows > _ON_HOST and host_algebra and not on_cpu():
             return whole(*args, **static)
-        with np.errstate(all="ignore"):  # as in JAX, where NaN and infinity are values
-            return to_device(fn(*args, **static))
+        # As in JAX, NaN and infinity are values like any other.
+        with np.errstate(all="ignore"), threads_for(rows):
+            return fn(*args, **static)
 
     return run

@@ -5,6 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxkern.host import namespace, to_host
+
+_SHARED_SIZES = (32, 64, 112, 176, 256)
+SMALL = _SHARED_SIZES[-1]
 
 
 def on_cpu() -> bool:
@@ -46,3 +53,20 @@ def map_rows(fn: Callable[[Any], Any], rows: Any, size: int) -> Any:
         return fn(rows)
     tiles = jax.lax.map(jax.checkpoint(fn, prevent_cse=False), split_rows(rows, size))
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n], tiles)
+
+
+def shared_size(n: int) -> int:
+    """The rows to pad a small problem to, so that neighbouring sizes share one compiled program."""
+    return next((size for size in _SHARED_SIZES if size >= n), n)
+
+
+def pad_rows(rows: Any, size: int) -> Any:
+    """The rows, with the last one repeated up to `size`: it is valid input to any function."""
+    return rows if size == len(rows) else rows[np.minimum(np.arange(size), len(rows) - 1)]
+
+
+def on_rows(compiled: Callable[..., Array], part: Any, X: Any, **static: Any) -> Any:
+    """A row-wise program's result: in NumPy if X is, and then by a program that sizes share."""
+    if namespace(X) is jnp:
+        return compiled(part, X, **static)
+    return to_host(compiled(part, pad_rows(X, shared_size(len(X))), **static))[: len(X)]

@@ -4,21 +4,29 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
-import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxkern.callables import UserFunction
+from jaxkern.numerics import status
 from jaxkern.numerics.memory import require_memory
-from jaxkern.numerics.optimise import status
+from jaxkern.numerics.optimise.affine import is_affine
 from jaxkern.numerics.optimise.constrained import sqp
-from jaxkern.numerics.optimise.constrained.linearisation import Sizes, default_tolerance, is_affine
+from jaxkern.numerics.optimise.constrained.linearisation import Sizes
 from jaxkern.numerics.optimise.implicit import constant, differentiable
-from jaxkern.numerics.programs import program
-from jaxkern.rkhs.coordinates import Coordinates, Parts, check_unknowns
-from jaxkern.rkhs.failure import raise_failure
-from jaxkern.rkhs.solution import Solution
-from jaxkern.rkhs.statement import check_args, check_limits
+from jaxkern.numerics.programs import driver
+from jaxkern.numerics.status import Report
+from jaxkern.rkhs.coordinates import (
+    Coordinates,
+    Part,
+    Parts,
+    Stacked,
+    check_unknowns,
+    count,
+    precision_of,
+    traced_on,
+)
+from jaxkern.rkhs.solution import Solution, checked_solution, reported
+from jaxkern.rkhs.statement import check_args, check_limits, count_numbers, tolerance
+from jaxkern.usercode.traces import Traced
 
 _MESSAGES = {
     status.INFEASIBLE: (
@@ -88,51 +96,37 @@ def min_norm(
         ```
     """
     unknowns, parts = check_unknowns(unknowns, frozen)
+    args, limits = check_args(args), check_limits(tol, max_steps)
     functions = tuple(
-        None if g is None else UserFunction(g, name, "g(unknowns, args)")
+        None if g is None else traced_on(unknowns, args, g, name)
         for g, name in [(equalities, "equalities"), (inequalities, "inequalities")]
     )
-    limits = check_limits(tol, max_steps)
-    solution, outcome = _solve(unknowns, functions, check_args(args), *limits, parts=parts)
-    return raise_failure(solution, outcome, _MESSAGES) if throw else solution
+    n = count(unknowns, parts, Part.PENALISED, Part.FREE)
+    # The host's matrices are in no program.
+    shape = n + sum(map(count_numbers, functions)), n + count_numbers(functions[0])
+    require_memory(6 * precision_of(unknowns).itemsize * math.prod(shape), shape, sqp.MEND)
+    found = _min_norm(unknowns, functions, args, *limits, rows=n, parts=parts)
+    return checked_solution(found, _MESSAGES, throw)
 
 
+@driver(mend=sqp.MEND, host_algebra=True)
 def _min_norm(
     unknowns: Any,
-    functions: tuple[UserFunction | None, UserFunction | None],
+    functions: tuple[Traced | None, Traced | None],
     args: Any,
     tol: Array | None,
     max_steps: Array,
+    *,
     parts: Parts,
-) -> tuple[Solution, Array]:
+) -> tuple[Solution, Report]:
     coordinates = Coordinates.of(unknowns, parts)
-    start = coordinates.start()
-    lengths: list[int] = []
-
-    def stacked(x: Array) -> Array:
-        point = coordinates.decode(x)
-        rows = [x[:0] if g is None else g.flat(x.dtype, point, args) for g in functions]
-        lengths.extend(map(len, rows))
-        # With no constraint at all, one that always holds keeps the shapes alive.
-        return jnp.concatenate(rows if any(lengths) else [jnp.ones(1, x.dtype)])
-
-    # Tracers that the user's functions close over become leaves, and get derivatives too.
-    constraints = eqx.filter_closure_convert(stacked, start)
-    sizes, n = Sizes(coordinates.penalised, lengths[0]), len(start)
-    mend = "Use fewer centres or constraints."
-    shape = n + sum(lengths), n + sizes.equalities
-    require_memory(6 * start.dtype.itemsize * math.prod(shape), shape, mend)
-
-    held = constant(constraints)
-    limit = default_tolerance(start.dtype) if tol is None else constant(tol)
+    constraints, start = Stacked(coordinates, functions, args), coordinates.start()
+    sizes = Sizes(coordinates.penalised, count_numbers(functions[0]))
+    held, limit = constant(constraints), tolerance(tol, start.dtype)
     if is_affine(held, start):
-        result = sqp.solve_affine(held, start, sizes, limit)
+        point, report = sqp.solve_affine(held, start, sizes, limit)
     else:
-        result = sqp.solve_nonlinear(held, start, sizes, limit, max_steps)
-    converged = result.status == status.CONVERGED
-    optimum = sqp.ConstrainedOptimum(coordinates, constraints, result, sizes)
-    x, _ = differentiable(optimum, (result.x, result.multipliers), converged)
-    return Solution(coordinates.decode(x), converged, result.steps, result.residual), result.status
-
-
-_solve = program(_min_norm)
+        point, report = sqp.solve_nonlinear(held, start, sizes, limit, max_steps)
+    optimum = sqp.ConstrainedOptimum(coordinates, constraints, point, sizes)
+    x, _ = differentiable(optimum, (point.x, point.multipliers), report.converged)
+    return reported(coordinates.decode(x), report)

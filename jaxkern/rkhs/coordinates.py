@@ -14,10 +14,17 @@ from jaxtyping import Array, Float
 
 from jaxkern.covariance.matrices import dense
 from jaxkern.function import KernelFunction
+from jaxkern.host import namespace, to_host
 from jaxkern.inputs import as_floats, float_dtype
+from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.linalg.cholesky import add_diagonal, jittered_cholesky
+from jaxkern.numerics.linalg.either import solve_lower
 from jaxkern.numerics.optimise.implicit import constant
+from jaxkern.numerics.programs import program
 from jaxkern.parameters import cast, checked, roles, trainable
+from jaxkern.rkhs.statement import count_numbers, flattened, traced_numbers
+from jaxkern.usercode.pinning import renewed, restored
+from jaxkern.usercode.traces import Traced, abstract_in
 
 
 class Part(enum.Enum):
@@ -65,8 +72,11 @@ def check_unknowns(unknowns: Any, frozen: Callable[[Any], Any] | None) -> tuple[
 
     is_module = lambda node: isinstance(node, eqx.Module)  # noqa: E731
     unknowns = checked(jax.tree.map_with_path(one, unknowns, is_leaf=is_module))
+    unknowns = jax.tree.map(
+        lambda u: renewed(u) if _is_function(u) else u, unknowns, is_leaf=_is_function
+    )
     parts = parts_of(unknowns, frozen)
-    if count(unknowns, parts, Part.PENALISED) + count(unknowns, parts, Part.FREE) == 0:
+    if count(unknowns, parts, Part.PENALISED, Part.FREE) == 0:
         raise ValueError(
             "unknowns holds nothing to solve for, but must be a pytree with a KernelFunction or a "
             "number that is not frozen."
@@ -74,19 +84,22 @@ def check_unknowns(unknowns: Any, frozen: Callable[[Any], Any] | None) -> tuple[
     return unknowns, parts
 
 
-def count(tree: Any, parts: Parts, part: Part) -> int:
-    """How many numbers play this part."""
-    return sum(leaf.size for leaf, p in zip(jax.tree.leaves(tree), parts, strict=True) if p is part)
+def count(tree: Any, parts: Parts, *kinds: Part) -> int:
+    """How many numbers play any of these parts."""
+    return sum(
+        leaf.size for leaf, p in zip(jax.tree.leaves(tree), parts, strict=True) if p in kinds
+    )
 
 
 def free_vector(tree: Any, parts: Parts, dtype: Any) -> Float[Array, " q"]:
     """The free leaves in a row, the positive ones as logarithms."""
+    xp = namespace(*jax.tree.leaves(tree))
     pieces = [
-        (jnp.log(leaf) if role.positive else leaf).ravel()
+        (xp.log(leaf) if role.positive else leaf).ravel()
         for leaf, role, part in zip(jax.tree.leaves(tree), roles(tree), parts, strict=True)
         if part is Part.FREE
     ]
-    return jax.lax.stop_gradient(jnp.concatenate([jnp.zeros(0, dtype), *pieces]))
+    return constant(xp.concatenate([xp.zeros(0, dtype), *pieces]))
 
 
 def with_free(tree: Any, parts: Parts, vector: Float[Array, " q"]) -> Any:
@@ -94,9 +107,26 @@ def with_free(tree: Any, parts: Parts, vector: Float[Array, " q"]) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     for i, role in enumerate(roles(tree)):
         if parts[i] is Part.FREE:
-            piece, vector = jnp.split(vector, [leaves[i].size])
-            leaves[i] = (jnp.exp(piece) if role.positive else piece).reshape(leaves[i].shape)
+            piece, vector = vector[: leaves[i].size], vector[leaves[i].size :]
+            leaves[i] = (namespace(piece).exp(piece) if role.positive else piece).reshape(
+                leaves[i].shape
+            )
     return jax.tree.unflatten(structure, leaves)
+
+
+def precision_of(unknowns: Any) -> np.dtype:
+    """The dtype to solve in: that of the centres."""
+    arrays = [f.centers for f in _functions(unknowns)] or jax.tree.leaves(unknowns)
+    return functools.reduce(np.promote_types, map(float_dtype, arrays))
+
+
+@program(mend="Use fewer centres.")
+def _factorised(kernel: Kernel, centers: Array, *, dtype: Any) -> tuple[Array, Array]:
+    """K, and the factor L of `Coordinates`, which has no derivative."""
+    K = dense(kernel, centers).astype(dtype)
+    held = constant(K)
+    shifted = add_diagonal(held, 20 * jnp.finfo(dtype).eps * jnp.diagonal(held))
+    return K, jittered_cholesky(shifted, jnp.mean(jnp.diagonal(held)))[0]
 
 
 class Coordinates(eqx.Module):
@@ -113,22 +143,16 @@ class Coordinates(eqx.Module):
 
     @classmethod
     def of(cls, unknowns: Any, parts: Parts) -> Self:
-        """The coordinates of checked unknowns, in the precision of their centres."""
-        arrays = [f.centers for f in _functions(unknowns)] or jax.tree.leaves(unknowns)
-        dtype = functools.reduce(np.promote_types, map(float_dtype, arrays))
+        """The coordinates of checked unknowns. Their matrices are in NumPy, unless traced."""
+        dtype = precision_of(unknowns)
         unknowns = cast(unknowns, dtype)
         marks = _functions(jax.tree.unflatten(jax.tree.structure(unknowns), parts))
-        grams = [
-            dense(f.kernel, f.centers).astype(dtype)
+        matrices = [
+            to_host(_factorised(restored(f).kernel, f.centers, dtype=dtype))
             for f, mark in zip(_functions(unknowns), marks, strict=True)
             if mark.coefficients is Part.PENALISED
         ]
-
-        def factor(K: Array) -> Array:
-            shifted = add_diagonal(K, 20 * jnp.finfo(dtype).eps * jnp.diagonal(K))
-            return jittered_cholesky(shifted, jnp.mean(jnp.diagonal(K)))[0]
-
-        return cls(unknowns, grams, [factor(K) for K in constant(grams)], parts)
+        return cls(unknowns, [K for K, _ in matrices], [L for _, L in matrices], parts)
 
     @property
     def penalised(self) -> int:
@@ -141,10 +165,11 @@ class Coordinates(eqx.Module):
 
     def start(self) -> Float[Array, " n"]:
         """The values that the unknowns were given."""
-        pairs = zip(self.factors, self._penalised_leaves(self.unknowns), strict=True)
+        given = to_host(self.unknowns)
+        pairs = zip(self.factors, self._penalised_leaves(given), strict=True)
         z = [(L.T @ coefficients).ravel() for L, coefficients in pairs]
-        free = free_vector(self.unknowns, self.parts, np.float32)
-        return jax.lax.stop_gradient(jnp.concatenate([*z, free]))
+        free = free_vector(given, self.parts, np.float32)
+        return constant(namespace(free).concatenate([*z, free]))
 
     def decode(self, x: Float[Array, " n"]) -> Any:
         """The unknowns at x."""
@@ -152,9 +177,8 @@ class Coordinates(eqx.Module):
         factors = iter(self.factors)
         for i, part in enumerate(self.parts):
             if part is Part.PENALISED:
-                z, x = jnp.split(x, [leaves[i].size])
-                z = z.reshape(leaves[i].shape)
-                leaves[i] = solve_triangular(next(factors), z, lower=True, trans=1)
+                z, x = x[: leaves[i].size].reshape(leaves[i].shape), x[leaves[i].size :]
+                leaves[i] = solve_lower(next(factors), z, transpose=True)
         return with_free(jax.tree.unflatten(structure, leaves), self.parts, x)
 
     def __call__(self, x: Float[Array, " n"]) -> Float[Array, " n"]:
@@ -165,3 +189,23 @@ class Coordinates(eqx.Module):
             for K, L, alpha in zip(self.grams, self.factors, coefficients, strict=True)
         ]
         return x + jnp.concatenate([*changes, -x[self.penalised :]])
+
+
+class Stacked(eqx.Module):
+    """All that a user's functions g(unknowns, args) return, as one function of x."""
+
+    coordinates: Coordinates
+    functions: tuple[Traced | None, ...]
+    args: Any
+
+    def __call__(self, x: Float[Array, " n"]) -> Float[Array, " m"]:
+        if not any(map(count_numbers, self.functions)):
+            return jnp.ones(1, x.dtype)  # a row that moves nothing keeps the shapes alive
+        point = self.coordinates.decode(x)
+        return flattened([g(point, self.args) for g in self.functions if g is not None], x.dtype)
+
+
+def traced_on(unknowns: Any, args: Any, function: Any, name: str) -> Traced:
+    """What a user's function of checked unknowns and args computes now."""
+    shapes = abstract_in(unknowns, precision_of(unknowns))
+    return traced_numbers(function, name, f"{name}(unknowns, args)", shapes, args)

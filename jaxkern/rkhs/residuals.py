@@ -3,18 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 from jaxtyping import Array
 
-from jaxkern.callables import UserFunction
-from jaxkern.numerics.optimise import gauss_newton, status
-from jaxkern.numerics.optimise.constrained.linearisation import default_tolerance
+from jaxkern.host import to_host
+from jaxkern.numerics import status
+from jaxkern.numerics.optimise import gauss_newton
 from jaxkern.numerics.optimise.implicit import constant, differentiable
-from jaxkern.numerics.programs import program
-from jaxkern.rkhs.coordinates import Coordinates, Parts, check_unknowns
-from jaxkern.rkhs.failure import raise_failure
-from jaxkern.rkhs.solution import Solution
-from jaxkern.rkhs.statement import check_args, check_limits, check_scalar
+from jaxkern.numerics.programs import driver
+from jaxkern.numerics.status import Report
+from jaxkern.rkhs.coordinates import (
+    Coordinates,
+    Part,
+    Parts,
+    Stacked,
+    check_unknowns,
+    count,
+    traced_on,
+)
+from jaxkern.rkhs.solution import Solution, checked_solution, reported
+from jaxkern.rkhs.statement import check_args, check_limits, check_scalar, tolerance
+from jaxkern.usercode.traces import Traced
 
 _MESSAGES = {
     status.NON_FINITE: (
@@ -74,34 +82,29 @@ def least_squares(
         ```
     """
     unknowns, parts = check_unknowns(unknowns, frozen)
-    function = UserFunction(residuals, "residuals", "r(unknowns, args)")
     penalty, limits = check_scalar(penalty, "penalty"), check_limits(tol, max_steps)
-    solution, outcome = _solve(unknowns, function, penalty, check_args(args), *limits, parts=parts)
-    return raise_failure(solution, outcome, _MESSAGES) if throw else solution
+    args = check_args(args)
+    function = traced_on(unknowns, args, residuals, "residuals")
+    n = count(unknowns, parts, Part.PENALISED, Part.FREE)
+    found = _least_squares(unknowns, function, penalty, args, *limits, rows=n, parts=parts)
+    return checked_solution(found, _MESSAGES, throw)
 
 
+@driver(mend="Use fewer centres or residuals.")
 def _least_squares(
     unknowns: Any,
-    function: UserFunction,
+    function: Traced,
     penalty: Array,
     args: Any,
     tol: Array | None,
     max_steps: Array,
+    *,
     parts: Parts,
-) -> tuple[Solution, Array]:
+) -> tuple[Solution, Report]:
     coordinates = Coordinates.of(unknowns, parts)
-    start, k = coordinates.start(), coordinates.penalised
-    residuals = eqx.filter_closure_convert(
-        lambda x: function.flat(x.dtype, coordinates.decode(x), args), start
-    )
-
-    ridge = penalty.astype(start.dtype) / 2
-    limit = default_tolerance(start.dtype) if tol is None else constant(tol)
-    result = gauss_newton.minimise(constant(residuals), start, k, constant(ridge), limit, max_steps)
-    converged = result.status == status.CONVERGED
+    residuals, start = Stacked(coordinates, (function,), args), coordinates.start()
+    k, ridge = coordinates.penalised, to_host(penalty).astype(start.dtype) / 2
+    limits = tolerance(tol, start.dtype), max_steps
+    x, report = gauss_newton.minimise(constant(residuals), start, k, constant(ridge), *limits)
     optimum = gauss_newton.LeastSquaresOptimum(coordinates, residuals, ridge, k)
-    x = differentiable(optimum, result.x, converged)
-    return Solution(coordinates.decode(x), converged, result.steps, result.residual), result.status
-
-
-_solve = program(_least_squares)
+    return reported(coordinates.decode(differentiable(optimum, x, report.converged)), report)

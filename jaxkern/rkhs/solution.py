@@ -6,6 +6,8 @@ import equinox as eqx
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxkern.display import describe
+from jaxkern.host import to_device
+from jaxkern.numerics.status import Report
 
 
 class Solution(eqx.Module):
@@ -26,3 +28,19 @@ class Solution(eqx.Module):
 
     def __repr__(self) -> str:
         return describe(self)
+
+
+def reported(value: Any, report: Report) -> tuple[Solution, Report]:
+    """A solver's result, and the report that `checked_solution` needs."""
+    return to_device(Solution(value, report.converged, report.steps, report.residual)), report
+
+
+def checked_solution(
+    found: tuple[Solution, Report], messages: dict[int, str], throw: bool
+) -> Solution:
+    """The solution, unless it failed and `throw` is set. Call it outside the program."""
+    solution, report = found
+    detail = (
+        "The residual was {residual:.3g} after {steps} step(s); throw=False returns that point."
+    )
+    return report.unless_failed(solution, messages, detail) if throw else solution

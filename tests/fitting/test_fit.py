@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,7 +33,7 @@ def test_raw_units_need_no_standardising(dataset):
     assert result.model.kernel.lengthscale == pytest.approx(762.3, abs=0.1)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_concrete_reaches_the_best_known_fit(dataset):
     rows = dataset("concrete").to_numpy()[np.random.default_rng(0).permutation(1030)]
     test, train = (rows[:103, :8], rows[:103, 8]), (rows[103:, :8], rows[103:, 8])
@@ -42,7 +44,7 @@ def test_concrete_reaches_the_best_known_fit(dataset):
     assert prediction.log_density(test[1]).mean() >= -3.03
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_mauna_loa_improves_on_the_textbook_with_the_period_frozen(co2):
     result = jk.fit(*co2, frozen=lambda gp: gp.kernel.kernels[1].kernels[1].period)
     assert -result.losses[-1] >= -108.50
@@ -209,3 +211,14 @@ def test_a_model_with_nothing_to_train_comes_back_as_it_is():
 def test_bad_options_are_refused_by_name(options, message):
     with pytest.raises(ValueError, match=message):
         jk.fit(GP, x, y, **options)
+
+
+def test_float32_stops_when_rounding_leaves_nothing_to_gain(evaluations):
+    x = np.linspace(0, 10, 50)
+    y = x**2 / 10 + 0.01 * np.random.default_rng(0).normal(size=50)
+    with jax.enable_x64(False), warnings.catch_warnings():
+        warnings.simplefilter("ignore", jk.ConvergenceWarning)
+        model = jk.fit(jk.GP(jk.RBF(), jk.ConstantMean(), 0.1), x, y).model
+        mean = jk.predict(jk.condition(model, x, y), x).mean
+    assert len(evaluations) < 600
+    np.testing.assert_allclose(mean, x**2 / 10, atol=0.03)

@@ -116,7 +116,7 @@ def test_the_covariance_and_the_derivatives_of_a_prediction_are_exact():
     np.testing.assert_allclose(np.tril(S, -1), np.tril(T, -1), atol=1e-10)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(("stretch", "noise"), [(1.0, 1e-2), (1.3, 1e-6)], ids=["plain", "ill"])
 def test_defaults_match_exact_on_kin40k(dataset, stretch, noise):
     rows = dataset("kin40k").drop(columns="fold").to_numpy()
@@ -130,7 +130,7 @@ def test_defaults_match_exact_on_kin40k(dataset, stretch, noise):
     np.testing.assert_allclose(found.variance, expected.variance, rtol=0.01)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_all_of_kin40k_reaches_the_published_error(dataset):
     rows = dataset("kin40k").drop(columns="fold").to_numpy()
     rows = rows[np.random.default_rng(0).permutation(len(rows))]

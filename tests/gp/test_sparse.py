@@ -59,15 +59,9 @@ def test_second_derivatives_under_vmap_are_exact_at_the_data():
 
 
 def test_the_bound_equals_gpjax():
-    gpx = pytest.importorskip("gpjax")
-    prior = gpx.gps.Prior(gpx.kernels.RBF(), gpx.mean_functions.Zero(), jitter=1e-12)
-    family = gpx.variational_families.CollapsedVariationalGaussian(
-        prior * gpx.likelihoods.Gaussian(obs_stddev=0.5), jnp.asarray(Z)
-    )
-    data = gpx.Dataset(jnp.asarray(X), jnp.asarray(Y[:, :1]))
-    expected = jax.jit(lambda: gpx.objectives.collapsed_elbo(family, data))()
+    # GPJax 1.0.0's collapsed_elbo for this model and these data, with a jitter of 1e-12.
     gp = jk.GP(jk.RBF(), noise_variance=0.25, inference=jk.Sparse(Z))
-    assert ours(gp, X, Y[:, 0], None) == pytest.approx(float(expected), rel=1e-9)
+    assert ours(gp, X, Y[:, 0], None) == pytest.approx(-3143.0374101697, rel=1e-9)
 
 
 @given(st.integers(0, 2**16), st.floats(0.1, 100))

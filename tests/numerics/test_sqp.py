@@ -6,9 +6,10 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-from jaxkern.numerics.optimise import status
+from jaxkern.numerics import status
+from jaxkern.numerics.optimise.affine import is_affine
 from jaxkern.numerics.optimise.constrained import sqp
-from jaxkern.numerics.optimise.constrained.linearisation import Sizes, is_affine
+from jaxkern.numerics.optimise.constrained.linearisation import Sizes
 
 N, EQUALITIES, M = 18, 6, 26
 
@@ -59,14 +60,17 @@ def test_random_programs_agree_with_clarabel_in_any_units(decades, penalised):
         rows, size = units[:M], units[-1]
         columns = np.where(np.arange(N) < penalised, 1, units[M:-1])
         peer = by_clarabel(C, c, penalised)
-        ours = solve(rows[:, None] * C * columns, rows * c * size, penalised)
+        point, ours = solve(rows[:, None] * C * columns, rows * c * size, penalised)
         assert (ours.status == status.CONVERGED) == (ours.residual <= 1e-6)
         if str(peer.status) == "PrimalInfeasible":
             assert ours.status == status.INFEASIBLE, seed
             infeasible += 1
             continue
         assert str(peer.status) == "Solved" and ours.status == status.CONVERGED, seed
-        x, multipliers = np.array(ours.x) * columns / size, np.array(ours.multipliers) * rows / size
+        x, multipliers = (
+            np.array(point.x) * columns / size,
+            np.array(point.multipliers) * rows / size,
+        )
         z, values = x * (np.arange(N) < penalised), C @ x + c
         assert_allclose(z @ z / 2, peer.obj_val, rtol=1e-6, atol=1e-7)
         assert_allclose(multipliers @ C, z, atol=1e-6)
@@ -105,10 +109,10 @@ def test_hard_nonlinear_problems_are_solved_from_many_starts(constraints, sizes,
     shifts = np.random.default_rng(0).normal(0, 3, (8, len(start))) * np.sign(np.arange(8))[:, None]
     for level, answer in answers.items():
         for shift in shifts:
-            result = search(constraints, start + shift, float(level), sizes)
+            point, result = search(constraints, start + shift, float(level), sizes)
             assert result.status == (status.INFEASIBLE if answer is None else status.CONVERGED)
             if answer is not None:
-                assert_allclose(np.sum(np.array(result.x)[: sizes.penalised] ** 2), answer, 1e-7)
+                assert_allclose(np.sum(np.array(point.x)[: sizes.penalised] ** 2), answer, 1e-7)
 
 
 @jax.jit(static_argnums=(0, 3))

@@ -6,14 +6,16 @@ Targets come with the mean taken off, as `(n, p)`, and the noise as one variance
 
 import abc
 import warnings
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from jaxkern.covariance.matrices import dense, diagonal, rows_per_tile, strips
 from jaxkern.errors import JitterWarning, is_traced
+from jaxkern.host import to_host
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.linalg.cholesky import jitter_cap, jittered_cholesky
@@ -51,11 +53,18 @@ class Conditioned(Module):
     """What a method keeps of the data. The posterior mean is Σᵢ coefficientsᵢ k(x, centersᵢ).
 
     The methods take the kernel, which may be one part of the sum that was conditioned on.
+
+    Attributes:
+        centers: The rows that the mean is made of.
+        coefficients: Their weights, with a column for each output.
+        jitter: What was added to a diagonal to factorise it: usually zero, and NaN on failure.
     """
 
     centers: Shaped[Array, "n d"]
     coefficients: Float[Array, "n p"]
     jitter: Float[Array, ""]
+
+    _pads: ClassVar[bool] = False  # whether it has `_padded` and `_cropped`
 
     @abc.abstractmethod
     def moments(self, kernel: Kernel, X: Array) -> tuple[Float[Array, "m p"], Float[Array, " m"]]:
@@ -88,14 +97,14 @@ class Conditioned(Module):
 
     def checked(self) -> "Conditioned":
         """The state for a user. It is called outside `jit`, where it may warn or raise."""
-        if is_traced(self.jitter):
+        if is_traced(jitter := to_host(self.jitter)):
             return self
-        if jnp.isnan(self.jitter):
+        if np.isnan(jitter):
             raise ValueError(NOT_POSITIVE.format(cap=jitter_cap(self.jitter.dtype)))
-        if self.jitter > 0:
+        if jitter > 0:
             warnings.warn(
                 f"The Gram matrix is singular in {self.jitter.dtype}, so a jitter of "
-                f"{self.jitter:.2g} was added to its diagonal; posterior.jitter holds it. A "
+                f"{jitter:.2g} was added to its diagonal; posterior.jitter holds it. A "
                 "larger noise_variance avoids that.",
                 JitterWarning,
                 stacklevel=3,
@@ -132,12 +141,20 @@ class Whitened(Conditioned):
 
 
 class Inference(Module):
-    """A way to compute with y = f(X) + noise."""
+    """A way to compute with y = f(X) + noise. A new one defines `_evidence` and `_condition`.
+
+    Both get `(kernel, X, residual, noise)` inside `jit`: the targets less the mean, of shape
+    `(n, p)`, and one noise variance for each row.
+    """
+
+    # Whether rows with no covariance, which pad a small problem, leave its answers as they are.
+    _pads: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # Another posterior must not inherit the shortcuts of the old one.
-        reset_hooks(cls, Inference, "_condition", ("_update",))
+        reset_hooks(cls, Inference, "_condition", ("_update", "_pads"))
+        reset_hooks(cls, Inference, "_evidence", ("_pads",))
 
     def _check_problem(
         self, kernel: Kernel, X: Array, noise_variance: Any, y_variance: Array | None

@@ -1,17 +1,22 @@
 """Exact inference by Cholesky: algorithm 2.1 of Rasmussen and Williams (2006)."""
 
+from typing import ClassVar, Self
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.covariance.matrices import dense, diagonal, lower_tiles
 from jaxkern.gp.inference.base import Evidence, Inference, Whitened, with_noise
+from jaxkern.host import to_device, to_host
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky, jittered_cholesky, pivots_hold
 from jaxkern.numerics.linalg.gaussian import log_density
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.tiles import on_cpu
+from jaxkern.numerics.tiles import on_cpu, pad_rows
+from jaxkern.parameters import replace
 
 _TILE = 256
 
@@ -22,15 +27,34 @@ class Factorised(Whitened):
     upper: Float[Array, "n n"]  # in memory, the lower factor in LAPACK's column order
     noise: Float[Array, " n"]
 
+    _pads: ClassVar[bool] = True
+
     def whiten(self, cross: Array) -> Array:
         return solve_triangular(self.upper.T, cross.T, lower=True).T
 
     def _explained(self, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
         return cho_solve((self.upper.T, True), with_noise(key, values, self.noise + self.jitter))
 
+    def _padded(self, size: int) -> Self:
+        """On the host, the state with further rows whose noise is so vast that they say nothing."""
+        state, n = to_host(self), len(self.centers)
+        upper = np.diag(np.full(size, np.finfo(state.upper.dtype).max ** 0.5))
+        coefficients = np.zeros((size, state.coefficients.shape[1]), upper.dtype)
+        upper[:n, :n], coefficients[:n] = state.upper, state.coefficients
+        centers, noise = pad_rows(state.centers, size), pad_rows(state.noise, size)
+        return replace(state, centers=centers, coefficients=coefficients, upper=upper, noise=noise)
+
+    def _cropped(self, n: int) -> "Factorised":
+        """On the host, the state of the first n rows, when a `Masked` kernel left out the rest."""
+        centers, coefficients, jitter, upper, noise = to_host(jax.tree.leaves(self))
+        parts = centers[:n, :-1], coefficients[:n], jitter, upper[:n, :n], noise[:n]
+        return jax.tree.unflatten(jax.tree.structure(self), to_device(parts))
+
 
 class Exact(Inference):
     """Inference by a Cholesky factorisation: exact, in O(n³) time and O(n²) memory."""
+
+    _pads: ClassVar[bool] = True
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
         if len(X) <= _TILE:
@@ -43,7 +67,9 @@ class Exact(Inference):
 
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Factorised:
         K = add_diagonal(dense(kernel, X), noise)
-        L, jitter = jittered_cholesky(K, jnp.mean(diagonal(kernel, X)))
+        prior = diagonal(kernel, X)  # rows with none, such as padding, do not lower its mean
+        rows = jnp.maximum(jnp.count_nonzero(prior), 1).astype(prior.dtype)
+        L, jitter = jittered_cholesky(K, jnp.sum(prior) / rows)
         return Factorised(X, cho_solve((L, True), residual), jitter, L.T, noise)
 
     def _update(

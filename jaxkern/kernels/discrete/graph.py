@@ -11,6 +11,7 @@ import scipy.sparse
 from jaxtyping import Array, Float
 
 from jaxkern.errors import is_traced
+from jaxkern.host import namespace
 from jaxkern.inputs import as_numbers, as_rows, float_dtype, require
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.discrete.codes import as_codes, read_codes
@@ -118,8 +119,9 @@ class _OnGraph(Kernel):
 
     def _start(self, scales: Scales) -> Self:
         # The slowest mode of a graph has a wavelength of about its width.
-        slowest = jnp.min(jnp.where(self._eigenvalues > 0, self._eigenvalues, jnp.inf))
-        length = jnp.where(slowest < jnp.inf, scales.length * 2 / slowest**0.5, self.lengthscale)
+        xp = namespace(self._eigenvalues)
+        slowest = xp.min(xp.where(self._eigenvalues > 0, self._eigenvalues, xp.inf))
+        length = xp.where(slowest < xp.inf, scales.length * 2 / slowest**0.5, self.lengthscale)
         return replace(super()._start(scales), lengthscale=length.astype(self.lengthscale.dtype))
 
 

@@ -1,13 +1,16 @@
-"""The loop that unconstrained Newton methods share: a line search, whose cuts raise the damping."""
+"""Newton's method without constraints: a line search, whose cuts raise the damping."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple, Protocol
 
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Array, Float
 
-from jaxkern.numerics.optimise import status
+from jaxkern.host import int32, namespace, repeat_while, select, to_host
+from jaxkern.numerics import status
+from jaxkern.numerics.optimise import newton
+from jaxkern.numerics.programs import program
+from jaxkern.numerics.status import Report
 
 _SHORTEST = 2.0**-50
 
@@ -20,78 +23,94 @@ class Model(NamedTuple):
         slope: Its derivative along the damped Newton step.
         residual: The relative violation of stationarity.
         blur: The rounding error of the objective.
-        arc: The point at a share t of the step, and the objective there.
     """
 
     value: Float[Array, ""]
     slope: Float[Array, ""]
     residual: Float[Array, ""]
     blur: Float[Array, ""]
-    arc: Callable[[Array], tuple[Array, Array]]
 
 
-class Result(NamedTuple):
-    """The last point."""
+class Smooth(Protocol):
+    """An objective, as a pytree."""
 
-    x: Float[Array, " n"]
-    residual: Float[Array, ""]
-    steps: Int[Array, ""]
-    status: Int[Array, ""]
+    def model(self, x: Array, damping: Array) -> tuple[Model, Any]:
+        """The problem near x, and whatever `arc` needs of the step from there."""
+
+    def arc(self, step: Any, t: Array) -> tuple[Array, Array]:
+        """The point at a share t of the step, and the objective there."""
+
+
+@program(mend="Use fewer centres, rows or residuals.")
+def _model(problem: Smooth, x: Array, damping: Array) -> tuple[Model, Any]:
+    return problem.model(x, damping)
+
+
+@program
+def _arc(problem: Smooth, step: Any, t: Array) -> tuple[Array, Array]:
+    return problem.arc(step, t)
+
+
+class _Search(NamedTuple):
+    x: Array
+    damping: Array
+    idle: Array  # steps since the last that made progress
+    residual: Array  # before the last step
+
+
+def _line_search(problem: Smooth, x: Array, model: Model, step: Any) -> tuple[Array, Array, Array]:
+    """The share of the step that is taken, the point that it reaches, and the objective there."""
+
+    def enough(t: Array, reached: Array) -> Array:
+        return reached <= model.value + 1e-4 * t * model.slope + model.blur
+
+    def halve(trial: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        moved, reached = to_host(_arc(problem, step, trial[0] / 2))
+        return trial[0] / 2, moved, reached
+
+    number = x.dtype.type
+    t, moved, reached = repeat_while(
+        lambda trial: ~enough(trial[0], trial[2]) & (trial[0] > _SHORTEST),
+        halve,
+        (number(2), x, model.value * 0 + np.inf),
+    )
+    return t, select(enough(t, reached), moved, x), reached
 
 
 def minimise(
-    model: Callable[[Array, Array], Model],
+    problem: Smooth,
     start: Float[Array, " n"],
     tol: Array | float,
     max_steps: Array | int,
     *,
     damping: float,
     least_damping: float,
-) -> Result:
-    """Minimise from `start`, given `model(x, damping)`. Damping below the least is dropped."""
+) -> tuple[Float[Array, " n"], Report]:
+    """Minimise from `start`. Damping below the least is dropped."""
+    xp, number = namespace(start), start.dtype.type
 
-    def iterate(state: tuple[Array, Array, Array, Result]) -> tuple[Array, Array, Array, Result]:
-        x, damping, idle, last = state
-        value, slope, residual, blur, arc = model(x, damping)
-        steps = last.steps + 1
-        finite = jnp.isfinite(value + slope + residual)
-        # Damping shortens the step that the residual may be read from, so only none will do.
-        within = (residual <= tol) & (damping == 0)
-        earlier = last.status == status.CONVERGED
-        # Once within tolerance, one more Newton step usually doubles the digits.
-        done = earlier | within & ((residual <= 1e-3 * tol) | (steps >= max_steps))
-        outcome = status.first(
-            (earlier | within, status.CONVERGED),
+    def look(search: _Search) -> newton.Look:
+        model, step = _model(problem, search.x, search.damping)
+        model = to_host(model)
+        finite = xp.isfinite(model.value + model.slope + model.residual)
+        trouble = status.first(
             (~finite, status.NON_FINITE),
-            (idle >= 6, status.STALLED),
-            (steps >= max_steps, status.OUT_OF_STEPS),
+            (search.idle >= newton.PATIENCE, status.STALLED),
             otherwise=status.RUNNING,
         )
-        keep = earlier & ~(residual <= last.residual)
-        result = Result(
-            jnp.where(keep, last.x, x), jnp.where(keep, last.residual, residual), steps, outcome
-        )
-        running = (outcome == status.RUNNING) | within & ~done
+        # Damping shortens the step that the residual may be read from, so only none will do.
+        within = (model.residual <= tol) & (search.damping == 0)
+        advance = functools.partial(take, search, model, step)
+        final = model.residual <= 1e-3 * tol
+        return newton.Look(search.x, model.residual, within, final, trouble, advance)
 
-        def cut(trial: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            return trial[0] / 2, *arc(trial[0] / 2)
+    def take(search: _Search, model: Model, step: Any) -> _Search:
+        t, x, reached = _line_search(problem, search.x, model, step)
+        raised = xp.maximum(search.damping, least_damping) / xp.maximum(t, 1e-2) ** 2
+        damping = select(t >= 1, search.damping / 10, select(t < 0.5, raised, search.damping))
+        needless = (damping < least_damping) | (model.residual <= tol)
+        useful = (reached < model.value - model.blur) | (model.residual < 0.9 * search.residual)
+        return _Search(x, damping * ~needless, (search.idle + 1) * ~useful, model.residual)
 
-        def enough(t: Array, reached: Array) -> Array:
-            return reached <= value + 1e-4 * t * slope + blur
-
-        t, moved, reached = jax.lax.while_loop(
-            lambda trial: running & ~enough(trial[0], trial[2]) & (trial[0] > _SHORTEST),
-            cut,
-            (jnp.full_like(value, 2), x, jnp.full_like(value, jnp.inf)),
-        )
-        raised = jnp.maximum(damping, least_damping) / jnp.maximum(t, 1e-2) ** 2
-        damping = jnp.where(t >= 1, damping / 10, jnp.where(t < 0.5, raised, damping))
-        damping = jnp.where((damping < least_damping) | (residual <= tol), 0, damping)
-        useful = (reached < value - blur) | (residual < 0.9 * last.residual)
-        idle = jnp.where(running, jnp.where(useful, 0, idle + 1), -1)
-        return jnp.where(enough(t, reached), moved, x), damping, idle, result
-
-    zero = jnp.zeros((), start.dtype)
-    first = Result(start, zero + jnp.inf, jnp.int32(-1), jnp.int32(status.RUNNING))
-    state = start, zero + damping, jnp.int32(0), first
-    return jax.lax.while_loop(lambda state: state[2] >= 0, iterate, state)[3]
+    first = _Search(start, number(damping), int32(0), number(np.inf))
+    return newton.iterate(look, first, start, max_steps)

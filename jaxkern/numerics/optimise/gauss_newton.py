@@ -5,7 +5,7 @@ digits. They are Newton's where its Hessian is safely positive, and Gauss-Newton
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,7 +14,9 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float
 
 from jaxkern.numerics.optimise import damped_newton, implicit
-from jaxkern.numerics.optimise.constrained.linearisation import default_tolerance, is_affine
+from jaxkern.numerics.optimise.affine import is_affine
+from jaxkern.numerics.precision import default_tolerance
+from jaxkern.numerics.status import Report
 
 Residuals = Callable[[Array], Array]
 
@@ -45,6 +47,57 @@ def _factor(
     return _Factors(J, R, M)
 
 
+class _Squares(eqx.Module):
+    """The objective. Its residual is the Newton decrement, relative to √objective."""
+
+    residuals: Residuals
+    ridge: Float[Array, ""]
+    k: int = eqx.field(static=True)
+    affine: bool = eqx.field(static=True)
+
+    def objective(self, x: Array, r: Array) -> Array:
+        return r @ r + self.ridge * jnp.sum(x[: self.k] ** 2)
+
+    def model(self, x: Array, damping: Array) -> tuple[damped_newton.Model, Any]:
+        J, R, M = _factor(self.residuals, x, self.k, self.ridge, damping, self.affine)
+        r, eps = self.residuals(x), float(jnp.finfo(x.dtype).eps)
+        value = self.objective(x, r)
+        u = whitened = solve_triangular(R, r @ J + self.ridge * x.at[self.k :].set(0), trans=1)
+        if not self.affine:
+            L = jnp.linalg.cholesky(M)
+            u = jnp.where(jnp.all(jnp.diag(L) > 0.1), cho_solve((L, True), whitened), whitened)
+        d = -solve_triangular(R, u)
+
+        rounding = self._rounding(x, r, J, value)
+        scale = jnp.sqrt(value) + 10 * rounding / default_tolerance(x.dtype)
+        decrement = jnp.maximum(whitened @ u, 0)
+        residual = jnp.sqrt(decrement) / jnp.where(scale > 0, scale, 1)
+        blur = 10 * eps * value + rounding * (2 * jnp.linalg.norm(r) + rounding)
+        return damped_newton.Model(value, -2 * decrement, residual, blur), (x, d, r, J, R, value)
+
+    def _rounding(self, x: Array, r: Array, J: Array, value: Array) -> Array:
+        # Large coefficients cancel inside r, out of J's sight, so that rounding is measured, over a
+        # step too short to bend. Only a small amount of it is an excuse.
+        eps = float(jnp.finfo(x.dtype).eps)
+        tiny = eps**0.75 * x.at[self.k :].set(0)
+        measured = jnp.linalg.norm(self.residuals(x + tiny) - r - J @ tiny)
+        seen = 10 * eps * jnp.linalg.norm(jnp.abs(J) @ jnp.abs(x))
+        return seen + jnp.fmin(measured, eps**0.25 * jnp.sqrt(value))
+
+    def arc(self, step: Any, t: Array) -> tuple[Array, Array]:
+        x, d, r, J, R, value = step
+        straight = x + t * d
+        r_straight = self.residuals(straight)
+        reached = self.objective(straight, r_straight)
+        if self.affine:
+            return straight, reached
+        # A small ridge makes a narrow, curved valley: undo the step's second-order miss.
+        bent = straight - cho_solve((R, False), (r_straight - r - t * (J @ d)) @ J)
+        reached_bent = self.objective(bent, self.residuals(bent))
+        better = (reached_bent < reached) & (jnp.sum((R @ (bent - straight)) ** 2) < value)
+        return jnp.where(better, bent, straight), jnp.where(better, reached_bent, reached)
+
+
 def minimise(
     residuals: Residuals,
     start: Float[Array, " n"],
@@ -52,50 +105,13 @@ def minimise(
     ridge: Float[Array, ""],
     tol: Array | float,
     max_steps: Array | int,
-) -> damped_newton.Result:
-    """Find a local minimum. Its residual is the Newton decrement, relative to √objective."""
-    affine = is_affine(residuals, start)
-    eps = float(jnp.finfo(start.dtype).eps)
-
-    def objective(x: Array, r: Array) -> Array:
-        return r @ r + ridge * jnp.sum(x[:k] ** 2)
-
-    def model(x: Array, damping: Array) -> damped_newton.Model:
-        J, R, M = _factor(residuals, x, k, ridge, damping, affine)
-        r = residuals(x)
-        value = objective(x, r)
-        u = whitened = solve_triangular(R, r @ J + ridge * x.at[k:].set(0), trans=1)
-        if not affine:
-            L = jnp.linalg.cholesky(M)
-            u = jnp.where(jnp.all(jnp.diag(L) > 0.1), cho_solve((L, True), whitened), whitened)
-        d = -solve_triangular(R, u)
-
-        def arc(t: Array) -> tuple[Array, Array]:
-            straight = x + t * d
-            r_straight = residuals(straight)
-            reached = objective(straight, r_straight)
-            if affine:
-                return straight, reached
-            # A small ridge makes a narrow, curved valley: undo the step's second-order miss.
-            bent = straight - cho_solve((R, False), (r_straight - r - t * (J @ d)) @ J)
-            reached_bent = objective(bent, residuals(bent))
-            better = (reached_bent < reached) & (jnp.sum((R @ (bent - straight)) ** 2) < value)
-            return jnp.where(better, bent, straight), jnp.where(better, reached_bent, reached)
-
-        rounding = 10 * eps * jnp.linalg.norm(jnp.abs(J) @ jnp.abs(x))
-        # Large coefficients cancel inside r, out of J's sight, so that rounding is measured, over a
-        # step too short to bend. Only a small amount of it is an excuse.
-        tiny = eps**0.75 * x.at[k:].set(0)
-        measured = jnp.linalg.norm(residuals(x + tiny) - r - J @ tiny)
-        rounding += jnp.fmin(measured, eps**0.25 * jnp.sqrt(value))
-        scale = jnp.sqrt(value) + 10 * rounding / default_tolerance(x.dtype)
-        decrement = jnp.maximum(whitened @ u, 0)
-        residual = jnp.sqrt(decrement) / jnp.where(scale > 0, scale, 1)
-        blur = 10 * eps * value + rounding * (2 * jnp.linalg.norm(r) + rounding)
-        return damped_newton.Model(value, -2 * decrement, residual, blur, arc)
-
-    damping = 0.0 if affine else 1e-4
-    return damped_newton.minimise(model, start, tol, max_steps, damping=damping, least_damping=1e-8)
+) -> tuple[Float[Array, " n"], Report]:
+    """Find a local minimum, for residuals that are a callable pytree."""
+    problem = _Squares(residuals, ridge, k, is_affine(residuals, start))
+    damping = 0.0 if problem.affine else 1e-4
+    return damped_newton.minimise(
+        problem, start, tol, max_steps, damping=damping, least_damping=1e-8
+    )
 
 
 class LeastSquaresOptimum(implicit.Optimum):

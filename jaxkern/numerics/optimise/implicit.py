@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from jaxkern.errors import is_traced
+
 T = TypeVar("T")
 
 
@@ -24,19 +26,23 @@ class Optimum(eqx.Module):
 
 def constant(tree: T) -> T:
     """The same pytree, hidden from differentiation."""
-    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, tree)
+
+
+def differentiable(optimum: Optimum, point: T, converged: Bool[Array, ""]) -> T:
+    """`point`, with the derivative that keeps the conditions at zero; NaN unless `converged`."""
+    return _differentiable(optimum, point, converged) if is_traced(point) else point
 
 
 @eqx.filter_custom_jvp
-def differentiable(optimum: Optimum, point: T, converged: Bool[Array, ""]) -> T:
-    """`point`, with the derivative that keeps the conditions at zero; NaN unless `converged`."""
+def _differentiable(optimum: Optimum, point: T, converged: Bool[Array, ""]) -> T:
     return point
 
 
-@differentiable.def_jvp
+@_differentiable.def_jvp
 def _differentiable_jvp(primals: Any, tangents: Any) -> Any:
     optimum, _, converged = primals
-    point = differentiable(*primals)
+    point = _differentiable(*primals)
     with jax.default_matmul_precision("highest"):
         _, change = eqx.filter_jvp(lambda o: o.conditions(point), (optimum,), (tangents[0],))
         change = jax.tree.map(lambda x, dx: jnp.zeros_like(x) if dx is None else dx, point, change)

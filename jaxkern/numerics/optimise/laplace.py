@@ -6,15 +6,19 @@ noise variances 1/W: algorithm 3.1 of Rasmussen and Williams (2006).
 """
 
 import functools
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
+from jaxkern.host import FALSE
+from jaxkern.numerics import status
 from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky
+from jaxkern.numerics.optimise import newton
 from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.status import Report
 
 
 class LogConcave(Protocol):
@@ -27,14 +31,6 @@ class LogConcave(Protocol):
     def _log_curvature(self, f: Array) -> Array: ...
 
     def _guess(self, y: Array) -> Array: ...
-
-
-class Outcome(NamedTuple):
-    """How the search went. The residual is the largest change in f that Newton last asked for."""
-
-    residual: Float[Array, ""]
-    steps: Int[Array, ""]
-    converged: Bool[Array, ""]
 
 
 def log_noise(likelihood: LogConcave, f: Array) -> Array:
@@ -53,27 +49,25 @@ def _share(likelihood: LogConcave, y: Array, f: Array, a: Array, df: Array, da: 
 
 def _newton(
     likelihood: LogConcave, tol: float, max_steps: int, K: Array, m: Array, y: Array
-) -> tuple[Array, Outcome]:
-    def unfinished(state: tuple[Array, Outcome]) -> Array:
-        residual, steps, converged = state[1]
-        return ~converged & ~jnp.isnan(residual) & (steps < max_steps)
-
-    def step(state: tuple[Array, Outcome]) -> tuple[Array, Outcome]:
-        a, steps = state[0], state[1].steps
+) -> tuple[Array, Report]:
+    def look(search: tuple[Array, Array]) -> newton.Look:
+        a, is_first = search
         f = m + matmul(K, a)
         # The first step expands around the data, which is near the mode however large the counts.
-        u = jnp.where(steps == 0, likelihood._guess(y), f)
+        u = jnp.where(is_first, likelihood._guess(y), f)
         noise = jnp.exp(log_noise(likelihood, u))
         L = cholesky(add_diagonal(K, noise))
         da = cho_solve((L, True), u - f + noise * (likelihood._slope(y, u) - a))
         df = matmul(K, da)
         residual = jnp.max(jnp.abs(df))
         rounding = jnp.finfo(K.dtype).eps * jnp.max(jnp.sum(jnp.abs(K * a), axis=1) + jnp.abs(f))
-        converged = (steps > 0) & (residual <= tol + jnp.minimum(2 * rounding, 0.01))
-        return a + _share(likelihood, y, f, a, df, da) * da, Outcome(residual, steps + 1, converged)
+        within = ~is_first & (residual <= tol + jnp.minimum(2 * rounding, 0.01))
+        trouble = status.first((jnp.isnan(residual), status.NON_FINITE), otherwise=status.RUNNING)
+        a += _share(likelihood, y, f, a, df, da) * da
+        return newton.Look(a, residual, within, within, trouble, lambda: (a, FALSE))
 
-    first = Outcome(jnp.asarray(jnp.inf, K.dtype), jnp.int32(0), jnp.asarray(False))
-    return jax.lax.while_loop(unfinished, step, (jnp.zeros_like(m), first))
+    zeros = jnp.zeros_like(m)
+    return newton.iterate(look, (zeros, jnp.asarray(True)), zeros, max_steps, taken=1)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -100,7 +94,10 @@ def find_mode(
     y: Float[Array, " n"],
     tol: float,
     max_steps: int,
-) -> tuple[Float[Array, " n"], Float[Array, " n"], Outcome]:
-    """a and f at the mode. It stops when a step moves f by `tol`, beyond the rounding of Ka."""
+) -> tuple[Float[Array, " n"], Float[Array, " n"], Report]:
+    """a and f at the mode. It stops when a step moves f by `tol`, beyond the rounding of Ka.
+
+    The report's residual is the largest change in f that Newton last asked for.
+    """
     a, report = _newton(likelihood, tol, max_steps, *jax.lax.stop_gradient((K, m, y)))
     return *_implicit(likelihood, K, m, y, a), report

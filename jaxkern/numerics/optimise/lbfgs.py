@@ -1,183 +1,228 @@
-"""optax's L-BFGS on a flat vector, from several starts, one evaluation at a time.
+"""optax's L-BFGS on a flat vector, from several starts, on the host or under a trace.
 
-`advance` holds the only call of the loss, so the loss compiles once, whatever the number of
-starts and line-search trials. The line search enforces the weak Wolfe conditions. Where values
-are too inexact to compare, it goes by the slope alone, as Hager and Zhang (2005) do.
+`_advance` holds the only call of the loss, so under a trace too the loss compiles once.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from jaxkern.host import select
+from jaxkern.host import (
+    FALSE,
+    TRUE,
+    branch,
+    int32,
+    namespace,
+    repeat_for,
+    repeat_while,
+    select,
+    to_host,
+)
+from jaxkern.numerics.optimise.line_search import MAX_TRIALS, Line, Trial
+from jaxkern.numerics.programs import program
 
-Loss = Callable[[Array], tuple[Array, Array]]
-"""A vector's loss, and the standard error of that value (zero unless it is an estimate)."""
+Loss = Callable[[Array], tuple[Array, Array, Array]]
+"""A vector's loss, the standard error of that value (zero unless an estimate), and its gradient."""
 
 _DIRECTION = optax.scale_by_lbfgs(memory_size=30)
-_MAX_TRIALS = 15
-_MAX_WALLS = 30
+_MAX_WALLS = 30  # trials that are not finite
+_MAX_IDLE = 30  # evaluations in a row that find nothing lower
 
 
 class Path(NamedTuple):
     """The iterates from one start. `losses` repeats its last value after `steps` entries."""
 
-    x: Array
+    x: Any
     value: Array
     losses: Array
     steps: Array
     converged: Array
 
+    @classmethod
+    def at(cls, x: Any, max_steps: int, dtype: Any) -> Self:
+        """A path with no step yet."""
+        losses: Any = np.full(max_steps, np.inf, dtype)
+        return cls(x, losses[0], losses, int32(0), FALSE)
+
+    def to(self, x: Any, value: Array) -> Self:
+        """The path with one more step."""
+        ahead = np.arange(len(self.losses)) >= self.steps
+        losses = namespace(value).where(ahead, value, self.losses)
+        return self._replace(x=x, value=value, losses=losses, steps=self.steps + 1)
+
+    @property
+    def unit(self) -> Array:
+        """A log likelihood is judged in nats, and a loss that is smaller throughout by its size."""
+        return namespace(self.value).minimum(1, abs(self.value) + abs(self.losses[0]))
+
+
+class Limits(NamedTuple):
+    """How a search may move.
+
+    Attributes:
+        reach: How far each coordinate may go in one step.
+        retreat: What to add, again and again, to a start at which the loss is not finite.
+    """
+
+    reach: Float[Array, " k"]
+    retreat: Float[Array, " k"]
+
 
 class _Search(NamedTuple):
     path: Path
-    gradient: Array
-    memory: Any
-    direction: Array
-    length: Array  # of the next trial along `direction`; it lies between `low` and `high`
-    low: Array
-    high: Array
-    trials: Array
+    line: Line
+    memory: Any  # optax's
+    steepest: Array  # whether the line follows the gradient
     calm: Array  # how many directions in a row have promised no gain worth having
-    walls: Array  # how many trials have not been finite
+    lowest: Array
+    idle: Array
+    walls: Array
     done: Array
 
 
-class State(NamedTuple):
-    """The search from start number `start`, and the best path of those before it."""
-
-    starts: Float[Array, "s k"]
-    start: Array
-    search: _Search
-    best: Path
-    done: Array
+@program
+def _scale(x: Array, gradient: Array, memory: Any) -> tuple[Array, Any]:
+    return _DIRECTION.update(gradient, memory, x)
 
 
-def _begin(x: Array, max_steps: int) -> _Search:
-    zero, count, no = jnp.zeros((), x.dtype), jnp.zeros((), jnp.int32), jnp.asarray(False)
-    path = Path(x, zero + jnp.inf, jnp.full(max_steps, jnp.inf, x.dtype), count, no)
-    memory = _DIRECTION.init(x)
-    memory = memory._replace(weights_memory=memory.weights_memory.astype(x.dtype))
-    return _Search(path, 0 * x, memory, 0 * x, zero, zero, zero + jnp.inf, count, count, count, no)
+def _widened(x: Array) -> Array:
+    """Zeros change no direction, and let all small problems share one compiled `_scale`."""
+    return namespace(x).concatenate([x, np.zeros(-len(x) % 16 if len(x) else 16, x.dtype)])
 
 
-def begin(starts: Float[Array, "s k"], max_steps: int) -> State:
-    """The state before any evaluation. Call `advance` until it is `done`."""
-    search = _begin(starts[0], max_steps)
-    return State(starts, search.trials, search, search.path, search.done)
-
-
-def _longest(direction: Array, reach: Array) -> Array:
-    return jnp.min(reach / jnp.abs(direction), initial=jnp.inf)
-
-
-def _turn(search: _Search, forget: Array, reach: Array) -> _Search:
-    """Begin a line search from the current iterate: along the gradient, if told to `forget`."""
-    x, gradient = search.path.x, search.gradient
-    fresh = _begin(x, 1)
-    memory = select(forget, fresh.memory, search.memory)
-    step, memory = _DIRECTION.update(gradient, memory, x)
-    norm = jnp.linalg.norm(gradient)
-    direction = -jnp.where(forget, gradient / jnp.where(norm > 0, norm, 1), step)
-    length = jnp.minimum(1, _longest(direction, reach))
-    return fresh._replace(
-        path=search.path,
-        gradient=gradient,
-        memory=memory,
-        direction=direction,
-        length=length,
-        calm=search.calm,
+@functools.lru_cache(maxsize=32)
+def _no_memory(size: int, dtype: Any) -> Any:
+    shapes = jax.eval_shape(_DIRECTION.init, jax.ShapeDtypeStruct((size,), dtype))
+    return jax.tree.map(
+        lambda s: np.zeros(s.shape, s.dtype if s.dtype.kind == "i" else dtype), shapes
     )
 
 
-def _iterate(loss: Loss, search: _Search, reach: Array, retreat: Array) -> _Search:
-    path, length = search.path, search.length
-    x = path.x + length * search.direction
-    (value, error), gradient = jax.value_and_grad(loss, has_aux=True)(x)
-    finite = jnp.isfinite(value) & jnp.all(jnp.isfinite(gradient))
-    first = path.steps == 0
+def _begin(x: Array, max_steps: int, limits: Limits) -> _Search:
+    path, still = Path.at(x, max_steps, x.dtype), namespace(x).zeros_like(x)
+    line = Line.along(Trial(x, path.value, still), still, limits.reach)
+    memory, count = _no_memory(len(_widened(x)), x.dtype), int32(0)
+    return _Search(path, line, memory, TRUE, count, path.value, count, count, FALSE)
 
-    # A log likelihood is judged in nats, and a loss that is smaller throughout by its own size.
-    size = jnp.abs(jnp.where(first, value, path.value))
-    unit = jnp.minimum(1, size + jnp.abs(jnp.where(first, 0, path.losses[0])))
-    eps, error = jnp.finfo(x.dtype).eps, jnp.where(finite, error, 0)
-    negligible = 1e-6 * unit + 10 * eps * size + 1e-3 * error
-    blur = jnp.sqrt(eps) * (size + unit) + error
 
-    slope0, slope = (jnp.sum(g * search.direction) for g in (search.gradient, gradient))
-    lower = value <= path.value + 1e-4 * length * slope0
-    lower = finite & (lower | (value <= path.value + blur) & (slope <= -0.8 * slope0))
-    longest = _longest(search.direction, reach)
-    last_trial = search.trials + 1 >= _MAX_TRIALS
-    accept = lower & ((slope >= 0.9 * slope0) | (length >= longest) | last_trial)
+def _turn(search: _Search, origin: Trial, forget: Array, limits: Limits) -> _Search:
+    """Begin a line search at `origin`: along the gradient, if told to `forget` the curvature."""
+    x, gradient = _widened(origin.x), _widened(origin.gradient)
+    memory = select(forget, _no_memory(len(x), x.dtype), search.memory)
+    scaled, memory = _scale(x, gradient, memory)
+    norm = (gradient @ gradient) ** 0.5
+    step = select(forget, gradient / select(norm == 0, 1, norm), to_host(scaled))
+    line = Line.along(origin, -step[: len(origin.x)], limits.reach)
+    return search._replace(line=line, memory=memory, steepest=forget)
 
-    # A rejected trial narrows the bracket: to the parabola's minimum, if it was the first.
-    low, high = jnp.where(lower, length, search.low), jnp.where(lower, search.high, length)
-    parabola = 0.5 * slope0 * length / (slope0 * length + path.value - value)
-    share = jnp.where(finite, jnp.clip(jnp.nan_to_num(parabola), 0.1, 0.5), 0.25)
-    inside = low + jnp.where(low > 0, 0.5, share) * (high - low)
-    retry = search._replace(
-        length=jnp.where(jnp.isinf(high), jnp.minimum(4 * length, longest), inside),
-        low=low,
-        high=high,
-        trials=search.trials + 1,
-        # Nothing is finite yet: try further from the wall.
-        path=path._replace(x=path.x + jnp.where(first, retreat, 0)),
-        done=first & (last_trial | jnp.all(retreat == 0)),
-    )
 
-    # A line search that fails is tried once more, along the gradient.
-    failed = ~accept & ~first & (last_trial | (-slope0 * retry.length < 1e-4 * negligible))
-    losses = jnp.where(jnp.arange(len(path.losses)) >= path.steps, value, path.losses)
-    moved = search._replace(
-        path=Path(x, value, losses, path.steps + 1, path.converged), gradient=gradient
-    )
-    turned = _turn(select(accept, moved, search), first | failed | (slope <= slope0), reach)
-
-    steepest = jnp.max(jnp.abs(turned.gradient), initial=0)
-    promise = -jnp.sum(turned.gradient * turned.direction)
-    calm = jnp.where(promise <= negligible, search.calm + 1, 0)
+def _has_settled(search: _Search, negligible: Array) -> tuple[Array, Array]:
+    """Whether the gradient, or the gain that it promises, is too small to matter; and the calm."""
+    steepest, unit = abs(search.line.origin.gradient).max(initial=0), search.path.unit
+    calm = (search.calm + 1) * (-search.line.slope <= negligible)
     settled = (calm >= 3) & (steepest**2 <= 100 * unit * negligible) | (calm >= 10)
-    at_rounding = failed & finite & (-slope0 <= 1e-3 * unit + 10 * negligible)
-    converged = (steepest <= 1e-5 * unit) | settled | at_rounding
-    stuck = failed & (search.memory.count <= 1)
-    turned = turned._replace(
-        path=turned.path._replace(converged=converged),
-        calm=calm,
-        done=converged | stuck | (turned.path.steps >= len(losses)),
-    )
-    following, walls = select(accept | failed, turned, retry), search.walls + ~finite
-    # A path that keeps meeting the edge of the finite region would creep along it for ever.
-    return following._replace(walls=walls, done=following.done | (walls >= _MAX_WALLS))
+    return (steepest <= 1e-5 * unit) | settled, calm
 
 
-def advance(loss: Loss, state: State, reach: Array, retreat: Array) -> State:
-    """Evaluate the loss and its gradient once.
+def _advance(loss: Loss, limits: Limits, search: _Search) -> _Search:
+    """Evaluate the loss once. Then move there and turn, or try again, or give the line up."""
+    path, line, x = search.path, search.line, search.line.point
+    value, error, gradient = loss(x)
+    trial, first = Trial(x, value, gradient), path.steps == 0
+    known = branch(first, lambda: path.to(x, value), lambda: path)
+    eps, error = np.finfo(x.dtype).eps, select(~trial.finite, 0, error)
+    negligible = 1e-6 * known.unit + 10 * eps * abs(known.value) + 1e-3 * error
+    accepted, narrowed = line.judge(trial, eps**0.5 * (abs(known.value) + known.unit) + error)
+    exhausted = narrowed.trials >= MAX_TRIALS
+    failed = ~accepted & ~first & (exhausted | (-line.slope * narrowed.length < 1e-4 * negligible))
+    counted = _count(search, trial, negligible)
+    # Rounding hides a gain as small as this line promised, so there is nothing more to find.
+    at_rounding = trial.finite & (-line.slope <= 1e-3 * known.unit + 10 * negligible)
+
+    def turn() -> _Search:
+        moved = counted._replace(path=select(accepted, path.to(x, value), path))
+        concave = (gradient * line.direction).sum() <= line.slope
+        turned = _turn(
+            moved, select(accepted, trial, line.origin), first | failed | concave, limits
+        )
+        settled, calm = _has_settled(turned, negligible)
+        converged = settled | (failed | counted.done) & at_rounding
+        # A line search that fails is tried once more, along the gradient.
+        over = converged | failed & search.steepest | (turned.path.steps >= len(path.losses))
+        ended = turned.path._replace(converged=converged)
+        return turned._replace(path=ended, calm=calm, done=counted.done | over)
+
+    def retry() -> _Search:
+        # While nothing is finite yet, the origin itself backs away from the wall.
+        origin = line.origin._replace(x=line.origin.x + first * limits.retreat)
+        lost = first & (exhausted | (limits.retreat == 0).all())
+        return counted._replace(
+            path=path._replace(converged=counted.done & at_rounding & ~first),
+            line=narrowed._replace(origin=origin),
+            done=counted.done | lost,
+        )
+
+    return branch(accepted | failed, turn, retry)
+
+
+def _count(search: _Search, trial: Trial, negligible: Array) -> _Search:
+    """End a search that creeps along the edge of the finite region, or wanders in rounding."""
+    gained = trial.finite & (trial.value < search.lowest - negligible)
+    idle, walls = (search.idle + 1) * ~gained, search.walls + ~trial.finite
+    done = (idle >= _MAX_IDLE) | (walls >= _MAX_WALLS)
+    lowest = select(gained, trial.value, search.lowest)
+    return search._replace(lowest=lowest, idle=idle, walls=walls, done=done)
+
+
+def _is_hopeless(path: Path, best: Path) -> Array:
+    """Whether ten times its recent gain would not take a path clearly past a converged one."""
+    xp = namespace(path.value)
+    recent = abs(path.losses[xp.maximum(path.steps - 9, 0)] - path.value)
+    behind = path.value - 10 * recent > best.value - 1e-4 * path.unit
+    return best.converged & (path.steps > 9) & behind
+
+
+def _better(path: Path, best: Path) -> Path:
+    """The lower path. Of two that are level, one that has converged, and then the earlier."""
+    margin = 1e-4 * path.unit
+    wins = path.value < best.value + select(path.converged & ~best.converged, margin, -margin)
+    return select(wins, path, best)
+
+
+def minimise(
+    loss: Loss,
+    starts: Float[Array, "s k"],
+    max_steps: int,
+    limits: Limits,
+    watch: Callable[[Array], None] | None = None,
+) -> Path:
+    """The best path from any of the starts, which are in NumPy for a search on the host.
 
     Args:
         loss: What to minimise. It may be NaN or infinite in places.
-        state: From `begin`, or the previous call.
-        reach: How far each coordinate may move in one step.
-        retreat: What to add, again and again, to a start at which the loss is not finite.
+        starts: One in each row. Repeats of the first are passed over.
+        max_steps: The limit for each start.
+        limits: How the search may move.
+        watch: On the host, it is given the lowest loss so far after each evaluation.
     """
-    search, best = _iterate(loss, state.search, reach, retreat), state.best
-    path, starts = search.path, state.starts
+    is_new = (starts != starts[0]).any(axis=1) | (np.arange(len(starts)) == 0)
 
-    # A start is dropped when ten times its recent gain would not take it clearly past the best.
-    margin = 1e-4 * jnp.minimum(1, jnp.abs(path.value) + jnp.abs(path.losses[0]))
-    recent = path.losses[jnp.maximum(path.steps - 9, 0)] - path.value
-    hopeless = (path.steps > 9) & (path.value - 10 * jnp.abs(recent) > best.value - margin)
-    finished = search.done | hopeless & best.converged
-    wins = path.value < best.value + jnp.where(path.converged & ~best.converged, margin, -margin)
-    best = select(finished & wins, path, best)
+    def from_next_start(state: tuple[Array, Path]) -> tuple[Array, Path]:
+        i, best = state
 
-    # A model with nothing to take from the data repeats its first start.
-    fresh = (jnp.arange(len(starts)) > state.start) & jnp.any(starts != starts[0], axis=1)
-    following = jnp.argmax(fresh).astype(jnp.int32)
-    search = select(finished, _begin(starts[following], len(path.losses)), search)
-    start = jnp.where(finished, following, state.start)
-    return State(starts, start, search, best, finished & ~jnp.any(fresh))
+        def advance(search: _Search) -> _Search:
+            search = _advance(loss, limits, search)
+            if watch is not None:
+                watch(min(search.path.value, best.value))
+            return search._replace(done=search.done | _is_hopeless(search.path, best))
+
+        first = _begin(starts[i], max_steps, limits)._replace(done=~is_new[i])
+        return i + 1, _better(repeat_while(lambda search: ~search.done, advance, first).path, best)
+
+    first: Any = int32(0), Path.at(starts[0], max_steps, starts.dtype)
+    return repeat_for(len(starts), from_next_start, first)[1]

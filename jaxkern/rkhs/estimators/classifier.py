@@ -8,18 +8,30 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkern.covariance.matrices import check_kernel, dense, diagonal, product
-from jaxkern.errors import raise_if
 from jaxkern.function import KernelFunction
 from jaxkern.inputs import as_nonnegative, as_numbers, concrete, float_dtype
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import ConstantMean
+from jaxkern.numerics import status
 from jaxkern.numerics.optimise.constrained.smo import WORKING, Box, Dual, solve_dual, solve_on_face
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.programs import program
+from jaxkern.numerics.status import Report
 from jaxkern.numerics.tiles import take
 from jaxkern.parameters import cast
-from jaxkern.rkhs.solution import Solution
+from jaxkern.rkhs.solution import Solution, checked_solution, reported
 from jaxkern.rkhs.statement import check_limits
+
+_MESSAGES = {
+    status.NON_FINITE: (
+        "svm met a value that is not finite. Check that the kernel is finite on these inputs, "
+        "that y has two labels, and that C is positive."
+    ),
+    status.STALLED: (
+        "svm did not reach its tolerance. Standardise X, lower C, work in float64, or raise "
+        "max_steps or tol."
+    ),
+}
 
 
 def _as_signs(y: Any, X: Array) -> Float[Array, " n"]:
@@ -117,7 +129,9 @@ def _state(kernel: Kernel, X: Array, y: Array, C: Array, max_steps: int) -> tupl
 
 
 @program
-def _solution(kernel: Kernel, X: Array, box: Box, dual: Dual, tol: Array, limit: Array) -> Solution:
+def _solution(
+    kernel: Kernel, X: Array, box: Box, dual: Dual, tol: Array, limit: Array
+) -> tuple[Solution, Report]:
     beta, score, steps = dual
     gap = box.gap(beta, score)
     sound = (limit > 0) & jnp.isfinite(gap) & jnp.all(jnp.isfinite(score))
@@ -129,7 +143,8 @@ def _solution(kernel: Kernel, X: Array, box: Box, dual: Dual, tol: Array, limit:
     poison = jnp.where(sound, 1, jnp.nan).astype(beta.dtype)
     f = KernelFunction(kernel, X, beta * poison, ConstantMean(intercept * poison))
     residual = jax.lax.stop_gradient(jnp.maximum(gap, 0) * poison)
-    return Solution(f, residual <= tol, steps, residual)
+    cases = (~sound, status.NON_FINITE), (residual <= tol, status.CONVERGED)
+    return reported(f, Report(residual, steps, status.first(*cases, otherwise=status.STALLED)))
 
 
 def svm(
@@ -181,22 +196,5 @@ def svm(
     )
 
     kernel, box, limit = _state(kernel, X, signs, C, steps)
-    solution = _solution(kernel, X, box, _dual(kernel, X, signs, box, tol, limit), tol, limit)
-    if not throw:
-        return solution
-    solution = raise_if(
-        solution,
-        jnp.isnan(solution.residual),
-        "svm met a value that is not finite. Check that the kernel is finite on these inputs, "
-        "that y has two labels, and that C is positive.",
-    )
-    return raise_if(
-        solution,
-        ~solution.converged,
-        "svm did not reach its tolerance. Standardise X, lower C, work in float64, or raise "
-        "max_steps or tol.",
-        detail=lambda: (
-            f"The residual is {solution.residual:.2g} after {solution.steps} of {steps} steps in "
-            f"{signs.dtype}, and tol is {tol:.2g}."
-        ),
-    )
+    found = _solution(kernel, X, box, _dual(kernel, X, signs, box, tol, limit), tol, limit)
+    return checked_solution(found, _MESSAGES, throw)

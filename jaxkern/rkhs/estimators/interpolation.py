@@ -7,7 +7,7 @@ from jaxkern.errors import InfeasibleError, raise_if
 from jaxkern.function import KernelFunction
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import Mean, ZeroMean
-from jaxkern.numerics.optimise.constrained.linearisation import default_tolerance
+from jaxkern.numerics.precision import default_tolerance
 from jaxkern.rkhs.estimators.regression import fit_dense
 from jaxkern.rkhs.estimators.trend import check_regression
 from jaxkern.rkhs.statement import check_scalar

@@ -16,9 +16,10 @@ from jaxtyping import Array, Bool, Float
 from jaxkern.covariance.matrices import dense
 from jaxkern.function import KernelFunction
 from jaxkern.numerics.linalg.cholesky import add_diagonal, jittered_cholesky
-from jaxkern.numerics.optimise import gauss_newton, status
-from jaxkern.numerics.optimise.constrained.linearisation import default_tolerance, is_affine
+from jaxkern.numerics.optimise import gauss_newton
+from jaxkern.numerics.optimise.affine import is_affine
 from jaxkern.numerics.optimise.implicit import constant, differentiable
+from jaxkern.numerics.precision import default_tolerance
 from jaxkern.numerics.programs import program
 from jaxkern.rkhs.coordinates import Parts
 from jaxkern.rkhs.estimators.trend import Trend, padded
@@ -47,11 +48,10 @@ def _nonlinear_mean(A: Array, trend: Trend, y: Array) -> Float[Array, " q"]:
     L, _ = jittered_cholesky(A, jnp.mean(jnp.diagonal(A)))
     residuals = jax.tree_util.Partial(_whitened, L, trend, y)
     zero, tol = jnp.zeros((), y.dtype), default_tolerance(y.dtype)
-    result = gauss_newton.minimise(constant(residuals), trend.start(), 0, zero, tol, 200)
-    converged = result.status == status.CONVERGED
+    beta, report = gauss_newton.minimise(constant(residuals), trend.start(), 0, zero, tol, 200)
     unpenalised = jax.tree_util.Partial(jnp.zeros_like)
     optimum = gauss_newton.LeastSquaresOptimum(unpenalised, residuals, zero, 0)
-    return differentiable(optimum, jnp.where(converged, result.x, jnp.nan), converged)
+    return differentiable(optimum, jnp.where(report.converged, beta, jnp.nan), report.converged)
 
 
 def _whitened(L: Array, trend: Trend, y: Array, beta: Array) -> Array:
@@ -73,7 +73,7 @@ def fit_dense(
     `relative` times the size of its y − m.
     """
     trend, y = Trend(f, parts), y.reshape(len(y), -1)
-    A = add_diagonal(dense(trend.function.kernel, f.centers), ridge)
+    A = add_diagonal(dense(trend.kernel, f.centers), ridge)
     # Jitter, if a singular A needs any, is of the size of rounding, and the miss accounts for it.
     L, _ = jittered_cholesky(constant(A), constant(jnp.mean(jnp.diagonal(A))))
 

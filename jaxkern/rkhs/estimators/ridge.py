@@ -9,15 +9,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxkern.covariance.matrices import dense
-from jaxkern.covariance.solve import Report, Solver
+from jaxkern.covariance.solve import Solver
 from jaxkern.errors import InfeasibleError, raise_if
 from jaxkern.function import KernelFunction
 from jaxkern.inputs import as_nonnegative
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import Mean, ZeroMean
 from jaxkern.numerics.linalg.cholesky import add_diagonal
-from jaxkern.numerics.optimise.constrained.linearisation import is_affine
+from jaxkern.numerics.optimise.affine import is_affine
 from jaxkern.numerics.programs import program
+from jaxkern.numerics.status import Report
 from jaxkern.rkhs.coordinates import Part, Parts, count
 from jaxkern.rkhs.estimators.regression import fit_dense, with_affine_mean
 from jaxkern.rkhs.estimators.trend import Trend, check_regression, padded
@@ -94,7 +95,7 @@ def _matrix_free(
     f: KernelFunction, y: Array, ridge: Array, solver: Solver, parts: Parts
 ) -> tuple[KernelFunction, Report]:
     trend = _affine_trend(f, parts, "an iterative solver")
-    solve = functools.partial(solver._solve, trend.function.kernel, f.centers, ridge)
+    solve = functools.partial(solver._solve, trend.kernel, f.centers, ridge)
     beta, alpha, report = with_affine_mean(solve, trend, y.reshape(len(y), -1))
     alpha *= jnp.where(report.converged, 1, jnp.nan).astype(y.dtype)
     return trend.fitted(beta, alpha), report
@@ -141,7 +142,7 @@ def _path(f: KernelFunction, y: Array, ridges: Array, parts: Parts) -> Float[Arr
     Q, T = trend.basis(beta) if len(beta) else (y[..., None][..., :0], jnp.zeros((0, 0), y.dtype))
     beta = jax.lax.stop_gradient(beta + T @ jnp.tensordot(y - trend(beta), Q, 2))
     right = jnp.concatenate([(y - trend(beta))[..., None], Q], axis=2)
-    return _errors(dense(trend.function.kernel, f.centers), ridges, right, T)
+    return _errors(dense(trend.kernel, f.centers), ridges, right, T)
 
 
 def _error(right: Array, solved: Array, diagonal: Array, T: Array) -> Float[Array, ""]:

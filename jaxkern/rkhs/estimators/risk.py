@@ -7,27 +7,29 @@ With g the loss's gradient at the fitted values, the conditions are g + penaltyÂ
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxkern.callables import UserFunction
 from jaxkern.covariance.matrices import dense
 from jaxkern.function import KernelFunction
+from jaxkern.host import to_host
 from jaxkern.inputs import require
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import Mean, ZeroMean
+from jaxkern.numerics import status
 from jaxkern.numerics.linalg.cholesky import add_diagonal
-from jaxkern.numerics.optimise import damped_newton, implicit, status
-from jaxkern.numerics.optimise.constrained.linearisation import default_tolerance
-from jaxkern.numerics.programs import program
+from jaxkern.numerics.optimise import damped_newton, implicit
+from jaxkern.numerics.precision import default_tolerance
+from jaxkern.numerics.programs import driver, program
+from jaxkern.numerics.status import Report
 from jaxkern.rkhs.coordinates import Parts
 from jaxkern.rkhs.estimators.trend import Trend, check_regression, padded
-from jaxkern.rkhs.failure import raise_failure
-from jaxkern.rkhs.solution import Solution
-from jaxkern.rkhs.statement import check_limits, check_scalar
+from jaxkern.rkhs.solution import Solution, checked_solution, reported
+from jaxkern.rkhs.statement import check_limits, check_scalar, flattened, tolerance, traced_numbers
+from jaxkern.usercode.traces import Traced
 
+_TOO_LARGE = "Use fewer rows or outputs."
 _MESSAGES = {
     status.NON_FINITE: (
         "erm met non-finite values (NaN or inf) in the loss or its gradient. Check y and the "
@@ -85,11 +87,12 @@ def erm(
         ```
     """
     f, y, parts = check_regression(kernel, X, y, mean, frozen)
-    function = UserFunction(loss, "loss", "loss(prediction, target)")
+    row = jax.ShapeDtypeStruct(y.shape[1:], y.dtype)
+    function = traced_numbers(loss, "loss", "loss(prediction, target)", row, row)
     penalty = check_scalar(penalty, "penalty", y.dtype)
     require(penalty, lambda value: value > 0, "penalty", "positive; for none, use interpolate")
-    solution, outcome = _erm(f, y, function, penalty, *check_limits(tol, max_steps), parts=parts)
-    return raise_failure(solution, outcome, _MESSAGES) if throw else solution
+    found = _erm(f, y, function, penalty, *check_limits(tol, max_steps), rows=y.size, parts=parts)
+    return checked_solution(found, _MESSAGES, throw)
 
 
 class _Risk(implicit.Optimum):
@@ -97,9 +100,14 @@ class _Risk(implicit.Optimum):
 
     K: Float[Array, "n n"]
     trend: Trend
-    loss: Callable[[Array, Array], Array]
+    function: Traced
     y: Float[Array, "n p"]
     penalty: Float[Array, ""]
+
+    def loss(self, value: Float[Array, " p"], target: Float[Array, " p"]) -> Float[Array, ""]:
+        shape = self.trend.function.coefficients.shape[1:]
+        losses = self.function(value.reshape(shape), target.reshape(shape))
+        return jnp.sum(flattened(losses, value.dtype))
 
     def split(self, x: Array) -> tuple[Float[Array, "n p"], Float[Array, " q"]]:
         return x[: self.y.size].reshape(self.y.shape), x[self.y.size :]
@@ -143,7 +151,7 @@ class _Risk(implicit.Optimum):
         change = jnp.linalg.solve(padded(G, T), reduced)
         return jnp.append(d_alpha - B @ change, T @ change)
 
-    def model(self, x: Array, damping: Array) -> damped_newton.Model:
+    def model(self, x: Array, damping: Array) -> tuple[damped_newton.Model, Any]:
         (alpha, beta), eps = self.split(x), float(jnp.finfo(x.dtype).eps)
         g, D = self.per_row(jax.grad, x), self.per_row(jax.hessian, x)
         values, V = jnp.linalg.eigh(jnp.where(jnp.isfinite(D), D, 0))
@@ -165,34 +173,37 @@ class _Risk(implicit.Optimum):
         terms = jnp.abs(self.K) @ jnp.abs(alpha) + jnp.abs(self.trend(beta))
         blur = 10 * eps * (losses + jnp.sum((jnp.abs(g) + self.penalty * jnp.abs(alpha)) * terms))
         residual = miss / jnp.where(scale > 0, scale, 1)
-        return damped_newton.Model(
-            value, slope, residual, blur, lambda t: (x + t * d, self.objective(x + t * d))
-        )
+        return damped_newton.Model(value, slope, residual, blur), (x, d)
+
+    def arc(self, step: tuple[Array, Array], t: Array) -> tuple[Array, Array]:
+        moved = step[0] + t * step[1]
+        return moved, self.objective(moved)
 
 
-@program
+@program(mend=_TOO_LARGE)
+def _risk(
+    f: KernelFunction, y: Array, function: Traced, penalty: Array, *, parts: Parts
+) -> tuple[_Risk, Array]:
+    trend, y = Trend(f, parts), y.reshape(len(y), -1)
+    start = jnp.append(jnp.zeros(y.size, y.dtype), trend.start())
+    return _Risk(dense(trend.kernel, f.centers), trend, function, y, penalty), start
+
+
+@driver(mend=_TOO_LARGE)
 def _erm(
     f: KernelFunction,
     y: Array,
-    function: UserFunction,
+    function: Traced,
     penalty: Array,
     tol: Array | None,
     max_steps: Array,
+    *,
     parts: Parts,
-) -> tuple[Solution, Array]:
-    trend, shape, y = Trend(f, parts), y.shape[1:], y.reshape(len(y), -1)
-
-    def loss(value: Array, target: Array) -> Array:
-        return jnp.sum(function.flat(y.dtype, value.reshape(shape), target.reshape(shape)))
-
-    # Tracers that the loss closes over become leaves, and get derivatives too.
-    converted = eqx.filter_closure_convert(loss, y[0], y[0])
-    risk = _Risk(dense(trend.function.kernel, f.centers), trend, converted, y, penalty)
-    start = jnp.append(jnp.zeros(y.size, y.dtype), trend.start())
-    limit = default_tolerance(y.dtype) if tol is None else implicit.constant(tol)
-    model = implicit.constant(risk).model
-    result = damped_newton.minimise(model, start, limit, max_steps, damping=0, least_damping=1e-3)
-    converged = result.status == status.CONVERGED
-    alpha, beta = risk.split(implicit.differentiable(risk, result.x, converged))
-    solution = Solution(trend.fitted(beta, alpha), converged, result.steps, result.residual)
-    return solution, result.status
+) -> tuple[Solution, Report]:
+    risk, start = _risk(f, y, function, penalty, parts=parts)
+    limits = tolerance(tol, y.dtype), max_steps
+    x, report = damped_newton.minimise(
+        implicit.constant(risk), to_host(start), *limits, damping=0, least_damping=1e-3
+    )
+    alpha, beta = risk.split(implicit.differentiable(risk, x, report.converged))
+    return reported(risk.trend.fitted(beta, alpha), report)

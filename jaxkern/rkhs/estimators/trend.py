@@ -8,20 +8,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxkern.covariance.matrices import check_kernel
 from jaxkern.function import KernelFunction
 from jaxkern.inputs import as_targets
-from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.means import Mean, mean_values
 from jaxkern.parameters import cast, checked, replace
 from jaxkern.rkhs.coordinates import Part, Parts, free_vector, parts_of, with_free
+from jaxkern.usercode.pinning import restored
 
 
 def check_regression(
     kernel: Kernel, X: Any, y: Any, mean: Mean, frozen: Callable[[Any], Any] | None
 ) -> tuple[KernelFunction, Float[Array, "n *p"], Parts]:
     """The function to fit, with a centre at each row of X; the targets; and each leaf's part."""
-    kernel, X = check_kernel(kernel, X)
+    require_kernel(kernel)
+    X = kernel.check_inputs(X)
     y = as_targets(y, X)
     f = checked(KernelFunction(kernel, X, y, mean))
     parts = parts_of(f, frozen)
@@ -42,12 +43,17 @@ class Trend(eqx.Module):
     def __init__(self, function: KernelFunction, parts: Parts):
         self.function, self.parts = cast(function, function.coefficients.dtype), parts
 
+    @property
+    def kernel(self) -> Kernel:
+        """The function's kernel, pinned."""
+        return restored(self.function).kernel
+
     def start(self) -> Float[Array, " q"]:
         """The parameters that the mean was given."""
         return free_vector(self.function, self.parts, self.function.coefficients.dtype)
 
     def __call__(self, beta: Float[Array, " q"]) -> Float[Array, "n p"]:
-        f = with_free(self.function, self.parts, beta)
+        f = restored(with_free(self.function, self.parts, beta))
         return mean_values(f.mean, f.centers, f.coefficients.shape).reshape(len(f.centers), -1)
 
     def basis(self, beta: Float[Array, " q"]) -> tuple[Float[Array, "n p r"], Float[Array, "q r"]]:

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxkern.covariance.nystrom import Preconditioner, control_variate
 from jaxkern.covariance.operator import Covariance, contract
-from jaxkern.covariance.solve import Report, Solver, as_solution
+from jaxkern.covariance.preconditioner import Preconditioner
+from jaxkern.covariance.solve import Solver, as_solution
+from jaxkern.gp.inference.iterative.control_variate import control_variate
 from jaxkern.numerics.linalg.gaussian import or_impossible
+from jaxkern.numerics.status import Report
 from jaxkern.numerics.trees import add, along, pull_back
 
 

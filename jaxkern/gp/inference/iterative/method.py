@@ -10,9 +10,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.covariance.draws import as_draws, completed_draws
 from jaxkern.covariance.matrices import dense, product, tile_size
-from jaxkern.covariance.nystrom import Preconditioner, nugget, spread_rows, whitener
+from jaxkern.covariance.nystrom import nugget, spread_rows, whitener
 from jaxkern.covariance.operator import Covariance, multiply
-from jaxkern.covariance.solve import MEND, Report, Solver, as_share, count_field
+from jaxkern.covariance.preconditioner import Preconditioner
+from jaxkern.covariance.solve import MEND, Solver, as_share, count_field
 from jaxkern.errors import raise_if
 from jaxkern.gp.inference.base import (
     Conditioned,
@@ -26,6 +27,7 @@ from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.linalg.cg import Iterate
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.sharding import require_automatic
+from jaxkern.numerics.status import Report
 from jaxkern.numerics.tiles import map_rows, take
 
 # Up to this many rows, draws come from a Cholesky factor of their covariance.

@@ -8,15 +8,15 @@ columns are taken to be scaled to about unit size. Only Cholesky factors are use
 shows that H is positive on that null space.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxkern.numerics.linalg.cholesky import add_diagonal
+from jaxkern.host import namespace, repeat_for
+from jaxkern.numerics.linalg.either import lower_factor, plus_diagonal, solve_factored, solve_lower
 
 
 class System(NamedTuple):
@@ -34,7 +34,7 @@ class System(NamedTuple):
     @property
     def ok(self) -> Bool[Array, ""]:
         """Whether both factorisations succeeded."""
-        return jnp.isfinite(self.L[-1, -1] + jnp.sum(self.L_schur[-1:, -1:]))
+        return namespace(self.L).isfinite(self.L[-1, -1] + self.L_schur[-1:, -1:].sum())
 
 
 def factor(
@@ -49,26 +49,25 @@ def factor(
     A row is eliminated by adding CᵢᵀCᵢ/dᵢ to H, which drowns H as dᵢ nears zero. So an equality
     enters with a moderate weight only, and a Schur complement enforces the rest of it.
     """
-    eps = float(jnp.finfo(H.dtype).eps)
-    equality = jnp.arange(len(C)) < n_equalities
+    eps = float(np.finfo(H.dtype).eps)
+    equality = (np.arange(len(C)) < n_equalities).astype(H.dtype)
     least = regularisation * eps**0.8
     moderate = 10 * eps**0.5
-    weights = 1 / (d + jnp.where(equality, moderate, least))
+    weights = 1 / (d + equality * moderate + (1 - equality) * least)
     L = _cholesky(H + C.T @ (weights[:, None] * C), 8 * eps * regularisation, eps)
 
-    d_equality = jnp.sum(d[: min(n_equalities, 1)])
+    d_equality = d[: min(n_equalities, 1)].sum()
     share = moderate / (d_equality + moderate)
-    B = solve_triangular(L, C[:n_equalities].T, lower=True)
+    B = solve_lower(L, C[:n_equalities].T)
     L_schur = _cholesky(share * (B.T @ B), 8 * eps * len(H), d_equality + 4 * eps)
     return System(H, C, d, weights, share, L, B, L_schur)
 
 
 def unfactored(H: Float[Array, "n n"], A: Float[Array, "e n"]) -> System:
     """A failed system with equalities alone, for a loop to start from."""
-    shapes = jax.eval_shape(lambda: factor(H, A, A[:, 0], len(A)))
-    return jax.tree.map(lambda like: jnp.full(like.shape, jnp.nan, like.dtype), shapes)._replace(
-        C=A
-    )
+    (e, n), nan = A.shape, H.dtype.type(np.nan)
+    blank = functools.partial(namespace(H).broadcast_to, nan)
+    return System(H, A, blank((e,)), blank((e,)), nan, blank((n, n)), blank((n, e)), blank((e, e)))
 
 
 def solve(
@@ -76,26 +75,25 @@ def solve(
 ) -> tuple[Float[Array, " n"], Float[Array, " m"]]:
     """Solve for (x, λ); each pass after the first refines away more of the regularisation."""
     H, C, d, weights, share, L, B, L_schur = system
-    e = B.shape[1]
+    e, xp = B.shape[1], namespace(L, top, bottom)
 
-    def refine(_: int, guess: tuple[Array, Array]) -> tuple[Array, Array]:
+    def refine(guess: tuple[Array, Array]) -> tuple[Array, Array]:
         x, multipliers = guess
         r_top = top - H @ x + multipliers @ C
         r_bottom = bottom - C @ x - d * multipliers
-        u = solve_triangular(L, r_top + (weights * r_bottom) @ C, lower=True)
-        equalities = jax.scipy.linalg.cho_solve((L_schur, True), r_bottom[:e] - u @ B)
-        dx = solve_triangular(L, u + share * (B @ equalities), lower=True, trans=1)
-        others = weights[e:] * (r_bottom - C @ dx)[e:]
-        return x + dx, multipliers + jnp.concatenate([equalities, others])
+        u = solve_lower(L, r_top + (weights * r_bottom) @ C)
+        equalities = solve_factored(L_schur, r_bottom[:e] - u @ B)
+        dx = solve_lower(L, u + share * (B @ equalities), transpose=True)
+        others = weights[e:] * (r_bottom[e:] - C[e:] @ dx)
+        return x + dx, multipliers + xp.concatenate([equalities, others])
 
-    return jax.lax.fori_loop(0, passes, refine, (jnp.zeros_like(top), jnp.zeros_like(bottom)))
+    return repeat_for(passes, refine, (xp.zeros_like(top), xp.zeros_like(bottom)))
 
 
 def _cholesky(
     M: Float[Array, "n n"], relative: Array | float, absolute: Array | float
 ) -> Float[Array, "n n"]:
-    shifted = add_diagonal(M, relative * jnp.abs(M) + absolute)
-    return jax.lax.linalg.cholesky(shifted.T, symmetrize_input=False)
+    return lower_factor(plus_diagonal(M, relative * abs(M.diagonal()) + absolute))
 
 
 def dual_solver(
@@ -105,10 +103,10 @@ def dual_solver(
     regularisation: Float[Array, ""],
 ) -> Callable[[Array, Array], tuple[Array, Array]]:
     """`solve` for H = I, given `products` = CCᵀ. A new d then costs one factor and no product."""
-    L = _cholesky(products, 0.0, d + regularisation * jnp.finfo(d.dtype).eps ** 0.85)
+    L = _cholesky(products, 0.0, d + regularisation * np.finfo(d.dtype).eps ** 0.85)
 
     def solve(top: Array, bottom: Array) -> tuple[Array, Array]:
-        multipliers = jax.scipy.linalg.cho_solve((L, True), bottom - C @ top)
+        multipliers = solve_factored(L, bottom - C @ top)
         return top + multipliers @ C, multipliers
 
     return solve

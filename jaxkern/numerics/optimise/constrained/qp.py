@@ -8,13 +8,12 @@ exists even when the rows contradict each other.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxkern.host import select
+from jaxkern.host import branch, int32, namespace, repeat_for, repeat_while, select
 from jaxkern.numerics.optimise.constrained import kkt
 
 _MAX_ITERATIONS = 100
@@ -44,14 +43,17 @@ class Answer(NamedTuple):
 
 def violation(c: Float[Array, " m"], n_equalities: int) -> Float[Array, " m"]:
     """The part of each constraint's value that breaks it."""
-    return jnp.where(jnp.arange(len(c)) < n_equalities, c, jnp.minimum(c, 0))
+    if n_equalities == len(c):
+        return c
+    xp = namespace(c)
+    return xp.where(np.arange(len(c)) < n_equalities, c, xp.minimum(c, 0))
 
 
 def active_set(
     c: Float[Array, " m"], multipliers: Float[Array, " m"], n_equalities: int
 ) -> Bool[Array, " m"]:
     """The equalities, and the inequalities that push harder than they have room."""
-    return (jnp.arange(len(c)) < n_equalities) | (multipliers > jnp.maximum(c, 0))
+    return (np.arange(len(c)) < n_equalities) | (multipliers > namespace(c).maximum(c, 0))
 
 
 def solve(program: Program, n_equalities: int, *, identity: bool = False) -> Answer:
@@ -60,13 +62,14 @@ def solve(program: Program, n_equalities: int, *, identity: bool = False) -> Ans
     `identity` promises that H = I, which allows cheaper iterations.
     """
     H, g, C, c, softness = program
+    xp = namespace(c)
     if n_equalities == len(c):
         return solve_equalities(
-            program, kkt.factor(H, C, jnp.full_like(c, softness), len(c)), passes=4
+            program, kkt.factor(H, C, xp.full_like(c, softness), len(c)), passes=4
         )
     # The solution is proportional to (g, c), so the iteration may work at unit scale.
-    size = jnp.maximum(_largest(violation(c, n_equalities)), _largest(g))
-    unit = jnp.where(size > 0, size, 1)
+    size = xp.maximum(_largest(violation(c, n_equalities)), _largest(g))
+    unit = select(size == 0, 1, size)
     scaled = Program(H, g / unit, C, c / unit, softness)
     answer = _interior_point(scaled, n_equalities, dual_form=identity and len(c) < 1.5 * len(g))
     return Answer(*(size * part for part in answer))
@@ -80,13 +83,18 @@ def solve_equalities(program: Program, system: kkt.System, passes: int) -> Answe
 
 def _radius(program: Program, multipliers: Float[Array, " m"]) -> Float[Array, ""]:
     # Farkas: a feasible x has λᵀ(Cx + c) ≥ 0, so ‖x‖·‖Cᵀλ‖ ≥ −λᵀc.
-    precision = jnp.finfo(multipliers.dtype)
+    precision = np.finfo(multipliers.dtype)
     rounding = precision.eps * _largest(multipliers) + precision.tiny
-    return -(multipliers @ program.c) / (jnp.linalg.norm(multipliers @ program.C) + rounding)
+    return -(multipliers @ program.c) / (length(multipliers @ program.C) + rounding)
 
 
 def _largest(values: Array) -> Float[Array, ""]:
-    return jnp.max(jnp.abs(values), initial=0)
+    return abs(values).max(initial=0)
+
+
+def length(v: Float[Array, " n"]) -> Float[Array, ""]:
+    """‖v‖₂ by an inner product, which compiles to less than a reduction does."""
+    return namespace(v).sqrt(v @ v)
 
 
 class _State(NamedTuple):
@@ -102,8 +110,8 @@ class _State(NamedTuple):
 
 def _interior_point(program: Program, e: int, dual_form: bool) -> Answer:
     H, g, C, c, softness = program
-    eps = float(jnp.finfo(c.dtype).eps)
-    inequality = jnp.arange(len(c)) >= e
+    xp, eps = namespace(c), float(np.finfo(c.dtype).eps)
+    inequality = np.arange(len(c)) >= e
     count = len(c) - e
     products = C @ C.T if dual_form else None
 
@@ -117,71 +125,71 @@ def _interior_point(program: Program, e: int, dual_form: bool) -> Answer:
 
     def error(x: Array, multipliers: Array, slacks: Array) -> Array:
         dual, primal = residuals(x, multipliers, slacks)
-        force = jnp.maximum(_largest(multipliers @ C), _largest(g)) + eps**0.5
-        gap = multipliers @ slacks / (jnp.abs(x @ (H @ x)) + jnp.abs(g @ x) + eps**1.25)
-        return jnp.max(jnp.stack([_largest(dual) / force, _largest(primal / (1 + slacks)), gap]))
+        force = xp.maximum(_largest(multipliers @ C), _largest(g)) + eps**0.5
+        gap = multipliers @ slacks / (xp.abs(x @ (H @ x)) + xp.abs(g @ x) + eps**1.25)
+        return xp.maximum(xp.maximum(_largest(dual) / force, _largest(primal / (1 + slacks))), gap)
 
     def longest_step(state: _State, d_multipliers: Array, d_slacks: Array) -> Array:
-        rates = jnp.minimum(
+        rates = xp.minimum(
             d_multipliers[e:] / state.multipliers[e:], d_slacks[e:] / state.slacks[e:]
         )
-        return 1 / jnp.maximum(-jnp.min(rates), eps)
+        return 1 / xp.maximum(-rates.min(), eps)
 
     def iterate(state: _State) -> _State:
         x, multipliers, slacks = state[:3]
-        divisor = jnp.where(inequality, multipliers, 1)
+        divisor = xp.where(inequality, multipliers, 1)
         newton = solver(softness + slacks / divisor, state.regularisation)
         dual, primal = residuals(x, multipliers, slacks)
         gap = multipliers @ slacks
         first = state.iteration == 0
 
-        def direction(target: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
-            """Newton's step to sᵢλᵢ = targetᵢ, and the target that corrects it."""
-            wanted = target / divisor - slacks
+        def direction(last: tuple[Array, ...]) -> tuple[Array, ...]:
+            """Newton's step to sᵢλᵢ = the last targetᵢ, after the target that corrects it."""
+            wanted = last[0] / divisor - slacks
             dx, d_multipliers = newton(-dual, wanted - primal)
             d_slacks = wanted - slacks * d_multipliers / divisor
             longest = longest_step(state, d_multipliers, d_slacks)
-            t = jnp.minimum(longest, 1)
+            t = xp.minimum(longest, 1)
             centring = ((multipliers + t * d_multipliers) @ (slacks + t * d_slacks) / gap) ** 3
-            target = jnp.minimum(centring, 1) * gap / count - t * d_multipliers * d_slacks
-            target = jnp.where(inequality & ~first, target, 0)
-            return target, (dx, d_multipliers, d_slacks, longest)
+            target = xp.minimum(centring, 1) * gap / count - t * d_multipliers * d_slacks
+            target = xp.where(inequality & ~first, target, 0)
+            return target, dx, d_multipliers, d_slacks, longest
 
-        _, both = jax.lax.scan(direction, jnp.zeros_like(c), length=2)
-        dx, d_multipliers, d_slacks, longest = (part[1] for part in both)
-        t = jnp.where(first, 1, jnp.minimum(0.995 * longest, 1))
+        blank: Any = xp.zeros_like(c), x, multipliers, slacks, gap
+        _, dx, d_multipliers, d_slacks, longest = repeat_for(2, direction, blank)
+        t = select(first, 1, xp.minimum(0.995 * longest, 1))
         point = (x + t * dx, multipliers + t * d_multipliers, slacks + t * d_slacks)
-        point = select(first, centred(*point), point)
+        point = branch(first, lambda: centred(*point), lambda: point)
 
         new_error = error(*point)
-        sound = jnp.isfinite(new_error)
+        sound = xp.isfinite(new_error)
         point = select(sound, point, (x, multipliers, slacks))
         better = new_error < state.best_error
         best = Answer(
-            jnp.where(better, point[0], state.best.x),
-            jnp.where(better, point[1], state.best.multipliers),
-            jnp.fmax(state.best.radius, _radius(program, point[1])),
+            select(better, point[0], state.best.x),
+            select(better, point[1], state.best.multipliers),
+            xp.fmax(state.best.radius, _radius(program, point[1])),
         )
         return _State(
             point[0],
             point[1],
             point[2],
-            state.regularisation * jnp.where(sound, 1, 30),
+            select(sound, state.regularisation, 30 * state.regularisation),
             best,
-            jnp.fmin(new_error, state.best_error),
-            jnp.where(new_error < 0.8 * state.best_error, 0, state.idle + 1),
+            xp.fmin(new_error, state.best_error),
+            (state.idle + 1) * ~(new_error < 0.8 * state.best_error),
             state.iteration + 1,
         )
 
     def centred(x: Array, multipliers: Array, slacks: Array) -> tuple[Array, Array, Array]:
         """A well-centred start, as large as the first full step says that the solution is."""
-        slack = 1 + _largest(jnp.minimum(slacks, 0))
+        slack = 1 + _largest(xp.minimum(slacks, 0))
         force = 1 + _largest(multipliers)
-        slacks = jnp.where(inequality, jnp.maximum(slacks, slack), 0)
-        return x, jnp.where(inequality, force * slack / slacks, multipliers), slacks
+        slacks = xp.where(inequality, xp.maximum(slacks, slack), 0)
+        return x, xp.where(inequality, force * slack / slacks, multipliers), slacks
 
     def unfinished(state: _State) -> Array:
-        patience = jnp.where(state.best_error < eps**0.5, 2, 25)
+        patience = select(state.best_error < eps**0.5, 2, 25)
         return (
             (state.best_error > eps**0.8)
             & (state.idle < patience)
@@ -190,8 +198,8 @@ def _interior_point(program: Program, e: int, dual_form: bool) -> Answer:
             & ((softness > 0) | (state.best.radius < eps**-0.5))
         )
 
-    zero = jnp.zeros((), c.dtype)
-    start = centred(jnp.zeros_like(g), jnp.zeros_like(c), jnp.maximum(c, 0))
-    best = Answer(start[0], jnp.zeros_like(c), zero)
-    state = _State(*start, zero + 1, best, zero + jnp.inf, jnp.int32(0), jnp.int32(0))
-    return jax.lax.while_loop(unfinished, iterate, state).best
+    zero = c.dtype.type(0)
+    start = centred(xp.zeros_like(g), xp.zeros_like(c), xp.maximum(c, 0))
+    best = Answer(start[0], xp.zeros_like(c), zero)
+    state = _State(*start, zero + 1, best, zero + xp.inf, int32(0), int32(0))
+    return repeat_while(unfinished, iterate, state).best

@@ -1,77 +1,158 @@
-"""The smallest ½‖x[:k]‖² that meets constraints, by one quadratic program or a sequence of them."""
+"""The smallest ½‖x[:k]‖² that meets constraints, by one quadratic program or a sequence of them.
 
+Only the constraints and their derivatives are compiled. Given a start in NumPy, the host does the
+rest.
+"""
+
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from jaxkern.host import select
-from jaxkern.numerics.optimise import implicit, status
+from jaxkern.host import FALSE, branch, int32, namespace, repeat_while, select, to_host
+from jaxkern.numerics import status
+from jaxkern.numerics.linalg.either import plus_diagonal
+from jaxkern.numerics.optimise import implicit, newton
+from jaxkern.numerics.optimise.affine import as_pytree
 from jaxkern.numerics.optimise.constrained import kkt, qp
 from jaxkern.numerics.optimise.constrained.linearisation import (
     Constraints,
     Sizes,
-    default_tolerance,
     directions,
     linearise,
-    optimality,
 )
+from jaxkern.numerics.optimise.constrained.optimality import optimality
+from jaxkern.numerics.optimise.constrained.qp import length
 from jaxkern.numerics.optimise.constrained.sqp_step import Search, step
+from jaxkern.numerics.precision import default_tolerance
+from jaxkern.numerics.programs import for_loop, program
+from jaxkern.numerics.status import Report
 
 _RESTARTS = 3
-_PATIENCE = 6
+MEND = "Use fewer centres or constraints."
 
 
-class Result(NamedTuple):
-    """The last point, with the scales and the active set that its derivative needs."""
+class Point(NamedTuple):
+    """An answer, with the scales and the active set that its derivative needs."""
 
     x: Float[Array, " n"]
     multipliers: Float[Array, " m"]
     active: Bool[Array, " m"]
     rows: Float[Array, " m"]
     columns: Float[Array, " n"]
-    residual: Float[Array, ""]
-    steps: Int[Array, ""]
-    status: Int[Array, ""]
+    saddle: Bool[Array, ""]
 
 
-def _objective_hessian(x: Float[Array, " n"], sizes: Sizes) -> Float[Array, "n n"]:
-    return jnp.diag((jnp.arange(len(x)) < sizes.penalised).astype(x.dtype))
+@program(mend=MEND)
+def _values(constraints: Constraints, x: Float[Array, " n"]) -> Float[Array, " m"]:
+    return constraints(x)
+
+
+def _along_directions(fn: Callable[[Array], Any], x: Array, sizes: Sizes) -> tuple[Any, Any]:
+    return jax.vmap(lambda v: jax.jvp(fn, (x,), (v,)), out_axes=(None, 0))(directions(x, sizes))
+
+
+@program(mend=MEND)
+def _slopes(constraints: Constraints, x: Array, *, sizes: Sizes) -> tuple[Array, Array]:
+    """c(x), and its derivatives along `directions`."""
+    return _along_directions(constraints, x, sizes)
+
+
+@program(mend=MEND)
+def _expand(
+    constraints: Constraints, x: Array, multipliers: Array, *, sizes: Sizes
+) -> tuple[Float[Array, " m"], Float[Array, "r m"], Float[Array, "r n"]]:
+    """c(x), and the derivatives of c and of the gradient of λᵀc along `directions`."""
+
+    def value_and_pullback(x: Array) -> tuple[Array, Array]:
+        c, pullback = jax.vjp(constraints, x)
+        return c, pullback(multipliers)[0]
+
+    (c, _), (derivatives, curvature) = _along_directions(value_and_pullback, x, sizes)
+    return c, derivatives, curvature
+
+
+def _is_penalised(x: Array, sizes: Sizes) -> Any:
+    return (np.arange(len(x)) < sizes.penalised).astype(x.dtype)
 
 
 def solve_affine(
     constraints: Constraints, start: Float[Array, " n"], sizes: Sizes, tol: Array | float
-) -> Result:
+) -> tuple[Point, Report]:
     """Solve a problem whose constraints are affine. The start matters to free unknowns only."""
-    k, e = sizes
-    x = start.at[:k].set(0)
-    along = jax.vmap(lambda v: jax.jvp(constraints, (x,), (v,)), out_axes=(None, 0))
-    c, derivatives = along(directions(x, sizes))
-    linearisation = J, rows, columns, rounding = linearise(derivatives, x, sizes)
-    finite = jnp.isfinite(c @ rounding)
-    H, C, hard = _objective_hessian(x, sizes), J * columns / rows[:, None], jnp.zeros((), x.dtype)
-    answer = qp.solve(qp.Program(H, jnp.zeros_like(x), C, c / rows, hard), e, identity=k == len(x))
-    data = jnp.max(jnp.abs(qp.violation(c / rows, e)))
+    xp, (k, e), constraints = namespace(start), sizes, as_pytree(constraints)
+    penalised = _is_penalised(start, sizes)
+    x = start * (1 - penalised)
+    c, derivatives = to_host(_slopes(constraints, x, sizes=sizes))
+    linear = linearise(derivatives, x, sizes)
+    rows, hard = linear.rows, x.dtype.type(0)
+    problem = qp.Program(xp.diag(penalised), xp.zeros_like(x), linear.scaled(rows), c / rows, hard)
+    answer = qp.solve(problem, e, identity=k == len(x))
+    finite, data = xp.isfinite(c @ linear.rounding), abs(qp.violation(c / rows, e)).max()
 
-    x, multipliers = x + columns * answer.x, answer.multipliers / rows
-    c = constraints(x)
-    verdict = optimality(x, c, multipliers, linearisation, sizes)
+    x, multipliers = x + linear.columns * answer.x, answer.multipliers / rows
+    c = to_host(_values(constraints, x))
+    verdict = optimality(x, c, multipliers, linear, sizes)
     # Infeasible means that every feasible point is provably far beyond the data or the answer.
-    beyond_data = data * jnp.finfo(x.dtype).eps ** -0.25
-    remote = jnp.minimum(beyond_data, 10 * jnp.maximum(data, jnp.linalg.norm(answer.x)))
+    beyond_data = data * np.finfo(x.dtype).eps ** -0.25
+    remote = xp.minimum(beyond_data, 10 * xp.maximum(data, length(answer.x)))
     outcome = status.first(
         (~finite, status.NON_FINITE),
         (verdict.residual <= tol, status.CONVERGED),
         ((verdict.infeasibility > tol) & (answer.radius > remote), status.INFEASIBLE),
         otherwise=status.STALLED,
     )
-    residual = jnp.where(finite, verdict.residual, jnp.nan)
     active = qp.active_set(c / rows, answer.multipliers, e)
-    return Result(x, multipliers, active, rows, columns, residual, jnp.int32(1), outcome)
+    point = Point(x, multipliers, active, rows, linear.columns, FALSE)
+    return point, Report(verdict.residual, int32(1), outcome)
+
+
+def _look(
+    values: Constraints, expand: Callable[..., Any], sizes: Sizes, tol: Any, search: Search
+) -> newton.Look:
+    """Judge the search's point, and say how to leave it."""
+    x, multipliers, xp = search.x, search.multipliers, namespace(search.x)
+    c, derivatives, curvature = expand(x, multipliers)
+    linear = linearise(derivatives, x, sizes, curvature)
+    infeasibility, residual, _ = optimality(x, c, multipliers, linear, sizes)
+
+    def newton_step() -> Search:
+        bend = linear.columns[:, None] * curvature[: len(x)] * linear.columns
+        H = plus_diagonal(xp.where(xp.isfinite(bend), -bend, 0), _is_penalised(x, sizes))
+        return step(values, search, c, linear, H, sizes)
+
+    def retreat() -> Search:
+        halfway = Search.at((x + search.anchor) / 2, len(c), sizes)
+        return halfway._replace(anchor=search.anchor, idle=search.idle + 1)
+
+    coarse = default_tolerance(x.dtype) ** 0.5
+    finite, stuck = xp.isfinite(c @ linear.rounding), search.idle >= newton.PATIENCE
+    trouble = status.first(
+        (~finite & (stuck | (x == search.anchor).all()), status.NON_FINITE),
+        (stuck & (infeasibility > xp.maximum(tol, coarse)), status.INFEASIBLE),
+        (stuck, status.STALLED),
+        otherwise=status.RUNNING,
+    )
+    point = Point(x, multipliers, search.active, linear.rows, linear.columns, search.saddle)
+    advance = functools.partial(branch, finite, newton_step, retreat)
+    return newton.Look(point, residual, residual <= tol, residual <= coarse * tol, trouble, advance)
+
+
+def _nudged(point: Point, report: Report, restarts: Array, sizes: Sizes) -> Float[Array, " n"]:
+    """A new start: near a saddle point, and further each time from an infeasible one."""
+    xp, x = namespace(point.x), point.x
+    nudges = xp.asarray(
+        np.random.default_rng(1).normal(0, len(x) ** -0.5, (_RESTARTS, len(x))), x.dtype
+    )
+    reach = select(report.converged, 0.1, 1 + 2 * restarts.astype(x.dtype) ** 2)
+    return (
+        x + reach * xp.maximum(length(x[: sizes.penalised]), 1) * point.columns * nudges[restarts]
+    )
 
 
 def solve_nonlinear(
@@ -80,79 +161,33 @@ def solve_nonlinear(
     sizes: Sizes,
     tol: Array | float,
     max_steps: Array | int,
-) -> Result:
-    """Find a local solution from `start`."""
-    n, (m,) = len(start), jax.eval_shape(constraints, start).shape
-    nudges = jnp.asarray(np.random.default_rng(1).normal(0, n**-0.5, (_RESTARTS, n)), start.dtype)
-    coarse = default_tolerance(start.dtype) ** 0.5
+) -> tuple[Point, Report]:
+    """Find a local solution from `start`.
 
-    def iterate(state: tuple[Search, Result, Array]) -> tuple[Search, Result, Array]:
-        search, last, restarts = state
-        x, multipliers, steps = search.x, search.multipliers, last.steps + 1
-        c, derivatives, curvature = _expand(constraints, x, multipliers, directions(x, sizes))
-        linearisation = _, rows, columns, rounding = linearise(derivatives, x, sizes, curvature)
-        verdict = optimality(x, c, multipliers, linearisation, sizes)
-        finite = jnp.isfinite(c @ rounding)
-        residual = jnp.where(finite, verdict.residual, jnp.nan)
+    A start at zero is often a point of symmetry, which Newton's steps never leave. So a search that
+    ends on a saddle point, or infeasible, begins again from nearby.
+    """
+    values = for_loop(_values, as_pytree(constraints))
+    expand = for_loop(_expand, as_pytree(constraints), sizes=sizes)
+    look, m = functools.partial(_look, values, expand, sizes, tol), len(values(start))
 
-        # Once within tolerance, one more Newton step usually doubles the digits.
-        polished = (last.residual <= tol) | (residual <= coarse * tol) | (steps >= max_steps)
-        solved = (last.residual <= tol) | (residual <= tol) & polished
-        stuck = search.idle >= _PATIENCE
-        infeasible = stuck & (verdict.infeasibility > jnp.maximum(tol, coarse))
-        # A start at zero is often a point of symmetry, which Newton's steps never leave.
-        restart = jnp.where(solved, search.saddle, infeasible)
-        restart &= (restarts < _RESTARTS) & (steps < max_steps)
-        outcome = status.first(
-            (restart, status.RUNNING),
-            (solved, status.CONVERGED),
-            (~finite & (stuck | (steps == 0)), status.NON_FINITE),
-            (infeasible, status.INFEASIBLE),
-            (stuck, status.STALLED),
-            (steps >= max_steps, status.OUT_OF_STEPS),
-            otherwise=status.RUNNING,
+    def unfinished(state: tuple[Point, Report, Array]) -> Array:
+        point, report, restarts = state
+        doubtful = select(report.converged, point.saddle, report.status == status.INFEASIBLE)
+        return (restarts < 0) | doubtful & (restarts < _RESTARTS) & (report.steps < max_steps)
+
+    def search(state: tuple[Point, Report, Array]) -> tuple[Point, Report, Array]:
+        point, report, restarts = state
+        x = branch(restarts < 0, lambda: start, lambda: _nudged(point, report, restarts, sizes))
+        found = newton.iterate(
+            look, Search.at(x, m, sizes), point, max_steps, taken=report.steps + 1
         )
-        worse = (steps > 0) & (~finite | (last.residual <= tol) & ~(residual <= last.residual))
-        kept = select(worse, last[:6], (x, multipliers, search.active, rows, columns, residual))
-        result = Result(*kept[:5], jnp.where(restart, jnp.inf, kept[5]), steps, outcome)
+        return *found, restarts + 1
 
-        def advance() -> Search:
-            bend = columns[:, None] * curvature[:n] * columns
-            H = _objective_hessian(x, sizes) - jnp.where(jnp.isfinite(bend), bend, 0)
-            return step(constraints, search, c, linearisation, H, sizes)
-
-        def start_again() -> Search:
-            """Near this point after a restart; otherwise halfway back from a NaN derivative."""
-            reach = jnp.where(solved, 0.1, 1 + 2 * restarts.astype(x.dtype) ** 2)
-            nudged = x + reach * jnp.maximum(verdict.norm, 1) * columns * nudges[restarts]
-            fresh = Search.at(jnp.where(restart, nudged, (x + last.x) / 2), m, sizes)
-            return fresh._replace(idle=jnp.where(restart, 0, search.idle + 1))
-
-        proceed = (outcome == status.RUNNING) & finite & ~restart
-        return jax.lax.cond(proceed, advance, start_again), result, restarts + restart
-
-    search = Search.at(start, m, sizes)
-    unknown = search.penalty + jnp.inf, jnp.int32(-1), jnp.int32(status.RUNNING)
-    state = search, Result(*search[:4], jnp.ones_like(start), *unknown), jnp.int32(0)
-    return jax.lax.while_loop(lambda state: state[1].status == status.RUNNING, iterate, state)[1]
-
-
-def _expand(
-    constraints: Constraints,
-    x: Float[Array, " n"],
-    multipliers: Float[Array, " m"],
-    along: Float[Array, "r n"],
-) -> tuple[Float[Array, " m"], Float[Array, "r m"], Float[Array, "r n"]]:
-    """c(x), and the derivatives of c and of the gradient of λᵀc along some directions."""
-
-    def value_and_pullback(x: Array) -> tuple[Array, Array]:
-        c, pullback = jax.vjp(constraints, x)
-        return c, pullback(multipliers)[0]
-
-    (c, _), (derivatives, curvature) = jax.vmap(
-        lambda v: jax.jvp(value_and_pullback, (x,), (v,)), out_axes=(None, 0)
-    )(along)
-    return c, derivatives, curvature
+    blank, before = Search.at(start, m, sizes), int32(-1)
+    point = Point(start, blank.multipliers, blank.active, blank.rows, start, blank.saddle)
+    first: Any = point, Report(blank.penalty, before, before), before
+    return repeat_while(unfinished, search, first)[:2]
 
 
 class ConstrainedOptimum(implicit.Optimum):
@@ -164,21 +199,20 @@ class ConstrainedOptimum(implicit.Optimum):
 
     gradient: Callable[[Array], Array]
     constraints: Constraints
-    result: Result
+    point: Point
     sizes: Sizes = eqx.field(static=True)
 
     def conditions(self, point: tuple[Array, Array]) -> tuple[Array, Array]:
         x, multipliers = point
         c, pullback = jax.vjp(self.constraints, x)
-        force = pullback(jnp.where(self.result.active, multipliers, 0))[0]
-        return self.gradient(x) - force, jnp.where(self.result.active, c, 0)
+        force = pullback(jnp.where(self.point.active, multipliers, 0))[0]
+        return self.gradient(x) - force, jnp.where(self.point.active, c, 0)
 
     def solve(self, point: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
         x, multipliers = point
-        active, rows, columns = self.result[2:5]
+        active, rows, columns = self.point[2:5]
         multipliers = jnp.where(active, multipliers, 0)
-        along = directions(x, self.sizes)
-        _, derivatives, curvature = _expand(self.constraints, x, multipliers, along)
+        _, derivatives, curvature = _expand(self.constraints, x, multipliers, sizes=self.sizes)
         J = linearise(derivatives, x, self.sizes).J
         H = columns[:, None] * (jax.jacfwd(self.gradient)(x) - curvature[: len(x)]) * columns
         C = jnp.where(active[:, None], J * columns / rows[:, None], 0)

@@ -1,0 +1,98 @@
+"""A flat vector for the trained leaves, in which a unit step is a fair one in any units."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float
+
+from jaxkern.fitting.problem import Problem
+from jaxkern.gp.model import Model
+from jaxkern.host import namespace
+from jaxkern.means import LinearMean
+from jaxkern.numerics.optimise.implicit import constant
+from jaxkern.parameters import Role, map_roles, replace
+
+
+def spread(values: Array, axis: int | None = None) -> Array:
+    """The standard deviation, or one where that is zero."""
+    deviation = (values - values[0]).std(axis=axis)
+    return namespace(values).where(deviation > 0, deviation, 1)
+
+
+def latent_targets(problem: Problem) -> Float[Array, "n p"]:
+    """The targets, on the scale of f."""
+    model, y = problem.model, problem.data.y
+    return (model._latent_targets(y) if isinstance(model, Model) else y).reshape(len(y), -1)
+
+
+def _ravel(tree: Any, like: Array) -> Float[Array, " k"]:
+    leaves = jax.tree.leaves(tree)
+    pieces = [like[:0], *(leaf.ravel() for leaf in leaves)]
+    return namespace(like, *leaves).concatenate(pieces).astype(like.dtype)
+
+
+def _unit(leaf: Array, role: Role, x: Float[Array, " d"], y: Float[Array, ""]) -> Any:
+    """A leaf's natural size, given the spreads of the inputs and of the targets."""
+    if role.positive or role.units is None:
+        return 1
+    if role.units == "x":
+        return x if leaf.shape[-1:] == x.shape else x.mean()
+    if role.units == "y/x" and leaf.shape[:1] == x.shape:
+        return y / x.reshape(-1, *[1] * (leaf.ndim - 1))
+    return y / x.mean() if role.units == "y/x" else y
+
+
+class Coordinates(eqx.Module):
+    """The map between unconstrained trained leaves and the vector that is searched."""
+
+    template: Any  # the given values, unconstrained
+    centre: Float[Array, " d"]  # of the inputs
+    units: Float[Array, " k"]
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        """The coordinates for a problem's data: in NumPy, if the problem is."""
+        X = problem.data.X.astype(problem.dtype)
+        xp, spreads = namespace(X), (spread(X, axis=0), spread(latent_targets(problem)))
+        unscaled = cls(problem.raw(problem.model), X.mean(axis=0), X[0, :0])
+        units = unscaled.each(lambda leaf, role: _unit(leaf, role, *spreads))
+        # Powers of two scale exactly, so a category's code among inducing points stays whole.
+        return constant(
+            replace(unscaled, units=xp.ldexp(xp.ones_like(units), xp.frexp(units)[1] - 1))
+        )
+
+    def each(self, value: Callable[[Array, Role], Any]) -> Float[Array, " k"]:
+        """`value(leaf, role)` for each coordinate."""
+        full = namespace(self.centre).full
+        tree = map_roles(lambda x, role: full(x.shape, value(x, role), x.dtype), self.template)
+        return _ravel(tree, self.centre)
+
+    def _move_origin(self, raw: Any, sign: int) -> Any:
+        """Measure intercepts at the data's centre, where they do not trade off with slopes."""
+
+        def move(node: Any) -> Any:
+            if not isinstance(node, LinearMean) or node.weights is None or node.intercept is None:
+                return node
+            weights = node.weights if node.weights.ndim else node.weights[None]
+            if len(weights) != len(self.centre):
+                return node
+            level = (self.centre * weights.T).sum(axis=-1)
+            level = level if level.shape == node.intercept.shape else level.mean()
+            return replace(node, intercept=node.intercept + sign * level)
+
+        return jax.tree.map(move, raw, is_leaf=lambda node: isinstance(node, LinearMean))
+
+    def vector(self, raw: Any) -> Float[Array, " k"]:
+        """The coordinates of unconstrained trained leaves."""
+        return _ravel(self._move_origin(raw, 1), self.centre) / self.units
+
+    def raw(self, x: Float[Array, " k"]) -> Any:
+        """The inverse of `vector`."""
+        shapes, structure = jax.tree.flatten(self.template)
+        ends, x = itertools.accumulate(leaf.size for leaf in shapes), x * self.units
+        pairs = zip(shapes, ends, strict=True)
+        leaves = (x[end - leaf.size : end].reshape(leaf.shape) for leaf, end in pairs)
+        return self._move_origin(jax.tree.unflatten(structure, leaves), -1)

@@ -1,0 +1,100 @@
+"""A new inference method is one more line of METHODS, set so that it should equal `Exact`."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxkern as jk
+from tests.conformance.checks import (
+    assert_float32_holds,
+    assert_transformations_hold,
+    joined,
+    reloaded,
+)
+
+X = np.array([0.3, 2.9, 1.1, 4.0, 0.7, 3.4, 1.9])
+Y, KNOWN, QUERIES = np.c_[np.sin(X), np.cos(X)], np.linspace(0, 0.1, 7), np.array([-1, 1.5, 3.4])
+
+
+class Inverted(jk.Conditioned):
+    inverse: jax.Array
+
+    def moments(self, kernel, X):
+        mean = jk.gram(kernel, X, self.centers) @ self.coefficients
+        return mean, jnp.diag(self.covariance(kernel, X))
+
+    def covariance(self, kernel, X):
+        cross = jk.gram(kernel, X, self.centers)
+        return jk.gram(kernel, X) - cross @ self.inverse @ cross.T
+
+
+class ByInverse(jk.Inference):
+    """A user's method, from the public names alone."""
+
+    def _evidence(self, kernel, X, residual, noise):
+        C, zeros = jk.gram(kernel, X) + jnp.diag(noise), jnp.zeros_like(noise)
+        return jk.Evidence(jax.scipy.stats.multivariate_normal.logpdf(residual.T, zeros, C).sum())
+
+    def _condition(self, kernel, X, residual, noise):
+        inverse = jnp.linalg.inv(jk.gram(kernel, X) + jnp.diag(noise))
+        return Inverted(X, inverse @ residual, jnp.zeros((), noise.dtype), inverse)
+
+
+METHODS = {
+    "Exact": jk.Exact(),
+    "Iterative": jk.Iterative(),
+    "Sparse": jk.Sparse(X),
+    "StateSpace": jk.StateSpace(),
+    "a user's": ByInverse(),
+}
+each_method = pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
+
+
+def model(method):
+    return jk.GP(jk.Matern32(1.5, 2), jk.ConstantMean(0.3), 0.1, method)
+
+
+def answers(gp, dtype):
+    data = X.astype(dtype), Y
+    prediction = jk.predict(jk.condition(gp, *data, y_variance=KNOWN), QUERIES)
+    value = jk.log_marginal_likelihood(gp, *data, y_variance=KNOWN)
+    return joined(value, prediction.mean, prediction.variance)
+
+
+def test_every_exported_method_is_listed():
+    classes = [getattr(jk, name) for name in jk.__all__ if name != "Inference"]
+    assert {
+        c.__name__ for c in classes if isinstance(c, type) and issubclass(c, jk.Inference)
+    } <= set(METHODS)
+
+
+@each_method
+def test_a_method_gives_the_answers_of_exact(method):
+    assert_allclose(answers(model(method), float), answers(model(jk.Exact()), float), rtol=1e-7)
+
+
+@pytest.mark.slow
+@each_method
+def test_jit_vmap_and_grad_hold(method):
+    def compute(gp, dtype):
+        return answers(eqx.tree_at(lambda gp: gp.inference, gp, method), dtype)
+
+    assert_transformations_hold(compute, model(jk.Exact()))
+
+
+@pytest.mark.slow
+@each_method
+def test_float32_holds(method):
+    assert_float32_holds(answers, model(method), 5e-3)
+
+
+@each_method
+def test_a_saved_posterior_predicts_the_same(method, tmp_path):
+    posterior = jk.condition(model(method), X, Y, y_variance=KNOWN)
+    found, expected = (
+        jk.predict(p, QUERIES) for p in (reloaded(posterior, tmp_path, posterior), posterior)
+    )
+    assert_array_equal([found.mean, found.variance], [expected.mean, expected.variance])
