@@ -16,7 +16,7 @@ test: .venv/ready
 	$(PYTEST) -m "$(TESTS)"
 
 test-release: .venv/ready
-	XLA_FLAGS= JAX_COMPILATION_CACHE_DIR= $(PYTEST) -m release
+	JAXKERN_PLAIN_XLA=1 $(PYTEST) -m release
 
 lint: .venv/ready
 	$(DEV)/ruff check .

@@ -44,7 +44,12 @@ def raise_if(
     called only when they are concrete.
     """
     if is_traced(failed):
-        return eqx.error_if(result, failed, message)
+        leaves, structure = jax.tree.flatten(result)
+        # The callback that raises would hang a TPU. Failed results are NaN on every platform.
+        leaves = jax.lax.platform_dependent(
+            tpu=lambda: leaves, default=lambda: eqx.error_if(leaves, failed, message)
+        )
+        return jax.tree.unflatten(structure, leaves)
     if failed:
         if detail is not None and not is_traced(result):
             message = f"{message} {detail()}"

@@ -47,12 +47,24 @@ def require(array: Any, holds: Any, name: str, rule: str) -> None:
         raise ValueError(f"{name} has {values[index]}{_place(index)}, but must be {rule}.")
 
 
+def unmasked(value: Any) -> Any:
+    """The value with NaN for each masked entry, in lists too, whose masks NumPy would drop."""
+    if isinstance(value, np.ma.MaskedArray):
+        if not np.ma.is_masked(value):
+            return value.data
+        return np.ma.filled(value.astype(float if value.dtype.kind in "biuf" else object), np.nan)
+    if isinstance(value, list | tuple):
+        nested = (np.ma.MaskedArray, list, tuple)
+        if any(issubclass(kind, nested) for kind in set(map(type, value))):
+            return [unmasked(item) for item in value]
+    return value
+
+
 def as_numbers(value: Any, name: str) -> Any:
     """A NumPy or JAX array of finite real numbers, in the dtype that it came in."""
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)
-    if isinstance(value, np.ma.MaskedArray):
-        value = np.ma.filled(value.astype(float), np.nan)
+    value = unmasked(value)
     if not isinstance(value, jax.Array):
         try:
             value = np.asarray(value)
@@ -69,31 +81,51 @@ def as_numbers(value: Any, name: str) -> Any:
     return value
 
 
-def _check_resolution(values: np.ndarray, name: str) -> None:
+def _swamps_the_spread(column: np.ndarray, rounded: np.ndarray) -> bool:
+    error, spread = np.max(np.abs(column - rounded)), np.ptp(column)
+    # A column that is constant to float64's own rounding has nothing to lose.
+    return not np.isfinite(error) or spread > 1e-14 * abs(column[0]) and error > 1e-3 * spread
+
+
+def _merges_rows(column: np.ndarray) -> bool:
+    """Whether float32 merges a tenth of the different values, or many of them into one.
+
+    Among millions of values, some meet by chance, and that does no harm.
+    """
+    values = np.sort(column)
+    values = values[np.append(True, np.diff(values) > 1e-14 * np.abs(values[1:]))]
+    counts = np.unique_counts(values.astype(np.float32)).counts
+    typical = len(values) / len(counts)
+    return counts.max() >= 16 * typical or typical > 1 / 0.9 and len(counts) < 1e6
+
+
+def _check_resolution(values: np.ndarray, name: str, *, are_points: bool) -> None:
     """Refuse a cast to float32 that rounds away the differences between rows."""
     for column in values.reshape(len(values), -1).T.astype(np.float64):
         with np.errstate(over="ignore"):
             rounded = column.astype(np.float32)
-        error, spread = np.max(np.abs(column - rounded)), np.ptp(column)
-        # Either the column is constant to float64's own rounding, or centring would not help.
-        if spread <= 1e-14 * abs(column[0]) and np.isfinite(error) or error <= 1e-6 * spread:
+        if np.array_equal(column, rounded):
             continue
-        if error > 1e-3 * spread or len(np.unique(rounded)) < 0.9 * len(np.unique(column)):
+        if _swamps_the_spread(column, rounded) or are_points and _merges_rows(column):
             raise ValueError(
-                f"{name} has values near {column[0]:.6g} that span {spread:.3g}, and float32 "
-                f"rounds them by up to {error:.3g}, which merges rows. Centre {name} first "
-                "(subtract its mean), or work in float64 with "
+                f"{name} has values near {column[0]:.6g} that span {np.ptp(column):.3g}, and "
+                f"float32 rounds them by up to {np.max(np.abs(column - rounded)):.3g}, which "
+                f"merges rows. Centre {name} first (subtract its mean), or work in float64 with "
                 'jax.config.update("jax_enable_x64", True).'
             )
 
 
-def _on_device(array: Any, dtype: Any) -> Array:
-    # `jnp.asarray` would compile for each new shape.
-    array = array.astype(dtype)
-    return array if isinstance(array, jax.Array) else jax.device_put(array)
+def on_device(array: Any, dtype: Any) -> Array:
+    """A JAX array that shares no memory with the caller's. `jnp.asarray` might, and compiles."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if isinstance(array, jax.Array):
+        return array.astype(dtype)
+    return jax.device_put(np.array(array, dtype))
 
 
-def as_floats(value: Any, name: str, dtype: Any = None) -> Float[Array, "..."]:
+def as_floats(
+    value: Any, name: str, dtype: Any = None, *, are_points: bool = False
+) -> Float[Array, "..."]:
     """A finite floating array of any shape. Traced infinities become NaN."""
     array = as_numbers(value, name)
     dtype = float_dtype(array) if dtype is None else dtype
@@ -101,8 +133,8 @@ def as_floats(value: Any, name: str, dtype: Any = None) -> Float[Array, "..."]:
         array = array.astype(dtype)
         return jnp.where(jnp.isinf(array), jnp.nan, array)
     if dtype == np.float32 and array.dtype != dtype and array.ndim > 0 and array.size > 0:
-        _check_resolution(np.asarray(concrete(array)), name)
-    return _on_device(array, dtype)
+        _check_resolution(np.asarray(concrete(array)), name, are_points=are_points)
+    return on_device(array, dtype)
 
 
 def as_rows(X: Any, name: str = "X") -> Any:
@@ -118,7 +150,7 @@ def as_rows(X: Any, name: str = "X") -> Any:
 
 def as_inputs(X: Any, name: str = "X", dtype: Any = None) -> Float[Array, "n d"]:
     """Numeric inputs as a floating `(n, d)` array."""
-    return as_floats(as_rows(X, name), name, dtype)
+    return as_floats(as_rows(X, name), name, dtype, are_points=True)
 
 
 def as_point(x: Any, name: str = "x") -> Any:
@@ -150,7 +182,7 @@ def as_nonnegative(value: Any, name: str, dtype: Any) -> Float[Array, "..."]:
     require(array, lambda values: values >= 0, name, "zero or positive")
     if is_traced(array):
         return array.astype(dtype) * jnp.where(array >= 0, 1, jnp.nan).astype(dtype)
-    return _on_device(array, dtype)
+    return on_device(array, dtype)
 
 
 def as_count(value: Any, name: str, minimum: int = 1) -> int:

@@ -5,7 +5,7 @@ import functools
 import math
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from jaxkern.display import describe
 from jaxkern.errors import is_traced
 from jaxkern.host import namespace
-from jaxkern.inputs import as_numbers, float_dtype, require
+from jaxkern.inputs import as_numbers, float_dtype, on_device, require
 from jaxkern.statics import Static, StaticFloat, StaticInt, StaticStr
 
 T = TypeVar("T")
@@ -114,9 +114,9 @@ def _hold_leaf(leaf: Any, role: Role) -> Any:
     if isinstance(leaf, bool) or isinstance(leaf, int) and role.integer:
         return StaticInt(leaf)
     if isinstance(leaf, int | float):
-        return jnp.asarray(np.asarray(leaf, float_dtype()))
+        return on_device(leaf, float_dtype())
     if isinstance(leaf, jax.Array | np.ndarray | np.generic):
-        return jnp.asarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
+        return on_device(as_numbers(leaf, role.name) if np.ma.is_masked(leaf) else leaf, leaf.dtype)
     return StaticStr(leaf) if isinstance(leaf, str) else Static(leaf)
 
 
@@ -141,7 +141,7 @@ def _as_declared(value: Any, role: Role) -> Any:
             role.name,
             "zero or positive" if role.may_be_zero else "positive",
         )
-    return jnp.asarray(array.astype(float_dtype(array)), float_dtype(array))
+    return on_device(array, float_dtype(array))
 
 
 def _as_field(value: Any, field: dataclasses.Field, role: Role) -> Any:
@@ -164,6 +164,8 @@ class Scales(NamedTuple):
         length: The lengthscale to start from, as a share of the spread of X.
         variance: The prior variance to aim for.
         noise: The noise variance to start from, as a share of the variance of y.
+        attempt: Which start this is, from 0 to 4. The last two are for a second guess, such as
+            another period: one that repeats an earlier start costs nothing.
     """
 
     X: Array
@@ -171,10 +173,13 @@ class Scales(NamedTuple):
     length: Any
     variance: Any
     noise: Any
+    attempt: Any = 0
 
 
 class Module(eqx.Module):
     """An equinox module whose constructor checks its fields and leaves only arrays as leaves."""
+
+    _has_second_guess: ClassVar[bool] = False  # whether `_start` reads `Scales.attempt`
 
     def __check_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -197,6 +202,11 @@ class Module(eqx.Module):
                 values[field.name] = start(value, scales)
         return replace(self, **values)
 
+    def _without_aliases(self, X: Array) -> Self:
+        """The module with the lowest frequencies that give the same covariance on these rows."""
+        fields = (field.name for field in dataclasses.fields(self))
+        return replace(self, **{name: without_aliases(getattr(self, name), X) for name in fields})
+
     def __hash__(self) -> int:
         # Arrays have no hash, and `jax.jit(f)` needs one of a kernel or a function.
         return id(self) if jax.tree.leaves(self) else hash(type(self))
@@ -217,13 +227,28 @@ def _natural_value(given: Array, units: str, scales: Scales) -> Array:
     return xp.where(value > 0, value, given).astype(given.dtype)
 
 
+def _each_module(fn: Callable[[Module], Module], tree: T) -> T:
+    def is_module(node: Any) -> bool:
+        return isinstance(node, Module)
+
+    return jax.tree.map(lambda node: fn(node) if is_module(node) else node, tree, is_leaf=is_module)
+
+
 def start(tree: T, scales: Scales) -> T:
     """Start every module in a pytree from the data's scales."""
+    return _each_module(lambda module: module._start(scales), tree)
 
-    def one(node: Any) -> Any:
-        return node._start(scales) if isinstance(node, Module) else node
 
-    return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, Module))
+def without_aliases(tree: T, X: Array) -> T:
+    """`_without_aliases` for every module in a pytree."""
+    return _each_module(lambda module: module._without_aliases(X), tree)
+
+
+def modules_in(tree: Any) -> list[Module]:
+    """All the modules in a pytree, at any depth."""
+    found: list[Any] = []
+    jax.tree.leaves(tree, is_leaf=lambda node: bool(found.append(node)))  # type: ignore[func-returns-value]
+    return [node for node in found if isinstance(node, Module)]
 
 
 def replace(module: T, **values: Any) -> T:
@@ -268,10 +293,14 @@ def trainable(tree: Any, frozen: Callable[[Any], Any] | None = None) -> tuple[bo
     held = set()
     if frozen is not None:
         mend = "frozen must select leaves or subtrees, as in frozen=lambda gp: gp.kernel.period"
+        entry = (
+            "An array is held whole: to hold one column's lengthscale, give that column a kernel "
+            "of its own, as in Columns(RBF(), [0]) * Columns(RBF(), [1])."
+        )
         try:
             held = set(jax.tree.leaves(frozen(jax.tree.unflatten(structure, marks))))
         except (AttributeError, LookupError, TypeError) as error:
-            raise ValueError(f"{mend}, but it failed with: {error}") from error
+            raise ValueError(f"{mend}, but it failed with: {error}. {entry}") from error
         if not held <= set(marks):
             raise ValueError(f"{mend}, but it gave {held - set(marks)}.")
     return tuple(

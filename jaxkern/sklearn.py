@@ -11,6 +11,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
+import jax.experimental
+import jax.numpy as jnp
 import numpy as np
 from sklearn import base
 from sklearn.utils.multiclass import check_classification_targets
@@ -20,23 +22,31 @@ from jaxkern.fitting.api import fit
 from jaxkern.function import evaluate
 from jaxkern.gp.inference.exact import Exact
 from jaxkern.gp.latent import LatentGP
+from jaxkern.gp.posterior import Posterior
 from jaxkern.gp.regression import GP
 from jaxkern.gp.verbs import condition, predict
+from jaxkern.inputs import as_nonnegative, unmasked
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.stationary import RBF
 from jaxkern.likelihoods.bernoulli import Bernoulli
 from jaxkern.means import ConstantMean, ZeroMean
+from jaxkern.parameters import Module, Scales
 from jaxkern.rkhs.estimators.classifier import svm
 from jaxkern.rkhs.estimators.pca import kernel_pca
-from jaxkern.rkhs.estimators.ridge import kernel_ridge
+from jaxkern.rkhs.estimators.ridge import dense_ridge
+from jaxkern.rkhs.estimators.trend import check_regression
+from jaxkern.rkhs.statement import check_scalar
 
 __all__ = ["SVC", "GPClassifier", "GPRegressor", "KernelPCA", "KernelRidge"]
+
+_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # before JAX 0.8
+_UNLIKE = 3  # the ratio of standard deviations past which outputs cannot share one model
 
 
 def _in_float64(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with jax.enable_x64(True):
+        with _enable_x64(True):
             return method(*args, **kwargs)
 
     return wrapped
@@ -45,6 +55,29 @@ def _in_float64(method: Callable[..., Any]) -> Callable[..., Any]:
 def _numpy(tree: Any) -> Any:
     """NumPy leaves, which stay float64 when they are unpickled with JAX's 64-bit mode off."""
     return jax.tree.map(np.array, tree)
+
+
+def _as_weights(weights: Any, n: int) -> np.ndarray:
+    weights = np.asarray(as_nonnegative(1 if weights is None else weights, "sample_weight", float))
+    if weights.shape not in ((), (n,)):
+        raise ValueError(f"sample_weight has shape {weights.shape}, but must have shape ({n},).")
+    if not weights.any():
+        raise ValueError("sample_weight is zero for all rows, but some weight must be positive.")
+    return np.broadcast_to(weights, n)
+
+
+class _Output(Module):
+    """One output's share of a mean that may have a value for each."""
+
+    mean: Any
+    index: int
+
+    def __call__(self, x: Any) -> Any:
+        values = jnp.ravel(jnp.asarray(self.mean(x)))
+        return values[self.index if len(values) > 1 else 0]
+
+    def _start(self, scales: Scales) -> Self:
+        return self  # a mean's own start would need all the outputs
 
 
 def _with_field(node: Any, path: list[str], value: Any) -> Any:
@@ -66,12 +99,16 @@ class _Estimator(base.BaseEstimator):
     def _kernel(self) -> Kernel:
         return RBF() if self.kernel is None else self.kernel
 
+    def _validated(self, *data: Any, **options: Any) -> Any:
+        """scikit-learn's check, which would take the values under a mask for data."""
+        return validate_data(self, *map(unmasked, data), dtype=np.float64, **options)
+
     def _rows(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return validate_data(self, X, dtype=np.float64, reset=False)
+        return self._validated(X, reset=False)
 
     def _labelled(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-        X, y = validate_data(self, X, y, dtype=np.float64)
+        X, y = self._validated(X, y)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
@@ -99,7 +136,9 @@ class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
         optimize: Whether to fit the hyperparameters, or to use them as they are.
 
     Attributes:
-        posterior_: The `Posterior`, whose `.model` has the fitted values.
+        posterior_: The `Posterior`, whose `.model` has the fitted values. All outputs share it.
+        posteriors_: What predicts: that one, or if the outputs' standard deviations differ more
+            than threefold, one for each output, fitted in its own units.
     """
 
     def __init__(
@@ -114,13 +153,22 @@ class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
         self.kernel, self.mean, self.noise_variance = kernel, mean, noise_variance
         self.inference, self.optimize = inference, optimize
 
+    def _posterior(self, X: np.ndarray, y: np.ndarray, mean: Any) -> Posterior:
+        mean = ConstantMean(np.mean(y, axis=0, dtype=float)) if mean is None else mean
+        gp = GP(self._kernel(), mean, self.noise_variance, self.inference or Exact())
+        return _numpy(condition(fit(gp, X, y).model if self.optimize else gp, X, y))
+
     @_in_float64
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to targets of shape `(n,)` or `(n, p)`."""
-        X, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
-        mean = ConstantMean(np.mean(y, axis=0, dtype=float)) if self.mean is None else self.mean
-        gp = GP(self._kernel(), mean, self.noise_variance, self.inference or Exact())
-        self.posterior_ = _numpy(condition(fit(gp, X, y).model if self.optimize else gp, X, y))
+        X, y = self._validated(X, y, multi_output=True, y_numeric=True)
+        self.posterior_ = self._posterior(X, y, self.mean)
+        self.posteriors_, spreads = [self.posterior_], np.std(y, axis=0)
+        if self.optimize and np.max(spreads) > _UNLIKE * np.min(spreads):
+            self.posteriors_ = [
+                self._posterior(X, column, self.mean and _Output(self.mean, j))
+                for j, column in enumerate(y.T)
+            ]
         return self
 
     @_in_float64
@@ -129,10 +177,17 @@ class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
         if return_std and return_cov:
             raise ValueError("return_std and return_cov are both set; choose one.")
         X = self._rows(X)
-        if not (return_std or return_cov):
-            return _numpy(evaluate(self.posterior_.mean_function, X))
-        result = predict(self.posterior_, X, noisy=True, full_covariance=return_cov)
-        return _numpy((result.mean, result.covariance if return_cov else result.std))
+
+        def one(posterior: Posterior) -> Any:
+            if not (return_std or return_cov):
+                return evaluate(posterior.mean_function, X)
+            result = predict(posterior, X, noisy=True, full_covariance=return_cov)
+            return result.mean, result.covariance if return_cov else result.std
+
+        found = list(map(one, self.posteriors_))
+        return _numpy(
+            found[0] if len(found) == 1 else jax.tree.map(lambda *a: np.stack(a, -1), *found)
+        )
 
 
 class GPClassifier(base.ClassifierMixin, _Estimator):
@@ -188,11 +243,17 @@ class KernelRidge(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
         self.kernel, self.ridge, self.mean = kernel, ridge, mean
 
     @_in_float64
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit to targets of shape `(n,)` or `(n, p)`."""
-        X, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
-        mean = ZeroMean() if self.mean is None else self.mean
-        self.function_ = _numpy(kernel_ridge(self._kernel(), X, y, self.ridge, mean=mean))
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to targets of shape `(n,)` or `(n, p)`, with a weight on each squared error."""
+        X, y = self._validated(X, y, multi_output=True, y_numeric=True)
+        mean, weights = (
+            ZeroMean() if self.mean is None else self.mean,
+            _as_weights(sample_weight, len(X)),
+        )
+        kept = weights > 0
+        f, y, parts = check_regression(self._kernel(), X[kept], y[kept], mean, None)
+        ridges = np.asarray(check_scalar(self.ridge, "ridge")) / weights[kept]
+        self.function_ = _numpy(dense_ridge(f, y, ridges, parts, throw=True))
         return self
 
     @_in_float64
@@ -220,12 +281,18 @@ class SVC(base.ClassifierMixin, _Estimator):
         return list(itertools.combinations(range(len(self.classes_)), 2))
 
     @_in_float64
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit to labels of any type."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to labels of any type. A row's weight multiplies its C, and at zero drops it."""
         X, codes = self._labelled(X, y)
+        weights = _as_weights(sample_weight, len(X))
+        costs, kept = np.asarray(self.C) * weights, weights > 0
+        present, codes[kept] = np.unique(codes[kept], return_inverse=True)
+        if len(present) < 2:
+            raise ValueError("sample_weight is positive in one class only, but two are needed.")
+        self.classes_ = self.classes_[present]
         self.functions_ = [
-            _numpy(svm(self._kernel(), X[rows], codes[rows], C=self.C).value)
-            for rows in (np.isin(codes, pair) for pair in self._pairs())
+            _numpy(svm(self._kernel(), X[rows], codes[rows], C=costs[rows]).value)
+            for rows in (kept & np.isin(codes, pair) for pair in self._pairs())
         ]
         return self
 
@@ -265,7 +332,7 @@ class KernelPCA(base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin, _Es
     @_in_float64
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the components. `y` is ignored."""
-        X = validate_data(self, X, dtype=np.float64, ensure_min_samples=2)
+        X = self._validated(X, ensure_min_samples=2)
         self.function_ = _numpy(kernel_pca(self._kernel(), X, self.n_components))
         self._n_features_out = self.n_components
         return self

@@ -1,5 +1,7 @@
 """Values that are part of a pytree's structure, and not among its leaves."""
 
+import contextlib
+import pkgutil
 import types
 from typing import Any
 
@@ -44,8 +46,21 @@ class Static:
     def __deepcopy__(self, memo: Any) -> "Static":
         return self
 
+    def __reduce__(self) -> tuple[Any, tuple[Any]]:
+        # Pickle cannot find JAX's functions, such as jnp.log, by their names. It finds the others.
+        name = f"{getattr(self.value, '__module__', '')}:{getattr(self.value, '__name__', '')}"
+        if name.startswith("jax."):
+            with contextlib.suppress(AttributeError, ImportError, ValueError):
+                if pkgutil.resolve_name(name) is self.value:
+                    return _named, (name,)
+        return Static, (self.value,)
+
     def __repr__(self) -> str:
         return getattr(self.value, "__name__", None) or repr(self.value)
+
+
+def _named(name: str) -> Static:
+    return Static(pkgutil.resolve_name(name))
 
 
 def is_function(value: Any) -> bool:

@@ -1,27 +1,32 @@
+import functools
 import gc
 import os
 from pathlib import Path
 
 import hypothesis
 import jax
+import jax.experimental
 import matplotlib
 import pandas as pd
 import pytest
 
 import jaxkern as jk
+from jaxkern.numerics import programs
 from jaxkern.numerics.optimise import lbfgs
 
-# Most of the suite's time is compilation. The workers and later runs share what is compiled, and
-# XLA's older code generator, where it exists, halves the time. `make test-release` uses neither.
-CACHE = os.environ.setdefault(
-    "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache")
-)
-jax.config.update("jax_compilation_cache_dir", CACHE or None)
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# Most of the suite's time is compilation. So the workers and later runs share what is compiled, and
+# XLA optimises only for tests marked `heavy`, with its older, quicker code generator where it has
+# one. With JAXKERN_PLAIN_XLA=1, as in `make test-release`, it compiles as it does for users.
+QUICK = not os.environ.get("JAXKERN_PLAIN_XLA")
+if QUICK:
+    jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    if jax.__version_info__ < (0, 11):
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 jax.config.update("jax_enable_x64", True)
+if jax.__version_info__ < (0, 8):
+    jax.enable_x64 = jax.experimental.enable_x64
 matplotlib.use("Agg")
 gc.set_threshold(100_000, 50, 100)  # JAX's caches make each full collection slow
 hypothesis.settings.register_profile(
@@ -84,6 +89,18 @@ def co2(dataset):
 @pytest.fixture
 def evaluations(monkeypatch):
     """A list that gains an entry for each evaluation that L-BFGS makes on the host."""
-    seen, advance = [], lbfgs._advance
-    monkeypatch.setattr(lbfgs, "_advance", lambda *args: seen.append(None) or advance(*args))
+    seen, advance = [], lbfgs.advance
+    monkeypatch.setattr(lbfgs, "advance", lambda *args: seen.append(None) or advance(*args))
     return seen
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Runs on this machine the arithmetic that is compiled for a GPU or a TPU."""
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *a, default, **_: default(*a))
+    monkeypatch.setattr(programs, "_jitted", functools.cache(programs._jitted.__wrapped__))
+
+
+def pytest_runtest_setup(item):
+    light = QUICK and not item.get_closest_marker("heavy")
+    jax.config.update("jax_disable_most_optimizations", light)

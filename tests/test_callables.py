@@ -174,7 +174,7 @@ def test_every_kind_of_result_keeps_what_its_functions_computed(set_slope, tmp_p
 
 def test_a_second_fit_sees_the_changed_function_alone(set_slope):
     x = np.linspace(0, 1, 20)
-    y = 3 * x + np.sin(9 * x) + 0.1 * np.cos(99 * x)
+    y = 3 * x + np.sin(9 * x) + 0.1 * np.random.default_rng(0).normal(size=20)
     jk.fit(jk.GP(jk.RBF(), mean=line), x, y)
     set_slope(3.0)
     found, expected = (

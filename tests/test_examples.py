@@ -25,6 +25,7 @@ def scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_the_demo_forecasts_better_than_last_years_values(tmp_path):
     demo = runpy.run_path(str(ROOT / "examples/forecast_co2.py"))
     y, past = demo["y"], demo["past"]
@@ -34,6 +35,7 @@ def test_the_demo_forecasts_better_than_last_years_values(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_nuts_agrees_with_the_posterior_on_a_grid():
     example = runpy.run_path(str(ROOT / "examples/sample_hyperparameters.py"))
     logs = np.stack(np.meshgrid(np.linspace(-4, 2, 50), np.linspace(-6, 0, 50)), -1).reshape(-1, 2)

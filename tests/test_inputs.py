@@ -75,3 +75,56 @@ def test_ordinary_float64_data_passes_while_64_bit_mode_is_off():
             assert jk.gram_diagonal(jk.RBF(), column).dtype == "float32"
         single = likelihood(X, y)
     np.testing.assert_allclose(single, likelihood(X, y), rtol=1e-6)
+
+
+def test_a_cast_that_merges_neighbours_but_keeps_the_spread_is_refused():
+    t = 1.6e9 + np.r_[np.arange(50), 1e8 + np.arange(50)]
+    gp, y = jk.GP(jk.RBF(10.0), noise_variance=0.01), np.tile(np.sin(np.arange(50) / 5), 2)
+    assert jk.log_marginal_likelihood(gp, t, y) == pytest.approx(88.36, abs=0.01)
+    for times in (t, np.r_[t[:50], np.linspace(0, 1e9, 5000)]):
+        with jax.enable_x64(False), pytest.raises(ValueError, match="merges rows"):
+            jk.gram_diagonal(jk.RBF(), times)
+
+
+def test_targets_that_level_off_may_merge_in_float32():
+    x = np.linspace(0, 1, 30)
+    with jax.enable_x64(False):
+        single = likelihood(x, np.tanh(16 * x))
+    np.testing.assert_allclose(single, likelihood(x, np.tanh(16 * x)), rtol=1e-5)
+
+
+def aligned(values, dtype):
+    """An array that JAX could take without a copy."""
+    spare = np.zeros(len(values) + 16, dtype)
+    array = spare[-spare.ctypes.data % 64 // spare.itemsize :][: len(values)]
+    array[:] = values
+    return array
+
+
+@pytest.mark.parametrize(
+    ("build", "dtype"),
+    [
+        (lambda a: jk.KernelFunction(jk.RBF(), a, a), float),
+        (lambda a: jk.FunctionKernel(np.dot, {"weights": a}), float),
+        (lambda a: jk.GP(jk.RBF(a), jk.LinearMean(a), inference=jk.Sparse(a)), float),
+        (lambda a: jk.KernelFunction(jk.Categorical(9), a), float),
+        (lambda a: jk.KernelFunction(jk.Columns(jk.Categorical(9), [0]), a), int),
+        (lambda a: jk.condition(jk.GP(jk.Categorical(9)), a, a), int),
+    ],
+)
+def test_an_object_does_not_change_with_the_array_that_it_was_built_from(build, dtype):
+    array = aligned([1, 2, 3], dtype)
+    built = build(array)
+    before = [np.array(leaf) for leaf in jax.tree.leaves(built)]
+    array[:] = 7
+    np.testing.assert_equal([np.asarray(leaf) for leaf in jax.tree.leaves(built)], before)
+
+
+def test_a_mask_inside_a_list_is_not_dropped():
+    rows = list(np.ma.masked_array(X, [[0, 0], [0, 1], [0, 0]]))
+    with pytest.raises(ValueError, match="X has nan at row 1, column 1"):
+        likelihood(rows, y)
+    with pytest.raises(ValueError, match="y has nan at row 2"):
+        likelihood(X, [2.0, 0.0, np.ma.masked])
+    with pytest.raises(ValueError, match="has nan at row 1"):
+        jk.FunctionKernel(np.dot, rows[1])

@@ -131,3 +131,26 @@ def test_a_users_class_with_a_name_of_the_table_is_not_taken_for_ours(path):
 
     jk.save(path, (RBF(), jk.RBF()))
     assert [type(kernel) for kernel in jk.load(path, like=RBF())] == [RBF, jk.RBF]
+
+
+def test_a_flipped_bit_anywhere_is_refused_or_changes_nothing(path):
+    kernel = jk.RBF(np.arange(1.0, 700))  # longer than zipfile reads ahead
+    jk.save(path, kernel)
+    whole, refused = path.read_bytes(), 0
+    for place in [*range(420), *range(len(whole) - 420, len(whole))]:
+        for bit in (place % 8, (place + 3) % 8):
+            path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+            try:
+                assert_identical(jk.load(path), kernel)
+            except ValueError as error:
+                assert "model.jk" in str(error) and "cut short" in str(error)
+                refused += 1
+    assert refused > 1000
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_saving_over_a_file_keeps_its_permissions(path, mode):
+    path.touch()
+    path.chmod(mode)
+    jk.save(path, GP)
+    assert path.stat().st_mode & 0o777 == mode

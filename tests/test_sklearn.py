@@ -65,3 +65,49 @@ def test_fields_of_a_composite_kernel_can_be_set_and_wrong_ones_are_named():
     assert estimator.kernel.kernels[1].variance == 3
     with pytest.raises(ValueError, match="'gamma'"):
         estimator.set_params(kernel__gamma=1)
+
+
+@pytest.mark.parametrize("mean", [None, jk.ConstantMean([0.0, 0.0])])
+def test_outputs_of_unlike_scale_are_each_fitted_in_their_own_units(mean):
+    x = np.linspace(0, 10, 60)[:, None]
+    Y = np.c_[1000 * np.sin(x / 2), 0.01 * np.sin(3 * x)]
+    Y += [100, 0.001] * np.random.default_rng(0).normal(size=(60, 2))
+    fitted = GPRegressor(mean=mean).fit(x, Y)
+    (found, std), covariance = (
+        fitted.predict(x, return_std=True),
+        fitted.predict(x, return_cov=True)[1],
+    )
+    np.testing.assert_allclose(np.median(std, axis=0), [100, 0.001], rtol=0.25)
+    np.testing.assert_allclose(np.diagonal(covariance).T, std**2)
+    np.testing.assert_allclose(found[:, 1], GPRegressor().fit(x, Y[:, 1]).predict(x), atol=1e-5)
+
+
+def test_outputs_that_share_a_model_share_a_covariance_and_a_column_stays_one():
+    fitted = GPRegressor(optimize=False).fit(sizes, np.c_[width, 9 * width])
+    assert fitted.predict(sizes[:4], return_cov=True)[1].shape == (4, 4)
+    assert fitted.fit(sizes, np.c_[width]).predict(sizes[:4]).shape == (4, 1)
+
+
+def test_weights_act_as_scikit_learns_do():
+    weights = np.arange(150) % 4 / 2
+    ours, peer = KernelRidge(), kernel_ridge.KernelRidge(kernel="rbf", gamma=0.5)
+    found = [each.fit(sizes, width, weights).predict(sizes) for each in (ours, peer)]
+    np.testing.assert_allclose(*found, 1e-9)
+    ours, peer = SVC(), svm.SVC(gamma=0.5, tol=1e-6)
+    found = [each.fit(X, species, weights).decision_function(X) for each in (ours, peer)]
+    np.testing.assert_allclose(*found, atol=1e-3)
+
+
+@pytest.mark.parametrize("estimator", [GPRegressor, GPClassifier, KernelRidge, SVC, KernelPCA])
+def test_masked_data_are_refused(estimator):
+    masked = np.ma.masked_greater(X.to_numpy(), 7.5)
+    for rows in (masked, list(masked)):
+        with pytest.raises(ValueError, match="NaN"):
+            estimator().fit(rows, IRIS.target)
+
+
+def test_a_fitted_adapter_with_a_function_of_jaxs_can_be_pickled():
+    fitted = GPRegressor(jk.Warped(jk.RBF(), jax.numpy.log), optimize=False).fit(sizes, width)
+    np.testing.assert_array_equal(
+        pickle.loads(pickle.dumps(fitted)).predict(sizes), fitted.predict(sizes)
+    )

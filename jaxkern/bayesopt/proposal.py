@@ -10,8 +10,8 @@ from jaxkern.bayesopt.acquisitions import ACQUISITIONS, Loss
 from jaxkern.bayesopt.surrogate import Surrogate
 from jaxkern.host import namespace, to_host
 from jaxkern.inputs import float_dtype
-from jaxkern.numerics.optimise import lbfgs
-from jaxkern.numerics.programs import driver, for_loop, program
+from jaxkern.numerics.optimise import lbfgs, lockstep
+from jaxkern.numerics.programs import driver, program
 
 _BITS = 23  # all exact in float32
 _GLOBAL, _LOCAL = 1024, 256  # candidates across the cube, and around the best point
@@ -31,7 +31,6 @@ def shifted(key: PRNGKeyArray, digits: UInt32[Array, "*n d"]) -> Float[Array, "*
     return ((digits ^ flips).astype(float_dtype()) + 0.5) / 2**_BITS
 
 
-@program
 def _in_angles(loss: Loss, u: Float[Array, " d"]) -> tuple[Array, Array, Array]:
     value, gradient = jax.value_and_grad(lambda u: loss(jnp.sin(u)[None] ** 2)[0])(u)
     return value, jnp.zeros_like(value), gradient
@@ -43,7 +42,7 @@ def _descend(loss: Loss, starts: Float[Array, "s d"]) -> Float[Array, " d"]:
     # On a face the slope in u is zero, so a start there could never leave it.
     angles = xp.arcsin(xp.sqrt(xp.clip(starts, 1e-3, 1 - 1e-3)))
     limits = lbfgs.Limits(xp.full_like(angles[0], 0.2), xp.zeros_like(angles[0]))
-    best = lbfgs.minimise(for_loop(_in_angles, loss), angles, 50, limits)
+    best = lockstep.minimise(jax.tree_util.Partial(_in_angles, loss), angles, 50, limits)
     x = xp.where(xp.isfinite(best.value), xp.sin(best.x) ** 2, np.nan)
     return xp.where(xp.minimum(x, 1 - x) < 1e-6, xp.round(x), x)
 

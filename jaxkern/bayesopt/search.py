@@ -15,7 +15,7 @@ from jaxkern.bayesopt.proposal import propose, shifted, sobol_digits
 from jaxkern.bayesopt.surrogate import learn, standardise
 from jaxkern.errors import ConvergenceWarning, is_traced
 from jaxkern.host import branch, namespace
-from jaxkern.inputs import as_count, as_numbers, require, require_key
+from jaxkern.inputs import as_count, as_numbers, require, require_key, unmasked
 from jaxkern.progress import progress_bar
 
 
@@ -62,7 +62,7 @@ def _as_history(X: Any, y: Any, bounds: Any) -> tuple[Any, Any]:
         if is_traced(y):
             y = _floats(jnp.asarray(y))
         else:
-            y = np.asarray([] if y is None else y)
+            y = np.asarray([] if y is None else unmasked(y))
             y = y.astype(float, casting="unsafe" if y.dtype == object else "same_kind")
     except (TypeError, ValueError) as error:
         raise ValueError(f"y must hold real numbers, with NaN for a failure: {error}") from error
@@ -90,7 +90,7 @@ def _check_options(key: Any, acquisition: Any, n_initial: Any, d: int) -> int:
 
 
 def _as_value(value: Any) -> float:
-    array = np.asarray(value)
+    array = np.asarray(unmasked(value))
     if not isinstance(value, numbers.Real) and (
         array.size != 1 or not np.can_cast(array.dtype, float, "same_kind")
     ):

@@ -107,7 +107,7 @@ def learn(evaluations: Evaluations, noisy: Array) -> Surrogate:
     gp = GP(Matern52(np.full(X.shape[1], 0.5, y.dtype)), ConstantMean(), 1e-3)
     prior = Partial(_log_prior, noisy=noisy)
     problem = Problem(gp, counting(y, observed), None, None, prior, trainable(gp), pads=False)
-    gp = from_starts(problem, None, rows=len(y), steps=50, progress=False).x
+    gp = from_starts(problem, None, rows=len(y), steps=50, progress=False, one_of_many=True).x
     posterior = conditioned(gp, problem.data)
     mean, variance = to_host(_moments(posterior, X))
     row = xp.argmin(xp.where(observed, mean, np.inf))

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxkern.covariance.operator import Covariance, multiply
 from jaxkern.covariance.preconditioner import Preconditioner, preconditioner
+from jaxkern.errors import is_traced
 from jaxkern.inputs import as_count
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics import status
@@ -70,12 +71,16 @@ class Solver(Module):
 
     def _checked(self, result: T, report: Report) -> T:
         """`result`, unless the solve failed and `throw` is set."""
-        if not self.throw:
+        if not self._raises(report):
             return result
         message = f"Conjugate gradients did not converge. {MEND}"
         return report.unless_failed(
             result, message, "After {steps} steps the relative residual is {residual:.3g}."
         )
+
+    def _raises(self, *results: Any) -> bool:
+        """Whether to. Under `jit`, an error on one device of a mesh would hang the others."""
+        return self.throw and (self.mesh is None or not is_traced(results))
 
     def _preconditioner(self, C: Covariance) -> Preconditioner:
         return preconditioner(C, self.rank, self.seed, self.mesh)

@@ -120,9 +120,9 @@ def fit(
 ) -> FitResult:
     """Maximise the log marginal likelihood, or another objective, over a model's leaves.
 
-    By default L-BFGS runs from the given values and from three starts taken from the data's own
-    scales, and the best result is kept, so the data need no standardising. It works under `jit`
-    and `vmap`; outside them, a `ConvergenceWarning` tells when it did not converge.
+    By default L-BFGS runs from the given values and from starts taken from the data's own scales,
+    and the best result is kept, so the data need no standardising. It works under `jit`, `vmap`
+    and `grad`; outside them, a `ConvergenceWarning` tells when it did not converge.
 
     Args:
         model: A `GP` or `LatentGP`; with an `objective`, any pytree.

@@ -88,7 +88,7 @@ class _State(NamedTuple):
 def descend(problem: Problem, optimizer: Optimizer, *, steps: int, progress: bool | None) -> Path:
     """The losses of all steps, and the lowest iterate's trained leaves in natural units."""
     coordinates, padded = Coordinates.of(to_host(problem)), to_device(problem.padded())
-    raw = _in(coordinates.template, float_dtype())
+    raw = _in(problem.raw(to_host(problem).model), float_dtype())
     xp, path = namespace(coordinates.units), Path.at(None, steps + 1, problem.dtype)
 
     with watching("fit", steps + 1, progress, problem) as watch:
@@ -104,7 +104,9 @@ def descend(problem: Problem, optimizer: Optimizer, *, steps: int, progress: boo
 
         # One more evaluation than there are steps judges the last iterate.
         first = _State((raw, _begin(optimizer.init, raw)), path, (raw, path.value, raw))
-        _, path, (raw, lowest, gradient) = repeat_for(steps + 1, advance, first)
+        # Under `grad`, each step's matrices are computed again rather than kept.
+        step = jax.checkpoint(advance) if xp is jnp else advance
+        _, path, (raw, lowest, gradient) = repeat_for(steps + 1, step, first)
 
     # Converged: the score is within a tenth of its sampling error, which grows as √n.
     enough = 0.1 * path._replace(value=lowest).unit * problem.data.y.size**0.5

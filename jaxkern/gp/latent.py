@@ -16,8 +16,8 @@ from jaxkern.inputs import as_targets
 from jaxkern.kernels.base import Kernel
 from jaxkern.likelihoods.base import DiscretePrediction, Likelihood
 from jaxkern.means import Mean, ZeroMean, mean_values
-from jaxkern.numerics.linalg.gaussian import or_impossible
 from jaxkern.numerics.optimise.laplace import find_mode, log_noise
+from jaxkern.numerics.poison import or_impossible, unless
 from jaxkern.numerics.status import Report
 from jaxkern.prediction import Prediction
 
@@ -55,7 +55,7 @@ class AtMode(Factorised):
 
     @property
     def converged(self) -> Bool[Array, ""]:
-        return self.report.converged
+        return self.report.converged & ~jnp.isnan(self.jitter)
 
     def checked(self) -> Any:
         if not self.throw:
@@ -134,8 +134,7 @@ class LatentGP(Model):
         value = Exact()._evidence(self.kernel, X, jnp.zeros_like(f)[:, None], jnp.exp(logs)).value
         fit = self.likelihood._log_density(y.ravel(), f) - 0.5 * a * (f - m)
         value += jnp.sum(fit + 0.5 * (logs + math.log(2 * math.pi)))
-        value *= jnp.where(report.converged, 1, jnp.nan).astype(y.dtype)
-        return LaplaceEvidence(or_impossible(value), report, self.throw)
+        return LaplaceEvidence(or_impossible(unless(~report.converged, value)), report, self.throw)
 
     def _condition(self, data: Data) -> AtMode:
         X, y = data[:2]
@@ -156,7 +155,7 @@ class LatentGP(Model):
         mean = (
             mean[:, 0] + mean_values(self.mean, X, (len(X),)) - variance * state.coefficients[:, 0]
         )
-        mean = jnp.where(state.converged, mean, jnp.nan)
+        mean, variance = unless(~state.converged, (mean, variance))
         return self._observe(Prediction(mean.reshape(y.shape), variance.reshape(y.shape)))
 
     def _observe(self, latent: Prediction) -> Prediction:

@@ -20,6 +20,7 @@ from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.stationary import require_harmonics
 from jaxkern.kernels.waves import Plane, Waves
 from jaxkern.means import Mean, mean_values
+from jaxkern.numerics.poison import unless
 from jaxkern.numerics.programs import program
 from jaxkern.parameters import cast, checked, replace
 from jaxkern.usercode.pinning import Result, Traces, pinned, restored, stored, traces_field
@@ -105,7 +106,7 @@ def _prior_at(
 def _corrections(key: PRNGKeyArray, state: Conditioned, kernel: Kernel, values: Array) -> Array:
     key = jax.lax.optimization_barrier(key)  # or the compiler draws from a constant key, slowly
     explained = state._explained(key, kernel, values.reshape(-1, len(state.centers)).T)
-    return state.coefficients.T - explained.T.reshape(values.shape)
+    return unless(~state.converged, state.coefficients.T - explained.T.reshape(values.shape))
 
 
 def _from_posterior(key: PRNGKeyArray, source: Posterior, count: int, size: int) -> FunctionDraws:

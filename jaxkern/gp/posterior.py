@@ -8,8 +8,10 @@ from jaxtyping import Array, Bool, Float
 from jaxkern.function import KernelFunction
 from jaxkern.gp.inference.base import Conditioned
 from jaxkern.gp.model import Model
-from jaxkern.host import to_host
+from jaxkern.host import to_device, to_host
 from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.poison import unless
+from jaxkern.parameters import replace
 from jaxkern.usercode.pinning import Result, Traces, restored, traces_field
 
 
@@ -34,8 +36,10 @@ class Posterior(Result):
     def mean_function(self) -> KernelFunction:
         """The posterior mean of f, as a function that can be called and differentiated."""
         model, state = restored(self).model, self._state
-        coefficients = to_host(state.coefficients).reshape(-1, *self._output_shape)
-        return KernelFunction(model.kernel, state.centers, coefficients, model.mean)
+        coefficients = unless(~state.converged, to_host(state.coefficients))
+        coefficients = to_device(coefficients.reshape(-1, *self._output_shape))
+        f = KernelFunction(model.kernel, state.centers, mean=model.mean)
+        return replace(f, coefficients=coefficients)
 
     @property
     def jitter(self) -> Float[Array, ""]:

@@ -15,6 +15,7 @@ from jaxkern.gp.posterior import Posterior
 from jaxkern.inputs import as_count, concrete, float_dtype, require_key
 from jaxkern.means import mean_values
 from jaxkern.numerics.linalg.cholesky import jitter_cap
+from jaxkern.numerics.poison import unless
 from jaxkern.numerics.programs import program
 from jaxkern.parameters import cast, checked, replace
 from jaxkern.prediction import Prediction
@@ -130,6 +131,7 @@ def _predict(
         mean, variance = source._state.moments(model.kernel, X)
         mean = mean.reshape(shape) + mean_values(model.mean, X, shape)
         covariance = source._state.covariance(model.kernel, X) if full_covariance else None
+        mean, variance, covariance = unless(~source.converged, (mean, variance, covariance))
     else:
         model = cast(source, float_dtype(X))
         mean, variance = mean_values(model.mean, X), diagonal(model.kernel, X)
@@ -165,11 +167,11 @@ def predict(
     return replace(prediction, variance=_vouched(source, prediction.variance))
 
 
-@program(mend=_TOO_MANY)
+@program(mend=_TOO_MANY, reversible=False)
 def _sample(key: PRNGKeyArray, source: Model | Posterior, X: Array, *, count: int) -> Array:
     if isinstance(source, Posterior):
         mean = mean_values(source.model.mean, X, (len(X), *source._output_shape))
-        draws = source._state.sample(key, source.model.kernel, X, count)
+        draws = unless(~source.converged, source._state.sample(key, source.model.kernel, X, count))
     else:
         model = cast(source, float_dtype(X))
         mean = mean_values(model.mean, X)

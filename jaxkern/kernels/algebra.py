@@ -8,6 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxkern.host import select
 from jaxkern.inputs import as_count
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.spectra import Frequencies, of_product
@@ -153,7 +154,10 @@ class Scaled(_Transformed):
         return self.variance * self.kernel._integrals(centers, a, b)
 
     def _start(self, scales: Scales) -> Self:
-        return super()._start(scales._replace(variance=1.0))._with_variance(scales)
+        started = super()._start(scales._replace(variance=1.0))._with_variance(scales)
+        # A second guess keeps the size that the inner kernel chose.
+        usable = (scales.attempt > 2) & (scales.variance > 0)
+        return replace(started, variance=select(usable, scales.variance, started.variance))
 
 
 class Power(_Transformed):

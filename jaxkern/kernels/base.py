@@ -16,6 +16,7 @@ from jaxkern.inputs import as_inputs, as_point, float_dtype
 from jaxkern.kernels.integrals import by_quadrature
 from jaxkern.kernels.spectra import Frequencies
 from jaxkern.kernels.waves import Plane, Term, Waves, random_waves
+from jaxkern.numerics.poison import corner
 from jaxkern.numerics.programs import program
 from jaxkern.numerics.tiles import on_rows
 from jaxkern.numerics.uniforms import Source
@@ -212,3 +213,16 @@ def per_column(value: Array, d: int, name: str) -> Float[Array, " d"]:
             "one value for each column of X."
         )
     return jnp.broadcast_to(value, (d,))
+
+
+def corners(X: Float[Array, "n d"], Z: Float[Array, "m d"], smoothness: int | None) -> Any:
+    """Zeros to add to a kernel that is rough where points meet. They spoil what it lacks there.
+
+    Its first odd derivative that jumps is taken as the mean of both sides, and the next is NaN.
+    """
+    if smoothness is None:
+        return 0
+    # Any direction in which two points part moves this sum of their differences.
+    weights = np.sqrt(np.arange(2, X.shape[1] + 2)).astype(X.dtype) ** np.pi
+    apart = X[:, None] - Z
+    return corner(2 * smoothness + 2, jnp.sum(apart * weights, axis=-1), jnp.all(apart == 0, -1))

@@ -2,10 +2,11 @@
 
 from typing import ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.base import Kernel, corners
 from jaxkern.numerics.precision import safe_sqrt
 from jaxkern.parameters import Parameter, Scales, scalar
 
@@ -27,6 +28,13 @@ class Brownian(Kernel):
     _smoothness: ClassVar[int] = 0
 
     def __call__(self, x: Array, z: Array) -> Array:
+        return self._value(x, z) + corners(x[None], z[None], 0)[0, 0]
+
+    def _block(self, F: Array, G: Array) -> Array:
+        values = jax.vmap(jax.vmap(self._value, (None, 0)), (0, None))(F, G)
+        return values + (len(F) == 1 and F is not G and corners(F, G, 0))
+
+    def _value(self, x: Array, z: Array) -> Array:
         if x.size == 1:
             # The same value, without the cancellation when one time is far larger than the other.
             after, before = jnp.minimum(x[0], z[0]), -jnp.maximum(x[0], z[0])

@@ -1,18 +1,20 @@
 """Kernels that are polynomials in x·z."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
+from jaxkern.host import select
 from jaxkern.inputs import as_count
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.spectra import Frequencies
 from jaxkern.kernels.waves import Plane
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.uniforms import Source
-from jaxkern.parameters import Parameter, Scales, amount, scalar
+from jaxkern.parameters import Parameter, Scales, amount, replace, scalar
 
 
 class Constant(Kernel):
@@ -33,6 +35,8 @@ class Linear(Kernel):
 
     variance: Parameter = scalar(units="y2")
 
+    _has_second_guess: ClassVar[bool] = True
+
     def __call__(self, x: Array, z: Array) -> Array:
         return self.variance * matmul(x, z)
 
@@ -40,7 +44,7 @@ class Linear(Kernel):
         return Plane(jnp.sqrt(variance * self.variance) * source.normal(d)[0])
 
     def _start(self, scales: Scales) -> Self:
-        return self._with_variance(scales)
+        return _far_from_zero(self._with_variance(scales), scales, 1)
 
 
 class Polynomial(Kernel):
@@ -53,8 +57,21 @@ class Polynomial(Kernel):
     offset: Parameter = scalar(units="x2", may_be_zero=True)
     variance: Parameter = scalar(units="y2")
 
+    _has_second_guess: ClassVar[bool] = True
+
     def __call__(self, x: Array, z: Array) -> Array:
         return self.variance * jnp.power(matmul(x, z) + amount(self.offset), self.degree)
 
     def _start(self, scales: Scales) -> Self:
-        return super()._start(scales)._with_variance(scales)
+        return _far_from_zero(super()._start(scales)._with_variance(scales), scales, self.degree)
+
+
+def _far_from_zero(kernel: Any, scales: Scales, degree: int) -> Any:
+    """For a second guess, the variance at which the highest power alone varies as much as y does.
+
+    On inputs such as years, a kernel that is only as large as y's variance is all but constant.
+    """
+    X = scales.X.astype(kernel.variance.dtype)
+    value = scales.variance / (X - X[0]).var(axis=0).sum() ** degree
+    usable = (scales.attempt > 2) & (value > 0) & (value < np.inf)
+    return replace(kernel, variance=select(usable, value, kernel.variance))

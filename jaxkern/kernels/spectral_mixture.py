@@ -1,16 +1,18 @@
 """A stationary kernel whose spectrum is a mixture of Gaussians."""
 
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkern.host import to_host
+from jaxkern.host import namespace, select, to_host
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.spectra import Frequencies, normal_frequencies
 from jaxkern.numerics.linalg.distance import squared_distances
+from jaxkern.numerics.periodogram import Periodogram, lowest_alias, periodogram
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.programs import program
 from jaxkern.numerics.uniforms import Source
@@ -45,6 +47,10 @@ def _peaks(t: Float[Array, " n"], y: Float[Array, "n p"], count: int) -> tuple[A
     return jax.lax.scan(remove_best, y - jnp.mean(y, axis=0), length=count)[1]
 
 
+def _refined(frequencies: Float[Array, " Q"], found: Periodogram) -> Float[Array, " Q"]:
+    return namespace(found.power).stack(list(map(found.near, frequencies)))
+
+
 class SpectralMixture(Kernel):
     """Σ_q variance_q · Πⱼ exp(−τⱼ² / (2·lengthscale_qj²)) · cos(2π·frequency_qj·τⱼ), τ = x − z.
 
@@ -67,6 +73,8 @@ class SpectralMixture(Kernel):
     frequency: Parameter = declare(Role(positive=True))
     lengthscale: Parameter = declare(Role(positive=True), default=1.0)
     variance: Parameter = declare(Role(positive=True, max_ndim=1), default=1.0)
+
+    _has_second_guess: ClassVar[bool] = True
 
     def _check(self) -> None:
         count = len(jnp.atleast_1d(self.frequency))
@@ -120,7 +128,22 @@ class SpectralMixture(Kernel):
         return signs * centre[q] + omega * scale[q], amplitude
 
     def _start(self, scales: Scales) -> Self:
-        return to_host(self._from_peaks(scales))
+        started = to_host(self._from_peaks(scales))
+        if self.frequency[0].size != scales.X.shape[1]:
+            return started
+        refined = self._by_series(scales.X, lambda f, t: _refined(f, periodogram(t, scales.y)))
+        return replace(started, frequency=select(scales.attempt > 2, refined, started.frequency))
+
+    def _without_aliases(self, X: Array) -> Self:
+        if self.frequency[0].size != X.shape[1]:
+            return self
+        return replace(self, frequency=self._by_series(X, lowest_alias))
+
+    def _by_series(self, X: Array, fn: Callable[[Array, Array], Array]) -> Array:
+        """New frequencies, from each column's own and its times."""
+        given = self.frequency.reshape(len(self.frequency), -1)
+        columns = list(map(fn, given.T, X.astype(given.dtype).T))
+        return namespace(*columns).stack(columns, axis=1).reshape(self.frequency.shape)
 
     @program
     def _from_peaks(self, scales: Scales) -> Self:

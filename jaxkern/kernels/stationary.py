@@ -3,14 +3,16 @@
 import abc
 import functools
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
+from jaxkern.host import namespace, select
 from jaxkern.inputs import require
-from jaxkern.kernels.base import Kernel, per_column
+from jaxkern.kernels.base import Kernel, corners, per_column
 from jaxkern.kernels.integrals import by_primitive
 from jaxkern.kernels.spectra import (
     SHORTEST_PERIODIC,
@@ -20,8 +22,9 @@ from jaxkern.kernels.spectra import (
     scale_mixture,
 )
 from jaxkern.numerics.linalg.distance import squared_distances
+from jaxkern.numerics.periodogram import lowest_alias, periodogram
 from jaxkern.numerics.uniforms import Source
-from jaxkern.parameters import Parameter, Role, declare, scalar
+from jaxkern.parameters import Parameter, Role, Scales, declare, replace, scalar
 
 
 class Radial(Kernel):
@@ -38,11 +41,13 @@ class Radial(Kernel):
         return 1 / per_column(self.lengthscale, d, "lengthscale")
 
     def __call__(self, x: Array, z: Array) -> Array:
-        return self.variance * self._profile(jnp.sum(((x - z) * self._scale(x.size)) ** 2))
+        value = self.variance * self._profile(jnp.sum(((x - z) * self._scale(x.size)) ** 2))
+        return value + jnp.sum(corners(x[None], z[None], self._smoothness))
 
     def _block(self, F: Array, G: Array) -> Array:
         r2 = squared_distances(F, G, self._scale(F.shape[1]), self._smoothness != 0)
-        return self.variance * self._profile(r2)
+        # Functions are differentiated at one point. A whole Gram matrix would pay for its corners.
+        return self.variance * self._profile(r2) + (len(F) == 1 and corners(F, G, self._smoothness))
 
     def _diagonal(self, F: Array) -> Array:
         # The product with zero carries a NaN in a point or a lengthscale into the result.
@@ -132,7 +137,8 @@ class _HalfInteger(Radial):
 class Matern12(_HalfInteger):
     """variance · exp(−r). Its draws are continuous and nowhere differentiable.
 
-    It has a corner at x = z, where its derivative in x is reported as zero.
+    It has a corner at x = z, where its derivative in x is the mean of both sides, zero, and its
+    second derivative is NaN.
     """
 
     _order: ClassVar[int] = 0
@@ -166,12 +172,15 @@ class Periodic(Kernel):
     """variance · exp(−2 Σⱼ sin²(π(xⱼ − zⱼ)/period) / lengthscale²).
 
     The lengthscale has no units. It and the period are scalars, or one value for each column.
-    `fit` starts the period only from the value given, so give one near the truth.
+    `fit` starts the period from the value given, from the best one near it, and from the highest
+    peak of the data's periodogram.
     """
 
     lengthscale: Parameter = declare(Role(positive=True, max_ndim=1), default=1.0)
     variance: Parameter = scalar(units="y2")
     period: Parameter = declare(Role(positive=True, max_ndim=1), default=1.0)
+
+    _has_second_guess: ClassVar[bool] = True
 
     def _rates(self, d: int) -> tuple[Array, Array]:
         period = per_column(self.period, d, "period")
@@ -197,6 +206,34 @@ class Periodic(Kernel):
         frequency, scale = self._rates(d)
         harmonic, amplitude = periodic_harmonics(source, scale)
         return 2 * frequency * harmonic, amplitude * jnp.sqrt(self.variance)
+
+    def _start(self, scales: Scales) -> Self:
+        X, attempt = scales.X.astype(self.period.dtype), scales.attempt
+        if not _has_own_period(self.period, X):
+            return super()._start(scales)
+
+        def guess(given: Array, t: Array) -> Array:
+            found = periodogram(t, scales.y)
+            highest = found.peak(
+                2 / (t.max() - t.min()), np.inf, 1 / given
+            )  # of two cycles or more
+            refined = select(attempt > 2, highest, found.near(1 / given))
+            return select(attempt == 2, given, 1 / refined)
+
+        periods = namespace(X).stack(list(map(guess, self.period.reshape(-1), X.T)))
+        return replace(super()._start(scales), period=periods.reshape(self.period.shape))
+
+    def _without_aliases(self, X: Array) -> Self:
+        if not _has_own_period(self.period, X):
+            return self
+        given = 1 / self.period.reshape(-1)
+        lowest = namespace(X, given).stack(list(map(lowest_alias, given, X.astype(given.dtype).T)))
+        return replace(self, period=self.period * (given / lowest).reshape(self.period.shape))
+
+
+def _has_own_period(period: Array, X: Array) -> bool:
+    """Whether each column has one: a period that several share belongs to no one series."""
+    return period.size == X.shape[1]
 
 
 def require_harmonics(kernels: Any) -> None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxkern.inputs import as_inputs, as_rows, float_dtype
+from jaxkern.inputs import as_inputs, as_rows, float_dtype, on_device
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.spectra import Frequencies
 from jaxkern.kernels.waves import Term
@@ -55,6 +55,9 @@ class _Mapped(Kernel):
         X = on_rows(_mapped_rows, self, scales.X)
         return replace(self, kernel=self.kernel._start(scales._replace(X=X)))
 
+    def _without_aliases(self, X: Array) -> Self:
+        return replace(self, kernel=self.kernel._without_aliases(on_rows(_mapped_rows, self, X)))
+
 
 @program
 def _mapped_rows(kernel: _Mapped, X: Array) -> Array:
@@ -98,7 +101,7 @@ class Columns(_Mapped):
         inner = self.kernel.check_inputs(self._map(X), f"{name}[:, {list(self.indices)}]")
         if any(jnp.issubdtype(rows.dtype, jnp.floating) for rows in (X, inner)):
             return as_inputs(X, name)
-        return jnp.asarray(X)
+        return on_device(X, X.dtype)
 
 
 class Warped(_Mapped):

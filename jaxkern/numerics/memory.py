@@ -1,13 +1,19 @@
 """The refusal of work that cannot fit in memory. Every compiled program passes through it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import jax
 import psutil
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxprs_in_params
+from jaxtyping import Array
+
+from jaxkern.errors import is_traced
+from jaxkern.host import abstract
 
 # The operations whose results XLA holds in memory. It may fuse any other away.
 _STORED = {"scan", "while", "dot_general", "buffer_callback", "sort", "cholesky", "eigh", "lu"}
@@ -37,12 +43,12 @@ def _gigabytes(count: float) -> str:
     return f"{count / 1e9:,.{0 if count >= 1e10 else 2}f} GB"
 
 
-def _stored_arrays(jaxpr: Any) -> Iterator[Any]:
+def _results(jaxpr: Any, operations: set[str]) -> Iterator[Any]:
     for equation in jaxpr.eqns:
-        if equation.primitive.name in _STORED:
+        if equation.primitive.name in operations:
             yield from (result.aval for result in equation.outvars)
         for inner in jaxprs_in_params(equation.params):
-            yield from _stored_arrays(inner)
+            yield from _results(inner, operations)
 
 
 def _bytes(array: Any) -> int:
@@ -52,19 +58,49 @@ def _bytes(array: Any) -> int:
 def peak_memory(traced: Any) -> int:
     """The bytes that a traced program holds at once on one device, by the compiler's own plan."""
     plan = traced.lower().compile().memory_analysis()
-    return plan.argument_size_in_bytes + plan.temp_size_in_bytes + plan.output_size_in_bytes
+    planned = plan.argument_size_in_bytes + plan.temp_size_in_bytes + plan.output_size_in_bytes
+    # LAPACK's eigenvalue routine takes a workspace of twice its matrix, outside that plan.
+    return planned + 2 * max(map(_bytes, _results(traced.jaxpr.jaxpr, {"eigh"})), default=0)
 
 
-def require_fit(traced: Any, mend: str) -> None:
+def require_fit(traced: Any, mend: str) -> bool:
     """Refuse a program, the result of `jax.jit(...).trace`, that cannot run in memory.
 
-    Its largest array settles most cases. Only those in between are compiled to find out.
+    Its largest array settles most cases. Only those in between are compiled to find out, and for
+    those it returns True.
     """
-    arrays = [*traced.jaxpr.out_avals, *_stored_arrays(traced.jaxpr.jaxpr)]
+    arrays = [*traced.jaxpr.out_avals, *_results(traced.jaxpr.jaxpr, _STORED)]
     largest = max(map(_bytes, arrays), default=0)
     if largest < memory_limit() / 32:
-        return
+        return False
     large = [array for array in arrays if 2 * _bytes(array) > largest]
     shape = min(large, key=lambda array: (array.ndim != 2, array.size)).shape
     require_memory(largest / jax.device_count(), shape, mend)
     require_memory(peak_memory(traced), shape, mend)
+    return True
+
+
+def with_gradient_checked(jitted: Callable[..., Any], mend: str) -> Callable[..., Any]:
+    """A large program of flat arguments, which is refused again if its gradient cannot fit."""
+
+    def floats(*leaves: Any) -> list[Array]:
+        return list(filter(eqx.is_inexact_array, jax.tree.leaves(jitted(*leaves))))
+
+    def gradient(moving: dict[int, Array], leaves: tuple) -> Any:
+        results, back = jax.vjp(
+            lambda m: floats(*(m.get(i, a) for i, a in enumerate(leaves))), moving
+        )
+        return back(results)
+
+    @jax.custom_jvp
+    def watch(*leaves: Any) -> tuple:
+        return leaves
+
+    def rule(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+        shapes = tuple(map(abstract, primals))
+        moving = {i: shapes[i] for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+        require_fit(jax.jit(gradient).trace(moving, shapes), mend)
+        return primals, tangents
+
+    watch.defjvp(rule, symbolic_zeros=True)
+    return lambda *leaves: jitted(*(watch(*leaves) if is_traced(leaves) else leaves))

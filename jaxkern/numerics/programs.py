@@ -5,6 +5,7 @@ are static.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxkern.host import abstract, on_host, to_device, to_host
-from jaxkern.numerics.memory import require_fit
+from jaxkern.numerics.memory import require_fit, with_gradient_checked
 from jaxkern.numerics.threads import threads_for
 from jaxkern.numerics.tiles import on_cpu
 
@@ -21,7 +22,9 @@ _ON_HOST = 1000  # rows, past which an accelerator's linear algebra is worth a l
 
 
 @functools.lru_cache(maxsize=_KEPT)
-def _jitted(fn: Any, mend: str, structure: Any, types: tuple, static: tuple) -> Any:
+def _jitted(
+    fn: Any, mend: str, reversible: bool, structure: Any, types: tuple, static: tuple
+) -> Any:
     """`fn` on flat arguments of these types. JAX lets the compiled code go with this function."""
 
     def flat(*leaves: Any) -> Any:
@@ -31,24 +34,41 @@ def _jitted(fn: Any, mend: str, structure: Any, types: tuple, static: tuple) -> 
 
     flat.__name__ = flat.__qualname__ = fn.__name__
     jitted = jax.jit(flat)
-    require_fit(jitted.trace(*map(abstract, types)), mend)
-    return jitted
+    is_large = require_fit(jitted.trace(*map(abstract, types)), mend)
+    return _interruptible(
+        with_gradient_checked(jitted, mend) if is_large and reversible else jitted
+    )
 
 
-def program(fn: Any = None, /, *, mend: str = "Use fewer rows.") -> Any:
+def _interruptible(jitted: Callable[..., Any]) -> Callable[..., Any]:
+    """XLA reports a Ctrl-C that lands in a host callback as an error of its own."""
+
+    def run(*leaves: Any) -> Any:
+        try:
+            return jitted(*leaves)
+        except (RuntimeError, ValueError) as error:
+            if "callback" in str(error) and "\nKeyboardInterrupt" in str(error):
+                raise KeyboardInterrupt from None
+            raise
+
+    return run
+
+
+def program(fn: Any = None, /, *, mend: str = "Use fewer rows.", reversible: bool = True) -> Any:
     """`jax.jit`, at full precision, with a check of memory and a bound on what stays compiled.
 
     Args:
         fn: The function to compile.
         mend: What to tell a user whose problem does not fit in memory.
+        reversible: Whether it always has a gradient, whose memory is then checked too.
     """
     if fn is None:
-        return functools.partial(program, mend=mend)
+        return functools.partial(program, mend=mend, reversible=reversible)
 
     def find(args: tuple, static: dict[str, Any]) -> tuple[Any, list[Any]]:
         leaves, structure = jax.tree.flatten(args)
         types = tuple(map(jax.typeof, leaves))
-        return _jitted(fn, mend, structure, types, tuple(static.items())), leaves
+        return _jitted(fn, mend, reversible, structure, types, tuple(static.items())), leaves
 
     @functools.wraps(fn)
     def run(*args: Any, **static: Any) -> Any:
@@ -59,19 +79,21 @@ def program(fn: Any = None, /, *, mend: str = "Use fewer rows.") -> Any:
     return run
 
 
-def for_loop(compiled: Any, *fixed: Any, **static: Any) -> Callable[..., Any]:
-    """A program with its first arguments given, for many calls with arrays of the same types.
+def for_loop(
+    compiled: Any, *fixed: Any, results_on_host: bool = True, **static: Any
+) -> Callable[..., Any]:
+    """A program with its first arguments given, for many calls with others of the same types."""
+    held, jitted, calls = jax.tree.leaves(fixed), None, itertools.count()
+    # Moving small arrays to the device costs as much as passing them with eight calls.
+    moved_at = 0 if sum(map(np.size, held)) > 100_000 else 8
 
-    Known results come back in NumPy.
-    """
-    # A small array reaches the device faster with each call than by a transfer of its own.
-    held = [to_device(leaf) if np.size(leaf) > 8192 else leaf for leaf in jax.tree.leaves(fixed)]
-    found: list[Any] = []
-
-    def run(*arrays: Any) -> Any:
-        if not found:
-            found.append(compiled.find((*fixed, *arrays), static)[0])
-        return to_host(found[0](*held, *arrays))
+    def run(*args: Any) -> Any:
+        nonlocal held, jitted
+        jitted = jitted or compiled.find((*fixed, *args), static)[0]
+        if next(calls) == moved_at and on_host(args):
+            held = to_device(held)
+        results = jitted(*held, *jax.tree.leaves(args))
+        return to_host(results) if results_on_host else results
 
     return run
 
@@ -100,3 +122,9 @@ def driver(fn: Any = None, /, *, mend: str = "Use fewer rows.", host_algebra: bo
             return fn(*args, **static)
 
     return run
+
+
+@program
+def applied(function: Callable[..., Any], *args: Any) -> Any:
+    """The program of a callable pytree."""
+    return function(*args)

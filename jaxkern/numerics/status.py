@@ -16,6 +16,7 @@ INFEASIBLE = 1
 NON_FINITE = 2
 OUT_OF_STEPS = 3
 STALLED = 4
+RAN_AWAY = 5
 
 
 def first(*cases: tuple[Any, Any], otherwise: int) -> Int[Array, ""]:

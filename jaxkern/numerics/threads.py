@@ -12,7 +12,7 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-SHARED_FROM = 1500  # rows, from which a factorisation gains more from threads than they cost
+SHARED_FROM = 1000  # rows, from which a factorisation gains more from threads than they cost
 
 _pools = functools.cache(lambda: ThreadpoolController().select(user_api="blas"))
 _lock, _users = threading.Lock(), list[Any]()

@@ -15,7 +15,7 @@ SMALL = _SHARED_SIZES[-1]
 
 
 def on_cpu() -> bool:
-    """Whether to choose the sizes and routines that suit a CPU. Either choice is correct."""
+    """Whether to choose the sizes that suit a CPU. Either choice is correct on any platform."""
     return jax.default_backend() == "cpu"
 
 

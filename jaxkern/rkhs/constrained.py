@@ -24,7 +24,7 @@ from jaxkern.rkhs.coordinates import (
     precision_of,
     traced_on,
 )
-from jaxkern.rkhs.solution import Solution, checked_solution, reported
+from jaxkern.rkhs.solution import RAN_AWAY, Solution, checked_solution, reported
 from jaxkern.rkhs.statement import check_args, check_limits, count_numbers, tolerance
 from jaxkern.usercode.traces import Traced
 
@@ -42,6 +42,7 @@ _MESSAGES = {
     status.OUT_OF_STEPS: (
         "min_norm ran out of steps. Raise max_steps, or start the unknowns nearer to a solution."
     ),
+    status.RAN_AWAY: f"min_norm {RAN_AWAY}",
     status.STALLED: (
         "min_norm stalled short of tol. The constraints may have a corner at the solution, or be "
         "too ill-conditioned: raise tol, take a rougher kernel or a shorter lengthscale, or fit "
@@ -71,7 +72,7 @@ def min_norm(
         unknowns: A pytree of `KernelFunction`s and numbers. Coefficients, mean parameters and the
             bare numbers are solved for, from the values given. Only coefficients are penalised.
         equalities: `g(unknowns, args)`, which returns any pytree of arrays that must be zero.
-        inequalities: The same, for arrays that must not be negative.
+        inequalities: The same, for arrays that must not be negative. An entry of +inf always holds.
         args: Any pytree. New values of the same shapes need no new compilation.
         frozen: Selects leaves or subtrees of `unknowns` to hold, as `lambda u: u["f"].mean`.
         tol: The largest relative violation of the Karush-Kuhn-Tucker conditions to accept:

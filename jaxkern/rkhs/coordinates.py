@@ -192,7 +192,10 @@ class Coordinates(eqx.Module):
 
 
 class Stacked(eqx.Module):
-    """All that a user's functions g(unknowns, args) return, as one function of x."""
+    """All that a user's functions g(unknowns, args) return, as one function of x.
+
+    The first gives equalities or residuals, and a second gives inequalities.
+    """
 
     coordinates: Coordinates
     functions: tuple[Traced | None, ...]
@@ -202,7 +205,9 @@ class Stacked(eqx.Module):
         if not any(map(count_numbers, self.functions)):
             return jnp.ones(1, x.dtype)  # a row that moves nothing keeps the shapes alive
         point = self.coordinates.decode(x)
-        return flattened([g(point, self.args) for g in self.functions if g is not None], x.dtype)
+        rows = [flattened(g and g(point, self.args), x.dtype) for g in self.functions]
+        # An inequality of +inf is no constraint, and a constant that holds is none either.
+        return jnp.concatenate([rows[0], *(jnp.where(h == jnp.inf, 1, h) for h in rows[1:])])
 
 
 def traced_on(unknowns: Any, args: Any, function: Any, name: str) -> Traced:

@@ -20,7 +20,7 @@ from jaxkern.rkhs.coordinates import (
     count,
     traced_on,
 )
-from jaxkern.rkhs.solution import Solution, checked_solution, reported
+from jaxkern.rkhs.solution import RAN_AWAY, Solution, checked_solution, reported
 from jaxkern.rkhs.statement import check_args, check_limits, check_scalar, tolerance
 from jaxkern.usercode.traces import Traced
 
@@ -33,6 +33,7 @@ _MESSAGES = {
         "least_squares ran out of steps. Raise max_steps or the penalty, or start the unknowns "
         "nearer to a solution."
     ),
+    status.RAN_AWAY: f"least_squares {RAN_AWAY}",
     status.STALLED: (
         "least_squares stalled short of tol. The residuals may have a corner at the solution, or "
         "the penalty may be too small for working precision: raise it, or raise tol."

@@ -6,8 +6,17 @@ import equinox as eqx
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxkern.display import describe
+from jaxkern.errors import is_traced
 from jaxkern.host import to_device
+from jaxkern.numerics.poison import unless
 from jaxkern.numerics.status import Report
+from jaxkern.parameters import replace
+
+_DETAIL = "The residual was {residual:.3g} after {steps} step(s); throw=False returns that point."
+RAN_AWAY = (
+    "found no solution: an unknown ran off towards infinity, until its slope vanished. Start it "
+    "nearer to a solution, or state the problem so that it has one."
+)
 
 
 class Solution(eqx.Module):
@@ -36,11 +45,12 @@ def reported(value: Any, report: Report) -> tuple[Solution, Report]:
 
 
 def checked_solution(
-    found: tuple[Solution, Report], messages: dict[int, str], throw: bool
+    found: tuple[Solution, Report], messages: dict[int, str], throw: bool, detail: str = _DETAIL
 ) -> Solution:
     """The solution, unless it failed and `throw` is set. Call it outside the program."""
     solution, report = found
-    detail = (
-        "The residual was {residual:.3g} after {steps} step(s); throw=False returns that point."
-    )
-    return report.unless_failed(solution, messages, detail) if throw else solution
+    if not throw:
+        return solution
+    if is_traced(report):  # where nothing can be raised, as on a TPU, the failure still shows
+        solution = replace(solution, value=unless(~report.converged, solution.value))
+    return report.unless_failed(solution, messages, detail)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkern.host import to_host
-from jaxkern.inputs import as_count, as_nonnegative, require
+from jaxkern.inputs import as_count, as_nonnegative, require, unmasked
 from jaxkern.numerics.optimise.implicit import constant
 from jaxkern.numerics.precision import default_tolerance
 from jaxkern.parameters import hold
@@ -21,7 +21,7 @@ def check_args(args: Any) -> Any:
 
     def one(leaf: Any) -> Any:
         is_table = hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array)
-        return np.asarray(leaf) if is_table or type(leaf) is int else leaf
+        return np.asarray(unmasked(leaf)) if is_table or type(leaf) is int else leaf
 
     return hold(jax.tree.map(one, args))
 

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxkern.host import to_device
 from jaxkern.inputs import float_dtype
 from jaxkern.parameters import Module, Role, cast, declare, fixed, replace
 from jaxkern.statics import Static, is_function
@@ -106,7 +107,7 @@ def traces_field() -> Any:
 
 def is_ours(function: Any) -> bool:
     """Whether a function or a method is jaxkern's own."""
-    return getattr(function, "__module__", "").startswith("jaxkern.")
+    return str(getattr(function, "__module__", "")).startswith("jaxkern.")
 
 
 def is_users(node: Any) -> bool:
@@ -164,7 +165,7 @@ def record(parts: tuple, X: Any) -> Traces | None:
     jax.eval_shape(exercise, _map_pieces(lambda piece: _wrapped(piece, recorder), parts), rows)
     found = recorder.found.values()
     pieces, traced = tuple(piece for piece, _ in found), tuple(call for _, call in found)
-    return Traces(pieces, tuple(recorder.found), traced)
+    return Traces(pieces, tuple(recorder.found), to_device(traced))
 
 
 def replaying(tree: T, traces: Traces | None) -> T:

@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Array
 
 from jaxkern.errors import is_traced
-from jaxkern.host import abstract, to_device
+from jaxkern.host import abstract
 from jaxkern.statics import Static
 from jaxkern.usercode.fingerprint import Fingerprint, contents
 
@@ -74,6 +74,7 @@ def _as_array(leaf: Any) -> Any:
 
 
 def _copy(array: Any) -> Any:
+    """JAX may have taken a NumPy array as it is, which its owner can still change."""
     return array if isinstance(array, jax.Array) else np.array(array)
 
 
@@ -105,7 +106,7 @@ def trace(fn: Callable[..., Any], *args: Any, origin: Any, build_in: bool = Fals
     computation = _Computation(
         closed.jaxpr, jax.tree.structure(results), built_in, jax.tree.structure(code)
     )
-    return Traced(computation, to_device(copies), tracers)
+    return Traced(computation, copies, tracers)
 
 
 def abstract_in(tree: Any, dtype: Any) -> Any:

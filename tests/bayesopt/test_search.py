@@ -11,6 +11,8 @@ import jaxkern as jk
 from jaxkern.bayesopt import minimize, suggest
 from jaxkern.bayesopt.surrogate import standardise
 
+pytestmark = pytest.mark.heavy
+
 KEY = jax.random.key(0)
 BOUNDS = np.array([[-2.0, 3.0], [0.0, 10.0]])
 
@@ -149,3 +151,14 @@ def test_the_progress_bar_shows_the_best_value(capsys):
 def test_minimize_refuses_bad_input_by_name(change, message):
     with pytest.raises(ValueError, match=message):
         minimize(**{"key": KEY, "f": bowl, "bounds": BOUNDS, "n_evaluations": 3} | change)
+
+
+def test_a_masked_value_is_a_failure_and_a_masked_point_is_refused(run):
+    X, y = run.X[:9], np.ma.masked_array(run.y[:9], np.arange(9) == 2)
+    for values in (y, list(y)):
+        np.testing.assert_array_equal(
+            suggest(KEY, X, values, BOUNDS), suggest(KEY, X, y.filled(np.nan), BOUNDS)
+        )
+    assert np.isnan(minimize(KEY, lambda x: np.ma.masked, BOUNDS, 10, X=X, y=y).y[[2, 9]]).all()
+    with pytest.raises(ValueError, match="X has nan"):
+        suggest(KEY, list(np.ma.masked_greater(X, 1)), y, BOUNDS)

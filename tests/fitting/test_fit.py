@@ -203,6 +203,7 @@ def test_a_model_with_nothing_to_train_comes_back_as_it_is():
     [
         ({"frozen": lambda gp: gp.kernel.period}, "frozen.*period"),
         ({"frozen": lambda gp: "mean"}, "frozen.*'mean'"),
+        ({"frozen": lambda gp: gp.kernel.lengthscale[0]}, "held whole.*Columns"),
         ({"optimizer": optax.adam}, r"optax.adam\(0.1\)"),
         ({"steps": 0}, "steps is 0"),
         ({"objective": lambda gp, X, y: y}, r"objective returned shape \(40,\)"),
@@ -222,3 +223,52 @@ def test_float32_stops_when_rounding_leaves_nothing_to_gain(evaluations):
         mean = jk.predict(jk.condition(model, x, y), x).mean
     assert len(evaluations) < 600
     np.testing.assert_allclose(mean, x**2 / 10, atol=0.03)
+
+
+@pytest.mark.slow
+def test_derivatives_of_a_fit_follow_the_units_of_y():
+    def fitted(scale):
+        result = jk.fit(GP, x, scale * y)
+        kernel = result.model.kernel
+        return (jnp.stack([kernel.variance, kernel.lengthscale, result.losses[-1]]),) * 2
+
+    def both_ways(scale):
+        return jax.jacrev(fitted, has_aux=True)(scale), jax.jacfwd(lambda s: fitted(s)[0])(scale)
+
+    (backward, values), forward = jax.jit(both_ways)(1.0)
+    np.testing.assert_allclose(backward, [2 * values[0], 0, 40], atol=1e-3)
+    np.testing.assert_allclose(forward, backward, atol=1e-9)
+
+
+@pytest.mark.slow
+def test_a_fit_that_has_not_converged_has_no_derivative_and_nor_has_an_early_loss():
+    def level(target, steps):
+        def objective(level, X, y):
+            return -jnp.cosh(level - target) - target
+
+        result = jk.fit(0.0, x, y, objective=objective, steps=steps)
+        return jnp.stack([result.model, result.losses[-1], result.losses[0]])
+
+    slopes = jax.jit(jax.jacrev(level), static_argnums=1)
+    np.testing.assert_allclose(slopes(2.0, 50), [1, 1, np.nan], 1e-4)
+    assert np.isnan(slopes(2.0, 2)).all()
+
+
+def test_the_derivative_of_an_optimizers_steps_is_exact():
+    def level(target):
+        def objective(level, X, y):
+            return -((level - target) ** 2)
+
+        return jk.fit(0.0, x, y, objective=objective, optimizer=optax.sgd(0.25), steps=3).model
+
+    np.testing.assert_allclose(jax.jit(jax.grad(level))(2.0), 1 - 0.5**3)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "steps"), [(optax.lbfgs(), 40), (optax.MultiSteps(optax.adam(0.2), 2), 400)]
+)
+def test_other_kinds_of_optimizer_work_on_float32_data_in_64_bit_mode(optimizer, steps):
+    gp = jk.GP(jk.RBF(0.3), jk.ConstantMean(), 0.01)
+    result = jk.fit(gp, x.astype("float32"), y, optimizer=optimizer, steps=steps)
+    assert result.model.noise_variance.dtype == "float32"
+    assert lml(result.model, x, y) == pytest.approx(-float(jk.fit(GP, x, y).losses[-1]), abs=0.1)

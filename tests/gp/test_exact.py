@@ -10,7 +10,6 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
 
 import jaxkern as jk
-from jaxkern.gp.inference import exact
 from tests.problems import Cauchy, assert_trees_close, cloud, plain_likelihood, sine
 
 lml = jk.log_marginal_likelihood
@@ -63,8 +62,9 @@ def test_predictions_equal_scikit_learns():
         (GP.kernel, 260, False),
     ],
 )
-def test_every_transformation_matches_the_plain_formula(kernel, n, cpu, monkeypatch):
-    monkeypatch.setattr(exact, "on_cpu", lambda: cpu)
+def test_every_transformation_matches_the_plain_formula(kernel, n, cpu, request):
+    if not cpu:
+        request.getfixturevalue("accelerator")
     arguments = jk.GP(kernel, jk.LinearMean([0.1, 0.2, 0.3]), 0.1), *cloud(n)
     direction = jax.tree.map(jnp.cos, arguments)
 
@@ -82,9 +82,8 @@ def test_every_transformation_matches_the_plain_formula(kernel, n, cpu, monkeypa
     assert_trees_close(run(lml, arguments), run(plain_likelihood, arguments), 1e-8)
 
 
-def test_the_accelerator_path_has_no_callback_and_full_precision(monkeypatch):
-    monkeypatch.setattr(exact, "on_cpu", lambda: False)
-    text = value_and_gradient.lower(GP, *cloud(263)).as_text()
+def test_the_accelerator_path_has_no_callback_and_full_precision():
+    text = value_and_gradient.trace(GP, *cloud(263)).lower(lowering_platforms=("tpu",)).as_text()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert "callback" not in text
     assert products and all("HIGHEST" in line for line in products)

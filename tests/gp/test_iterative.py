@@ -148,13 +148,14 @@ def test_cg_cut_off_after_two_steps_reports_its_true_residual():
     gp = model(jk.Iterative(rank=5, max_steps=2, throw=False))
     posterior = jk.condition(gp, X, Y, y_variance=KNOWN)
     found, r = jk.diagnose(posterior), Y - 0.2
-    miss = r - dense(gp) @ posterior.mean_function.coefficients
+    miss = r - dense(gp) @ posterior._state.coefficients
     assert not found.converged and not posterior.converged and found.steps == 2
     assert found.residual == pytest.approx(
         max(np.linalg.norm(miss, axis=0) / np.linalg.norm(r, axis=0))
     )
-    # Only the last query is so far from the data that its variance needs no step.
-    variance = jk.predict(posterior, QUERIES).variance
+    assert np.isnan(jk.predict(posterior, QUERIES).variance).all()
+    # With a mean that needs no step, only the last query is so far that its variance needs none.
+    variance = jk.predict(jk.condition(gp, X, 0 * Y + 0.2, y_variance=KNOWN), QUERIES).variance
     assert np.isnan(variance[:-1]).all() and np.allclose(variance[-1], gp.kernel.variance)
 
 
@@ -213,6 +214,7 @@ def test_the_default_fit_copes_with_an_estimate_in_raw_units():
     assert result.converged and reached > -jk.fit(gp, x, y).losses[-1] - 0.5
 
 
+@pytest.mark.heavy
 def test_prior_draws_at_many_rows_have_the_innovations_of_their_process():
     t = np.arange(4100.0)
     gp = jk.GP(jk.Matern12(20.0, 4.0), jk.ConstantMean(3.0), inference=jk.Iterative(rank=200))

@@ -87,6 +87,7 @@ def test_the_posterior_is_exact_when_the_points_are_the_data():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_draws_at_many_rows_have_the_predicted_moments():
     t, x = np.linspace(0, 10, 4100), np.linspace(0, 10, 100)
     gp = jk.GP(jk.Matern32(0.3), noise_variance=0.1, inference=jk.Sparse(np.linspace(0, 10, 25)))

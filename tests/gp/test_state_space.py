@@ -9,7 +9,6 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
-from jaxkern.numerics import tiles
 
 rng = np.random.default_rng(0)
 T = rng.permutation(np.r_[rng.uniform(0, 5, 19), 1.0, 1.0, 1.0, 2.5, 2.5])
@@ -77,9 +76,8 @@ def test_gradients_of_predictions_equal_exact():
 
 
 @pytest.mark.slow
-def test_the_associative_scans_equal_exact(monkeypatch):
-    monkeypatch.setattr(tiles, "on_cpu", lambda: False)
-    # Seven rows is a shape that no other test has compiled. A noise-free row follows its tie.
+def test_an_accelerators_scans_equal_exact(accelerator):
+    # A noise-free row follows its tie.
     t = np.array([0.3, 1.0, 0.0, 1.0, 2.0, 2.001, 0.7])
     known = np.array([0.1, 0.2, 0.0, 0.0, 0.1, 0.0, 0.3])
 

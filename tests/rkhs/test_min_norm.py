@@ -272,3 +272,12 @@ def test_float32_works():
 def test_bad_input_is_refused_by_name(unknowns, equalities, message):
     with pytest.raises(ValueError, match=message):
         jk.min_norm(unknowns, equalities)
+
+
+@pytest.mark.parametrize("bend", [lambda v: v, jnp.sinh], ids=["linear", "nonlinear"])
+def test_an_infinite_bound_is_no_constraint(bend):
+    t = np.linspace(0, 4, 9)
+    lower = np.where(t == 2, bend(1.0), -np.inf)
+    f = jk.KernelFunction(jk.Matern52(), t)
+    f = jk.min_norm(f, None, lambda f, lower: bend(jk.evaluate(f, t)) - lower, args=lower).value
+    assert_allclose(f(1.5), 0.82865, atol=1e-5)

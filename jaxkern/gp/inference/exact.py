@@ -15,7 +15,7 @@ from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky, jittered_cholesky, pivots_hold
 from jaxkern.numerics.linalg.gaussian import log_density
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.tiles import on_cpu, pad_rows
+from jaxkern.numerics.tiles import pad_rows
 from jaxkern.parameters import replace
 
 _TILE = 256
@@ -58,12 +58,15 @@ class Exact(Inference):
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
         if len(X) <= _TILE:
-            tiles = dense(kernel, X)[None]
-        elif on_cpu():
-            tiles = lower_tiles(kernel, X, _TILE)
-        else:
-            tiles = jax.checkpoint(dense)(kernel, X)[None]
-        return Evidence(log_density(tiles, noise, residual))
+            return Evidence(log_density(dense(kernel, X)[None], noise, residual))
+
+        def in_tiles() -> Array:
+            return log_density(lower_tiles(kernel, X, _TILE), noise, residual)
+
+        def whole() -> Array:
+            return log_density(jax.checkpoint(dense)(kernel, X)[None], noise, residual)
+
+        return Evidence(jax.lax.platform_dependent(cpu=in_tiles, default=whole))
 
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Factorised:
         K = add_diagonal(dense(kernel, X), noise)

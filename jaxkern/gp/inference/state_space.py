@@ -34,7 +34,7 @@ def _process(kernel: Kernel, X: Array) -> MaternProcess:
 
 
 def _order(t: Array, noise: Array) -> Array:
-    """The rows by time. Among ties the least noisy is first, which the associative scan needs."""
+    """The rows by time. Among ties the least noisy is first, which an accelerator's scan needs."""
     t, noise = jax.lax.stop_gradient((t, noise))
     rows = jnp.arange(len(t))
     rising = jnp.where(t[1:] == t[:-1], noise[1:] >= noise[:-1], t[1:] > t[:-1])

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxkern.inputs import as_rows, float_dtype, require
+from jaxkern.inputs import as_rows, float_dtype, on_device, require
 
 MAX_CODES = 2**24  # float32 holds every whole number up to here
 
@@ -20,8 +20,8 @@ def as_codes(X: Any, name: str, rule: str, count: Any, first: int = 0) -> Shaped
     X = as_rows(X, name)
     require(X, lambda values: _are_codes(values.astype(float), first, count), name, rule)
     if jnp.issubdtype(X.dtype, jnp.floating):
-        return jnp.asarray(X, float_dtype(X))
-    return jnp.asarray(X, int)
+        return on_device(X, float_dtype(X))
+    return on_device(X, int)
 
 
 def read_codes(

@@ -18,6 +18,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky, pivots_hold
+from jaxkern.numerics.poison import or_impossible
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.trees import along
 
@@ -122,11 +123,6 @@ def _gradient(tiles: Array, noise: Array, r: Array) -> _Gradient:
 @_gradient.defjvp
 def _gradient_jvp(primals: Any, tangents: Any) -> Any:
     return jax.jvp(functools.partial(_xla, gradient=True), primals, tangents)
-
-
-def or_impossible(value: Array) -> Array:
-    """A log density, with −inf where it could not be computed."""
-    return jnp.where(jnp.isnan(value), -jnp.inf, value)
 
 
 @jax.custom_jvp

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxkern.numerics import tiles
+from jaxkern.numerics.tiles import count_rows
 
 
 def times(*factors: Array) -> Array:
@@ -28,14 +28,29 @@ def _one_by_one(step: Any, start: Array, steps: Any, reverse: bool = False) -> A
     return jax.lax.scan(lambda x, s: (step(x, s),) * 2, start, steps, reverse=reverse)[1]
 
 
-def _affine(step: Any, F: Array, B: Array, reverse: bool) -> Array:
-    if tiles.on_cpu():
-        return _one_by_one(step, jnp.zeros_like(B[0]), (F, B), reverse)
+def _by_doubling(compose: Any, steps: Any, reverse: bool = False) -> Any:
+    """Each step composed with all those before it. Round j joins runs that are 2ʲ apart."""
+    n = count_rows(steps)
+    places = jnp.arange(n)[::-1] if reverse else jnp.arange(n)
 
+    def join(runs: Any, distance: Array) -> tuple[Any, None]:
+        earlier = jax.tree.map(lambda a: jnp.roll(a, -distance if reverse else distance, 0), runs)
+        growing = (places >= distance)[:, None, None]
+        return jax.tree.map(
+            functools.partial(jnp.where, growing), compose(earlier, runs), runs
+        ), None
+
+    return jax.lax.scan(jax.checkpoint(join), steps, 2 ** jnp.arange((n - 1).bit_length()))[0]
+
+
+def _affine(step: Any, F: Array, B: Array, reverse: bool) -> Array:
     def compose(first: Any, second: Any) -> Any:
         return times(second[0], first[0]), step(first[1], second)
 
-    return jax.lax.associative_scan(compose, (F, B), reverse=reverse)[1]
+    return jax.lax.platform_dependent(
+        cpu=lambda: _one_by_one(step, jnp.zeros_like(B[0]), (F, B), reverse),
+        default=lambda: _by_doubling(compose, (F, B), reverse)[1],
+    )
 
 
 def linear_recursion(
@@ -74,13 +89,17 @@ def riccati_recursion(
     A: Float[Array, "n d d"], Q: Float[Array, "n d d"], noise: Float[Array, " n"]
 ) -> Float[Array, "n d d"]:
     """Pₜ: the covariance Aₜ Pₜ₋₁ Aₜᵀ + Qₜ, after coordinate 0 is observed with the given noise."""
-    if tiles.on_cpu():
 
-        def step(P: Array, s: Any) -> Array:
-            return _observed_covariance(times(s[0], P, s[0].mT) + s[1], s[2])
+    def step(P: Array, s: Any) -> Array:
+        return _observed_covariance(times(s[0], P, s[0].mT) + s[1], s[2])
 
-        return _one_by_one(step, jnp.zeros_like(Q[0]), (A, Q, noise))
+    return jax.lax.platform_dependent(
+        cpu=lambda: _one_by_one(step, jnp.zeros_like(Q[0]), (A, Q, noise)),
+        default=lambda: _riccati_by_doubling(A, Q, noise),
+    )
 
+
+def _riccati_by_doubling(A: Array, Q: Array, noise: Array) -> Array:
     # Särkkä and García-Fernández (2021): a run of steps maps P to F (P⁻¹ + J)⁻¹ Fᵀ + C.
     def compose(first: Any, second: Any) -> Any:
         (F1, C1, J1), (F2, C2, J2) = first, second
@@ -90,4 +109,4 @@ def riccati_recursion(
 
     J = times(A[:, :1].mT, A[:, :1]) / (Q[:, :1, :1] + noise[:, None, None])
     steps = observe(Q, noise, A), _observed_covariance(Q, noise), J
-    return jax.lax.associative_scan(compose, steps)[1]
+    return _by_doubling(compose, steps)[1]

@@ -15,7 +15,9 @@ from jaxtyping import Array, Float
 
 from jaxkern.numerics.optimise import damped_newton, implicit
 from jaxkern.numerics.optimise.affine import is_affine
+from jaxkern.numerics.optimise.runaway import unless_ran_away
 from jaxkern.numerics.precision import default_tolerance
+from jaxkern.numerics.programs import applied, for_loop
 from jaxkern.numerics.status import Report
 
 Residuals = Callable[[Array], Array]
@@ -109,9 +111,12 @@ def minimise(
     """Find a local minimum, for residuals that are a callable pytree."""
     problem = _Squares(residuals, ridge, k, is_affine(residuals, start))
     damping = 0.0 if problem.affine else 1e-4
-    return damped_newton.minimise(
+    x, report = damped_newton.minimise(
         problem, start, tol, max_steps, damping=damping, least_damping=1e-8
     )
+    if problem.affine:
+        return x, report
+    return x, unless_ran_away(report, for_loop(applied, residuals), x, start, k)
 
 
 class LeastSquaresOptimum(implicit.Optimum):

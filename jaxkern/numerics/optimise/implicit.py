@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxkern.errors import is_traced
+from jaxkern.numerics.poison import unless
 
 T = TypeVar("T")
 
@@ -47,6 +48,4 @@ def _differentiable_jvp(primals: Any, tangents: Any) -> Any:
         _, change = eqx.filter_jvp(lambda o: o.conditions(point), (optimum,), (tangents[0],))
         change = jax.tree.map(lambda x, dx: jnp.zeros_like(x) if dx is None else dx, point, change)
         step = optimum.solve(point, change)
-    return point, jax.tree.map(
-        lambda x: x * jnp.where(converged, -1, jnp.nan).astype(x.dtype), step
-    )
+    return point, unless(~converged, jax.tree.map(jnp.negative, step))

@@ -1,6 +1,6 @@
 """optax's L-BFGS on a flat vector, from several starts, on the host or under a trace.
 
-`_advance` holds the only call of the loss, so under a trace too the loss compiles once.
+`advance` holds the only call of the loss, so under a trace too the loss compiles once.
 """
 
 import functools
@@ -73,7 +73,9 @@ class Limits(NamedTuple):
     retreat: Float[Array, " k"]
 
 
-class _Search(NamedTuple):
+class Search(NamedTuple):
+    """The state of the search from one start."""
+
     path: Path
     line: Line
     memory: Any  # optax's
@@ -90,9 +92,10 @@ def _scale(x: Array, gradient: Array, memory: Any) -> tuple[Array, Any]:
     return _DIRECTION.update(gradient, memory, x)
 
 
-def _widened(x: Array) -> Array:
-    """Zeros change no direction, and let all small problems share one compiled `_scale`."""
-    return namespace(x).concatenate([x, np.zeros(-len(x) % 16 if len(x) else 16, x.dtype)])
+def widened(x: Array) -> Array:
+    """Zeros change no direction, and let all small problems share compiled programs."""
+    zeros = np.zeros((*x.shape[:-1], -x.shape[-1] % 16 if x.size else 16), x.dtype)
+    return namespace(x).concatenate([x, zeros], axis=-1)
 
 
 @functools.lru_cache(maxsize=32)
@@ -103,16 +106,17 @@ def _no_memory(size: int, dtype: Any) -> Any:
     )
 
 
-def _begin(x: Array, max_steps: int, limits: Limits) -> _Search:
+def begin(x: Array, max_steps: int, limits: Limits) -> Search:
+    """The search from x, before any evaluation."""
     path, still = Path.at(x, max_steps, x.dtype), namespace(x).zeros_like(x)
     line = Line.along(Trial(x, path.value, still), still, limits.reach)
-    memory, count = _no_memory(len(_widened(x)), x.dtype), int32(0)
-    return _Search(path, line, memory, TRUE, count, path.value, count, count, FALSE)
+    memory, count = _no_memory(len(widened(x)), x.dtype), int32(0)
+    return Search(path, line, memory, TRUE, count, path.value, count, count, FALSE)
 
 
-def _turn(search: _Search, origin: Trial, forget: Array, limits: Limits) -> _Search:
+def _turn(search: Search, origin: Trial, forget: Array, limits: Limits) -> Search:
     """Begin a line search at `origin`: along the gradient, if told to `forget` the curvature."""
-    x, gradient = _widened(origin.x), _widened(origin.gradient)
+    x, gradient = widened(origin.x), widened(origin.gradient)
     memory = select(forget, _no_memory(len(x), x.dtype), search.memory)
     scaled, memory = _scale(x, gradient, memory)
     norm = (gradient @ gradient) ** 0.5
@@ -121,7 +125,7 @@ def _turn(search: _Search, origin: Trial, forget: Array, limits: Limits) -> _Sea
     return search._replace(line=line, memory=memory, steepest=forget)
 
 
-def _has_settled(search: _Search, negligible: Array) -> tuple[Array, Array]:
+def _has_settled(search: Search, negligible: Array) -> tuple[Array, Array]:
     """Whether the gradient, or the gain that it promises, is too small to matter; and the calm."""
     steepest, unit = abs(search.line.origin.gradient).max(initial=0), search.path.unit
     calm = (search.calm + 1) * (-search.line.slope <= negligible)
@@ -129,7 +133,7 @@ def _has_settled(search: _Search, negligible: Array) -> tuple[Array, Array]:
     return (steepest <= 1e-5 * unit) | settled, calm
 
 
-def _advance(loss: Loss, limits: Limits, search: _Search) -> _Search:
+def advance(loss: Loss, limits: Limits, search: Search) -> Search:
     """Evaluate the loss once. Then move there and turn, or try again, or give the line up."""
     path, line, x = search.path, search.line, search.line.point
     value, error, gradient = loss(x)
@@ -144,7 +148,7 @@ def _advance(loss: Loss, limits: Limits, search: _Search) -> _Search:
     # Rounding hides a gain as small as this line promised, so there is nothing more to find.
     at_rounding = trial.finite & (-line.slope <= 1e-3 * known.unit + 10 * negligible)
 
-    def turn() -> _Search:
+    def turn() -> Search:
         moved = counted._replace(path=select(accepted, path.to(x, value), path))
         concave = (gradient * line.direction).sum() <= line.slope
         turned = _turn(
@@ -157,7 +161,7 @@ def _advance(loss: Loss, limits: Limits, search: _Search) -> _Search:
         ended = turned.path._replace(converged=converged)
         return turned._replace(path=ended, calm=calm, done=counted.done | over)
 
-    def retry() -> _Search:
+    def retry() -> Search:
         # While nothing is finite yet, the origin itself backs away from the wall.
         origin = line.origin._replace(x=line.origin.x + first * limits.retreat)
         lost = first & (exhausted | (limits.retreat == 0).all())
@@ -170,7 +174,7 @@ def _advance(loss: Loss, limits: Limits, search: _Search) -> _Search:
     return branch(accepted | failed, turn, retry)
 
 
-def _count(search: _Search, trial: Trial, negligible: Array) -> _Search:
+def _count(search: Search, trial: Trial, negligible: Array) -> Search:
     """End a search that creeps along the edge of the finite region, or wanders in rounding."""
     gained = trial.finite & (trial.value < search.lowest - negligible)
     idle, walls = (search.idle + 1) * ~gained, search.walls + ~trial.finite
@@ -179,7 +183,7 @@ def _count(search: _Search, trial: Trial, negligible: Array) -> _Search:
     return search._replace(lowest=lowest, idle=idle, walls=walls, done=done)
 
 
-def _is_hopeless(path: Path, best: Path) -> Array:
+def is_hopeless(path: Path, best: Path) -> Array:
     """Whether ten times its recent gain would not take a path clearly past a converged one."""
     xp = namespace(path.value)
     recent = abs(path.losses[xp.maximum(path.steps - 9, 0)] - path.value)
@@ -187,7 +191,7 @@ def _is_hopeless(path: Path, best: Path) -> Array:
     return best.converged & (path.steps > 9) & behind
 
 
-def _better(path: Path, best: Path) -> Path:
+def better(path: Path, best: Path) -> Path:
     """The lower path. Of two that are level, one that has converged, and then the earlier."""
     margin = 1e-4 * path.unit
     wins = path.value < best.value + select(path.converged & ~best.converged, margin, -margin)
@@ -205,24 +209,25 @@ def minimise(
 
     Args:
         loss: What to minimise. It may be NaN or infinite in places.
-        starts: One in each row. Repeats of the first are passed over.
+        starts: One in each row. Repeats are passed over.
         max_steps: The limit for each start.
         limits: How the search may move.
         watch: On the host, it is given the lowest loss so far after each evaluation.
     """
-    is_new = (starts != starts[0]).any(axis=1) | (np.arange(len(starts)) == 0)
+    alike = (abs(starts[:, None] - starts) <= 1e-5).all(axis=2)
+    is_new = ~(alike & np.tri(len(starts), k=-1, dtype=bool)).any(axis=1)
 
     def from_next_start(state: tuple[Array, Path]) -> tuple[Array, Path]:
         i, best = state
 
-        def advance(search: _Search) -> _Search:
-            search = _advance(loss, limits, search)
+        def step(search: Search) -> Search:
+            search = advance(loss, limits, search)
             if watch is not None:
                 watch(min(search.path.value, best.value))
-            return search._replace(done=search.done | _is_hopeless(search.path, best))
+            return search._replace(done=search.done | is_hopeless(search.path, best))
 
-        first = _begin(starts[i], max_steps, limits)._replace(done=~is_new[i])
-        return i + 1, _better(repeat_while(lambda search: ~search.done, advance, first).path, best)
+        first = begin(starts[i], max_steps, limits)._replace(done=~is_new[i])
+        return i + 1, better(repeat_while(lambda search: ~search.done, step, first).path, best)
 
     first: Any = int32(0), Path.at(starts[0], max_steps, starts.dtype)
     return repeat_for(len(starts), from_next_start, first)[1]

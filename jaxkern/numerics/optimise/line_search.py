@@ -24,7 +24,7 @@ class Trial(NamedTuple):
     def finite(self) -> Bool[Array, ""]:
         """Whether the value and the gradient are."""
         xp = namespace(self.value)
-        return xp.isfinite(self.value) & xp.isfinite(self.gradient).all()
+        return xp.isfinite(self.value + (0 * self.gradient) @ self.gradient)
 
 
 class Line(NamedTuple):

@@ -14,6 +14,8 @@ from jaxkern.kernels.base import Kernel
 from jaxkern.means import ConstantMean
 from jaxkern.numerics import status
 from jaxkern.numerics.optimise.constrained.smo import WORKING, Box, Dual, solve_dual, solve_on_face
+from jaxkern.numerics.optimise.implicit import constant
+from jaxkern.numerics.poison import smooth_unless, unless
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.programs import program
 from jaxkern.numerics.status import Report
@@ -140,9 +142,9 @@ def _solution(
     free, (rising, falling) = box.free(beta), box.movable(beta, score)
     on_margin = jnp.sum(free * score) / jnp.maximum(jnp.sum(free), 1).astype(beta.dtype)
     intercept = jnp.where(jnp.any(free), on_margin, (jnp.max(rising) + jnp.min(falling)) / 2)
-    poison = jnp.where(sound, 1, jnp.nan).astype(beta.dtype)
-    f = KernelFunction(kernel, X, beta * poison, ConstantMean(intercept * poison))
-    residual = jax.lax.stop_gradient(jnp.maximum(gap, 0) * poison)
+    beta, intercept, residual = unless(~sound, (beta, intercept, constant(jnp.maximum(gap, 0))))
+    beta, intercept = smooth_unless(~(residual <= tol), (beta, intercept))
+    f = KernelFunction(kernel, X, beta, ConstantMean(intercept))
     cases = (~sound, status.NON_FINITE), (residual <= tol, status.CONVERGED)
     return reported(f, Report(residual, steps, status.first(*cases, otherwise=status.STALLED)))
 
@@ -197,4 +199,5 @@ def svm(
 
     kernel, box, limit = _state(kernel, X, signs, C, steps)
     found = _solution(kernel, X, box, _dual(kernel, X, signs, box, tol, limit), tol, limit)
-    return checked_solution(found, _MESSAGES, throw)
+    detail = f"The residual is {{residual:.2g}} after {{steps}} of {steps} steps in {signs.dtype}."
+    return checked_solution(found, _MESSAGES, throw, detail)

@@ -19,6 +19,7 @@ from jaxkern.numerics.linalg.cholesky import add_diagonal, jittered_cholesky
 from jaxkern.numerics.optimise import gauss_newton
 from jaxkern.numerics.optimise.affine import is_affine
 from jaxkern.numerics.optimise.implicit import constant, differentiable
+from jaxkern.numerics.poison import unless
 from jaxkern.numerics.precision import default_tolerance
 from jaxkern.numerics.programs import program
 from jaxkern.rkhs.coordinates import Parts
@@ -92,5 +93,4 @@ def fit_dense(
     miss = jnp.max(jnp.maximum(jnp.abs(A @ alpha - target), last_bit), axis=0)
     size = jnp.max(jnp.abs(target) + 100 * eps / default_tolerance(y.dtype) * jnp.abs(y), axis=0)
     failed = ~jnp.all(miss <= absolute + relative * size)
-    alpha *= jnp.where(failed, jnp.nan, 1).astype(y.dtype)
-    return trend.fitted(beta, alpha), failed, constant(jnp.max(miss))
+    return trend.fitted(*unless(failed, (beta, alpha))), failed, constant(jnp.max(miss))

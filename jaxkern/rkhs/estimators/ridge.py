@@ -17,6 +17,7 @@ from jaxkern.kernels.base import Kernel
 from jaxkern.means import Mean, ZeroMean
 from jaxkern.numerics.linalg.cholesky import add_diagonal
 from jaxkern.numerics.optimise.affine import is_affine
+from jaxkern.numerics.poison import unless
 from jaxkern.numerics.programs import program
 from jaxkern.numerics.status import Report
 from jaxkern.rkhs.coordinates import Part, Parts, count
@@ -70,7 +71,13 @@ def kernel_ridge(
             raise ValueError(f"solver is {solver!r}, but must be Iterative(...) or None.")
         f, report = _matrix_free(f, y, ridge, solver, parts=parts)
         return solver._checked(f, report) if throw else f
+    return dense_ridge(f, y, ridge, parts, throw)
 
+
+def dense_ridge(
+    f: KernelFunction, y: Array, ridge: Any, parts: Parts, throw: bool
+) -> KernelFunction:
+    """`kernel_ridge` by Cholesky, for checked arguments and one ridge or one for each row."""
     f, failed, miss = fit_dense(
         f, y, ridge, float(jnp.finfo(y.dtype).eps) ** 0.25, 0.0, parts=parts
     )
@@ -97,8 +104,7 @@ def _matrix_free(
     trend = _affine_trend(f, parts, "an iterative solver")
     solve = functools.partial(solver._solve, trend.kernel, f.centers, ridge)
     beta, alpha, report = with_affine_mean(solve, trend, y.reshape(len(y), -1))
-    alpha *= jnp.where(report.converged, 1, jnp.nan).astype(y.dtype)
-    return trend.fitted(beta, alpha), report
+    return trend.fitted(*unless(~report.converged, (beta, alpha))), report
 
 
 def kernel_ridge_loo(

@@ -20,12 +20,13 @@ from jaxkern.means import Mean, ZeroMean
 from jaxkern.numerics import status
 from jaxkern.numerics.linalg.cholesky import add_diagonal
 from jaxkern.numerics.optimise import damped_newton, implicit
+from jaxkern.numerics.optimise.runaway import unless_ran_away
 from jaxkern.numerics.precision import default_tolerance
-from jaxkern.numerics.programs import driver, program
+from jaxkern.numerics.programs import driver, for_loop, program
 from jaxkern.numerics.status import Report
 from jaxkern.rkhs.coordinates import Parts
 from jaxkern.rkhs.estimators.trend import Trend, check_regression, padded
-from jaxkern.rkhs.solution import Solution, checked_solution, reported
+from jaxkern.rkhs.solution import RAN_AWAY, Solution, checked_solution, reported
 from jaxkern.rkhs.statement import check_limits, check_scalar, flattened, tolerance, traced_numbers
 from jaxkern.usercode.traces import Traced
 
@@ -39,6 +40,7 @@ _MESSAGES = {
         "erm ran out of steps. Raise max_steps or the penalty. The loss must be differentiable, "
         "and have a minimum: an intercept has none when all labels are equal."
     ),
+    status.RAN_AWAY: f"erm {RAN_AWAY}",
     status.STALLED: (
         "erm stalled short of tol. The loss must be differentiable (for the hinge loss, use svm), "
         "and the penalty large enough for working precision."
@@ -189,6 +191,11 @@ def _risk(
     return _Risk(dense(trend.kernel, f.centers), trend, function, y, penalty), start
 
 
+@program
+def _objective(risk: _Risk, x: Array) -> Array:
+    return risk.objective(x)
+
+
 @driver(mend=_TOO_LARGE)
 def _erm(
     f: KernelFunction,
@@ -202,8 +209,8 @@ def _erm(
 ) -> tuple[Solution, Report]:
     risk, start = _risk(f, y, function, penalty, parts=parts)
     limits = tolerance(tol, y.dtype), max_steps
-    x, report = damped_newton.minimise(
-        implicit.constant(risk), to_host(start), *limits, damping=0, least_damping=1e-3
-    )
+    held, start = implicit.constant(risk), to_host(start)
+    x, report = damped_newton.minimise(held, start, *limits, damping=0, least_damping=1e-3)
+    report = unless_ran_away(report, for_loop(_objective, held), x, start, y.size)
     alpha, beta = risk.split(implicit.differentiable(risk, x, report.converged))
     return reported(risk.trend.fitted(beta, alpha), report)

@@ -12,7 +12,7 @@ from jaxkern.covariance.operator import Covariance, contract
 from jaxkern.covariance.preconditioner import Preconditioner
 from jaxkern.covariance.solve import Solver, as_solution
 from jaxkern.gp.inference.iterative.control_variate import control_variate
-from jaxkern.numerics.linalg.gaussian import or_impossible
+from jaxkern.numerics.poison import or_impossible
 from jaxkern.numerics.status import Report
 from jaxkern.numerics.trees import add, along, pull_back
 

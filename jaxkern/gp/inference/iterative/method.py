@@ -25,7 +25,9 @@ from jaxkern.gp.inference.base import (
 from jaxkern.gp.inference.iterative.lanczos import log_density
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.linalg.cg import Iterate
+from jaxkern.numerics.poison import or_impossible, unless
 from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.programs import program
 from jaxkern.numerics.sharding import require_automatic
 from jaxkern.numerics.status import Report
 from jaxkern.numerics.tiles import map_rows, take
@@ -51,7 +53,7 @@ class Iterative(Solver, Inference):
             the likelihood; in float32, 1e-3 and 1e-2.
         max_steps: The limit on the steps of one solve.
         throw: Whether a failed solve raises `ConvergenceError`. Otherwise `diagnose` tells of
-            it, and variances and draws that missed their accuracy are NaN.
+            it, the likelihood is −inf, and predictions, draws and derivatives are NaN.
         rank: The rank of the preconditioner. A higher one takes fewer steps and lowers the
             standard error, for O(n·rank²) time.
         mesh: A `jax.sharding.Mesh`, between all of whose devices the work is split.
@@ -122,10 +124,14 @@ class Estimate(Evidence):
     method: Iterative
 
     def checked(self) -> Array:
-        return self.method._checked(self.value, self.report)
+        return self.method._checked(self._usable(), self.report)
 
     def for_fitting(self) -> tuple[Array, Array]:
-        return jnp.where(self.report.converged, self.value, -jnp.inf), self.standard_error
+        return self._usable(), self.standard_error
+
+    @program
+    def _usable(self) -> Array:
+        return or_impossible(unless(~self.report.converged, self.value))
 
 
 class Solved(Conditioned):
@@ -193,7 +199,7 @@ class Solved(Conditioned):
         return self.method._checked(self, self.report)
 
     def vouched(self, values: Array) -> Array:
-        if not self.method.throw:
+        if not self.method._raises(values):
             return values
         message = f"A solve for the posterior's variances or draws did not converge. {MEND}"
         return raise_if(values, jnp.isnan(values).any(), message)
@@ -201,7 +207,7 @@ class Solved(Conditioned):
 
 def _solve(C: Covariance, P: Preconditioner, B: Array, method: Iterative) -> Array:
     A, report = method._solve_with(C, P, B)
-    return A * jnp.where(report.converged, 1, jnp.nan).astype(A.dtype)
+    return unless(~report.converged, A)
 
 
 @eqx.filter_custom_jvp

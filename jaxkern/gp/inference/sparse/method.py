@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxkern.covariance.draws import as_draws, completed_draws
 from jaxkern.covariance.matrices import check_like, dense, diagonal, rows_per_tile
@@ -19,6 +19,7 @@ from jaxkern.gp.inference.sparse.collapsed import Problem, bound, summarise
 from jaxkern.inputs import as_rows, concrete
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky
+from jaxkern.numerics.poison import or_impossible, unless
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.sharding import as_mesh, require_automatic
 from jaxkern.numerics.tiles import map_rows
@@ -28,6 +29,31 @@ from jaxkern.parameters import Parameter, Role, declare, replace
 _DENSE_DRAWS = 4096
 _DRAW_TOL = 0.01
 _DRAW_STEPS = 2000
+# The rounding errors, in nats for each row, past which a bound or a posterior is refused.
+_LOST_BOUND, _LOST_POSTERIOR = 0.05, 1.0
+
+
+def _rounding(problem: Problem) -> Float[Array, ""]:
+    """A row's terms (r² + k(x, x)) / noise all but cancel in the bound, unlike their rounding."""
+    kernel, _, X, r, noise = jax.lax.stop_gradient(problem)
+    terms = (jnp.mean(r**2, axis=1) + diagonal(kernel, X)) / noise
+    return jnp.finfo(r.dtype).eps * jnp.mean(terms)
+
+
+class Bound(Evidence):
+    """The likelihood of `Sparse`."""
+
+    swamped: Bool[Array, ""]
+
+    def checked(self) -> Array:
+        if not is_traced(self.swamped) and self.swamped:
+            raise ValueError(
+                f"Sparse's bound is lost in the rounding of {self.value.dtype}: the kernel's "
+                "variance or the squared targets are too many times the noise variance. Take an "
+                "offset out of y with ConstantMean, use a larger noise_variance, or work in "
+                "float64."
+            )
+        return self.value
 
 
 class Sparse(Inference):
@@ -84,12 +110,15 @@ class Sparse(Inference):
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
         problem = Problem(kernel, self._points(kernel, X), X, residual, noise)
-        return Evidence(bound(problem, mesh=self.mesh))
+        swamped = _rounding(problem) > _LOST_BOUND
+        return Bound(or_impossible(unless(swamped, bound(problem, mesh=self.mesh))), swamped)
 
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> "Induced":
         Z = self._points(kernel, X)
-        value, U, _, root, v = summarise(Problem(kernel, Z, X, residual, noise), self.mesh)
-        return Induced(Z, matmul(U, v), jnp.where(jnp.isnan(value), value, 0), U, root, v)
+        problem = Problem(kernel, Z, X, residual, noise)
+        value, U, _, root, v = summarise(problem, self.mesh)
+        failed = jnp.isnan(value) | (_rounding(problem) > _LOST_POSTERIOR)
+        return Induced(Z, matmul(U, v), unless(failed, jnp.zeros_like(value)), U, root, v)
 
     def _update(
         self, state: "Induced", kernel: Kernel, X: Array, residual: Array, noise: Array
@@ -171,10 +200,10 @@ class Induced(Conditioned):
         return matmul(U, matmul(U.T, values) - matmul(self.root, normals))
 
     def checked(self) -> "Induced":
-        if not is_traced(self.jitter) and jnp.isnan(self.jitter):
+        if not is_traced(self.jitter) and np.isnan(self.jitter):
             raise ValueError(
-                f"The inducing points' posterior does not factorise in {self.jitter.dtype}. Check "
-                "that the kernel is finite and positive semi-definite on these inputs, use a "
-                "larger noise_variance, or work in float64."
+                f"The inducing points' posterior does not factorise in {self.jitter.dtype}, or is "
+                "lost in its rounding. Check that the kernel is finite and positive semi-definite "
+                "on these inputs, use a larger noise_variance, or work in float64."
             )
         return self

@@ -29,8 +29,9 @@ from jaxkern.numerics.optimise.constrained.linearisation import (
 from jaxkern.numerics.optimise.constrained.optimality import optimality
 from jaxkern.numerics.optimise.constrained.qp import length
 from jaxkern.numerics.optimise.constrained.sqp_step import Search, step
+from jaxkern.numerics.optimise.runaway import unless_ran_away
 from jaxkern.numerics.precision import default_tolerance
-from jaxkern.numerics.programs import for_loop, program
+from jaxkern.numerics.programs import applied, for_loop, program
 from jaxkern.numerics.status import Report
 
 _RESTARTS = 3
@@ -46,11 +47,6 @@ class Point(NamedTuple):
     rows: Float[Array, " m"]
     columns: Float[Array, " n"]
     saddle: Bool[Array, ""]
-
-
-@program(mend=MEND)
-def _values(constraints: Constraints, x: Float[Array, " n"]) -> Float[Array, " m"]:
-    return constraints(x)
 
 
 def _along_directions(fn: Callable[[Array], Any], x: Array, sizes: Sizes) -> tuple[Any, Any]:
@@ -96,7 +92,7 @@ def solve_affine(
     finite, data = xp.isfinite(c @ linear.rounding), abs(qp.violation(c / rows, e)).max()
 
     x, multipliers = x + linear.columns * answer.x, answer.multipliers / rows
-    c = to_host(_values(constraints, x))
+    c = to_host(applied(constraints, x))
     verdict = optimality(x, c, multipliers, linear, sizes)
     # Infeasible means that every feasible point is provably far beyond the data or the answer.
     beyond_data = data * np.finfo(x.dtype).eps ** -0.25
@@ -167,7 +163,7 @@ def solve_nonlinear(
     A start at zero is often a point of symmetry, which Newton's steps never leave. So a search that
     ends on a saddle point, or infeasible, begins again from nearby.
     """
-    values = for_loop(_values, as_pytree(constraints))
+    values = for_loop(applied, as_pytree(constraints))
     expand = for_loop(_expand, as_pytree(constraints), sizes=sizes)
     look, m = functools.partial(_look, values, expand, sizes, tol), len(values(start))
 
@@ -187,7 +183,8 @@ def solve_nonlinear(
     blank, before = Search.at(start, m, sizes), int32(-1)
     point = Point(start, blank.multipliers, blank.active, blank.rows, start, blank.saddle)
     first: Any = point, Report(blank.penalty, before, before), before
-    return repeat_while(unfinished, search, first)[:2]
+    point, report, _ = repeat_while(unfinished, search, first)
+    return point, unless_ran_away(report, values, point.x, start, sizes.penalised)
 
 
 class ConstrainedOptimum(implicit.Optimum):

@@ -1,0 +1,52 @@
+"""A float32 fit is bounded, and predicts as float64 does or warns."""
+
+import warnings
+
+import jax
+import numpy as np
+import pytest
+
+import jaxkern as jk
+
+QUERIES = np.linspace(0.2, 9.8, 30)
+
+
+def problem(seed):
+    """Smooth, rough, nearly noise-free and offset data in turn."""
+    rng, kind = np.random.default_rng(seed), seed % 4
+    n = rng.integers(35, 64)
+    x = np.linspace(0, 10, n) if seed % 8 < 4 else np.sort(rng.uniform(0, 10, n))
+    smooth = [np.sin(rng.uniform(0.3, 2) * x), x**2 / 10, np.exp(x / 5), x][seed // 8 % 4]
+    truth = np.cumsum(rng.normal(size=n)) / 3 if kind == 1 else smooth
+    noise = 10 ** rng.uniform(*[(-2, -0.7), (-1.3, -0.5), (-6, -3), (-1.5, -0.7)][kind])
+    offset = 10 ** rng.uniform(1, 3) * (kind == 3)
+    kernel = jk.Matern32 if kind == 1 and seed % 3 else jk.RBF
+    return kernel, x + offset, truth + offset + noise * rng.normal(size=n), QUERIES + offset
+
+
+def predicted(kernel, x, y, queries):
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        model = jk.fit(jk.GP(kernel(), jk.ConstantMean(), 0.1), x, y).model
+        prediction = jk.predict(jk.condition(model, x, y), queries, noisy=True)
+    return np.asarray(prediction.mean), np.asarray(prediction.variance) ** 0.5, bool(warned)
+
+
+@pytest.mark.parametrize(
+    "seeds",
+    [range(16), pytest.param(range(16, 200), marks=pytest.mark.release)],
+    ids=["first", "rest"],
+)
+def test_a_float32_fit_is_bounded_and_predicts_as_float64_or_warns(seeds, evaluations):
+    quiet = 0
+    for seed in seeds:
+        with jax.enable_x64(False):
+            evaluations.clear()
+            mean, std, warned = predicted(*problem(seed))
+        assert len(evaluations) <= 2000, seed
+        if not warned:
+            expected, spread, _ = predicted(*problem(seed))
+            assert np.all(np.abs(mean - expected) < spread / 2), seed
+            assert np.all(np.abs(np.log(std / spread)) < 0.25), seed
+            quiet += 1
+    assert quiet > 0.4 * len(seeds)

@@ -1,0 +1,67 @@
+"""The memory guard's estimate is what a program really takes."""
+
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import jaxkern as jk
+from jaxkern.numerics import memory
+from tests.problems import cloud
+
+MEASURE = r"""
+import json, re, sys, jax, jaxkern as jk, numpy as np
+from pathlib import Path
+from jaxkern.numerics.memory import peak_memory
+jax.config.update("jax_enable_x64", True)
+X = np.random.default_rng(0).normal(size=(2500, 2))
+gp, latent, y = jk.GP(jk.RBF()), jk.LatentGP(jk.RBF(), jk.Bernoulli(), tol=0.5), X[:, 0] > 0
+
+def resident(name):
+    return 1024 * int(re.search(name + r":\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+found = []
+for work in [
+    jax.grad(lambda X: jk.log_marginal_likelihood(gp, X, y)),
+    jax.grad(lambda X: jk.log_marginal_likelihood(latent, X, y)),
+    lambda X: jk.condition(gp, X, y),
+    lambda X: jk.kernel_ridge_loo(gp.kernel, X, y, 1.0),
+]:
+    traced = jax.jit(work).trace(X)
+    estimate, compiled = peak_memory(traced), traced.lower().compile()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident("VmRSS")
+    jax.block_until_ready(compiled(X))
+    found.append((resident("VmHWM") - before) / estimate)
+print(json.dumps(found))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_the_estimate_is_the_measured_peak():
+    ratios = json.loads(subprocess.check_output([sys.executable, "-c", MEASURE]))
+    assert min(ratios) > 0.6 and max(ratios) < 1.25, ratios
+
+
+def test_a_containers_limit_counts(tmp_path, monkeypatch):
+    files = tmp_path / "unlimited", tmp_path / "limited", tmp_path / "absent"
+    files[0].write_text("max\n")
+    files[1].write_text("123456789\n")
+    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", files)
+    assert memory.memory_limit.__wrapped__() == 123456789
+
+
+def test_a_gradient_that_cannot_fit_is_refused_although_its_value_can(monkeypatch):
+    X, y = cloud(411, 1)
+    monkeypatch.setattr(memory, "memory_limit", lambda: 4.5 * 8 * 411**2)
+
+    def score(scale):
+        return jk.leave_one_out(jk.GP(jk.RBF(scale)), X, y).mean.sum()
+
+    assert np.isfinite(score(1.0))
+    with pytest.raises(ValueError, match="411 × 411 problem needs at least"):
+        jax.grad(score)(1.0)
