@@ -4,19 +4,23 @@ DEV := .venv/bin
 TESTS ?= not slow and not release
 BENCHMARKS := first_call exact constrained ridge iterative sparse state_space svm_pca bayesopt
 
-.PHONY: demo test test-release lint docs bench bench-all
+.PHONY: demo test test-release test-oldest lint docs bench bench-all bench-device
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/forecast_co2.py
 
 # One BLAS thread for each worker: idle BLAS threads spin, and starve the other workers.
-PYTEST := OPENBLAS_NUM_THREADS=1 $(DEV)/pytest -n auto --maxprocesses 4 --dist worksteal
+PYTEST = OPENBLAS_NUM_THREADS=1 $(DEV)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 test: .venv/ready
 	$(PYTEST) -m "$(TESTS)"
 
-test-release: .venv/ready
+test-release: .venv/ready test-oldest
 	JAXKERN_PLAIN_XLA=1 $(PYTEST) -m release
+
+test-oldest: DEV := .venv-oldest/bin
+test-oldest: .venv-oldest/ready
+	$(PYTEST) -m "not release"
 
 lint: .venv/ready
 	$(DEV)/ruff check .
@@ -33,10 +37,15 @@ bench: .venv-bench/ready
 bench-all: .venv-bench/ready
 	for name in $(BENCHMARKS); do .venv-bench/bin/python -m benchmarks.$$name || exit; done
 
-.venv/ready: EXTRA := dev
+bench-device: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks.devices
+
+# The lower bounds of pyproject.toml, which are the versions of hosted notebooks.
+.venv-oldest/ready: PINS = $(shell sed -nE 's/^ *(sklearn = \[)?"([a-z-]+)>=([0-9.]+)".*/\2==\3/p' pyproject.toml)
+.venv/ready .venv-oldest/ready: EXTRA := dev
 .venv-demo/ready: EXTRA := examples
 .venv-bench/ready: EXTRA := bench
 %/ready: pyproject.toml
 	$(PYTHON) -m venv $*
-	$*/bin/python -m pip install --quiet --editable ".[$(EXTRA)]"
+	$*/bin/python -m pip install --quiet --editable ".[$(EXTRA)]" $(PINS)
 	touch $@

@@ -14,6 +14,7 @@ nav:
   - svm_pca.md
   - structured_kernels.md
   - bayesopt.md
+  - extending.md
   - files.md
   - sklearn.md
   - precision.md

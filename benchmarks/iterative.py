@@ -44,17 +44,25 @@ def ours(n):
     return measure(jaxkern_on(X[:n], y[:n]).gradient, 1)
 
 
+@contextlib.contextmanager
+def conjugate_gradients(library, name):
+    """GPyTorch with one of the named settings, in place of Cholesky."""
+    settings, (rank, tol, probes, steps) = library.gpytorch.settings, GPYTORCH_SETTINGS[name]
+    library.torch.manual_seed(0)
+    with (
+        settings.max_cholesky_size(0),
+        settings.max_preconditioner_size(rank),
+        settings.cg_tolerance(tol),
+        settings.num_trace_samples(probes),
+        settings.max_lanczos_quadrature_iterations(steps),
+    ):
+        yield
+
+
 def gpytorch(n, name):
     X, y = kin40k()
     library = GPyTorch(X[:n], y[:n], LENGTHSCALE, NOISE)
-    settings, (rank, tol, probes, steps) = library.gpytorch.settings, GPYTORCH_SETTINGS[name]
-    library.torch.manual_seed(0)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(settings.max_cholesky_size(0))
-        stack.enter_context(settings.max_preconditioner_size(rank))
-        stack.enter_context(settings.cg_tolerance(tol))
-        stack.enter_context(settings.num_trace_samples(probes))
-        stack.enter_context(settings.max_lanczos_quadrature_iterations(steps))
+    with conjugate_gradients(library, name):
         return measure(library.gradient, 0)  # it compiles nothing, so one call is a warm one
 
 

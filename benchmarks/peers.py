@@ -234,7 +234,7 @@ class GPyTorch(Library):
         for owner, name in zip(owners, ("lengthscale", "outputscale", "noise"), strict=True):
             raw = getattr(owner, f"raw_{name}")  # its value is a softplus of this
             parts.append(raw.grad * getattr(owner, name) / raw.sigmoid())
-        return np.hstack([part.detach().numpy().ravel() for part in parts])
+        return np.hstack([part.numpy(force=True).ravel() for part in parts])
 
     def predictor(self, Q):
         Q = self.torch.tensor(Q)

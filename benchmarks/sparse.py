@@ -58,7 +58,7 @@ class SparseGPyTorch(GPyTorch):
             raw = getattr(owner, f"raw_{name}")  # its value is a softplus of this
             parts.append(raw.grad * getattr(owner, name) / raw.sigmoid())
         parts.append(model.kernel.inducing_points.grad)
-        return np.hstack([part.detach().numpy().ravel() for part in parts])
+        return np.hstack([part.numpy(force=True).ravel() for part in parts])
 
 
 LIBRARIES = {"jaxkern": SparseJaxkern, "GPyTorch": SparseGPyTorch, "GPJax": SparseGPJax}

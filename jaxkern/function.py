@@ -12,10 +12,10 @@ from jaxkern.errors import is_traced
 from jaxkern.host import to_device, to_host
 from jaxkern.inputs import as_floats, as_numbers, as_point, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.kernels.integrals import quadrature
+from jaxkern.kernels.derived.integrals import quadrature
 from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
+from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.precision import matmul, safe_sqrt
-from jaxkern.numerics.programs import program
 from jaxkern.parameters import Parameter, cast, checked, fixed
 from jaxkern.usercode.pinning import Result, Traces, restored, stored, traces_field
 

@@ -202,11 +202,6 @@ class Module(eqx.Module):
                 values[field.name] = start(value, scales)
         return replace(self, **values)
 
-    def _without_aliases(self, X: Array) -> Self:
-        """The module with the lowest frequencies that give the same covariance on these rows."""
-        fields = (field.name for field in dataclasses.fields(self))
-        return replace(self, **{name: without_aliases(getattr(self, name), X) for name in fields})
-
     def __hash__(self) -> int:
         # Arrays have no hash, and `jax.jit(f)` needs one of a kernel or a function.
         return id(self) if jax.tree.leaves(self) else hash(type(self))
@@ -227,21 +222,13 @@ def _natural_value(given: Array, units: str, scales: Scales) -> Array:
     return xp.where(value > 0, value, given).astype(given.dtype)
 
 
-def _each_module(fn: Callable[[Module], Module], tree: T) -> T:
-    def is_module(node: Any) -> bool:
-        return isinstance(node, Module)
-
-    return jax.tree.map(lambda node: fn(node) if is_module(node) else node, tree, is_leaf=is_module)
-
-
 def start(tree: T, scales: Scales) -> T:
     """Start every module in a pytree from the data's scales."""
-    return _each_module(lambda module: module._start(scales), tree)
 
+    def one(node: Any) -> Any:
+        return node._start(scales) if isinstance(node, Module) else node
 
-def without_aliases(tree: T, X: Array) -> T:
-    """`_without_aliases` for every module in a pytree."""
-    return _each_module(lambda module: module._without_aliases(X), tree)
+    return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, Module))
 
 
 def modules_in(tree: Any) -> list[Module]:

@@ -32,7 +32,8 @@ class Prediction(Module):
     @property
     def std(self) -> Float[Array, "m *p"]:
         """The standard deviation, with a finite derivative where it is zero."""
-        return safe_sqrt(self.variance)
+        variance: Any = to_host(self.variance)  # JAX would compile each operation for each shape
+        return safe_sqrt(variance) if namespace(variance) is jnp else to_device(np.sqrt(variance))
 
     def interval(self, level: Any = 0.95) -> tuple[Float[Array, "m *p"], Float[Array, "m *p"]]:
         """The lower and upper ends of the central interval with probability `level`."""
@@ -53,15 +54,16 @@ class Prediction(Module):
         return self._log_density(y.reshape(self.mean.shape)).reshape(y.shape)
 
     def _interval(self, level: Array) -> tuple[Array, Array]:
-        mean, variance, level = to_host((self.mean, self.variance, level))
-        if namespace(mean, level) is jnp:
-            width = -ndtri((1 - level) / 2) * self.std
-        else:  # JAX would compile each operation for each new shape
-            width = -scipy.special.ndtri((1 - level) / 2) * np.sqrt(variance)
+        mean, std, level = to_host((self.mean, self.std, level))
+        quantile = ndtri if namespace(mean, level) is jnp else scipy.special.ndtri
+        width = -quantile((1 - level) / 2) * std
         return to_device((mean - width, mean + width))
 
     def _log_density(self, y: Array) -> Array:
-        certain = self.variance == 0
-        variance = jnp.where(certain, 1, self.variance)
-        density = -0.5 * ((y - self.mean) ** 2 / variance + jnp.log(2 * math.pi * variance))
-        return jnp.where(certain, jnp.where(y == self.mean, jnp.inf, -jnp.inf), density)
+        mean, variance, y = to_host((self.mean, self.variance, y))
+        xp, certain = namespace(mean, y), variance == 0
+        variance = xp.where(certain, 1, variance)
+        with np.errstate(over="ignore"):
+            density = -0.5 * ((y - mean) ** 2 / variance + xp.log(2 * math.pi * variance))
+        at_a_point = xp.where(y == mean, np.inf, -np.inf).astype(density.dtype)
+        return to_device(xp.where(certain, at_a_point, density))

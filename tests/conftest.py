@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import jaxkern as jk
-from jaxkern.numerics import programs
+from jaxkern.numerics.execution import programs
 from jaxkern.numerics.optimise import lbfgs
 
 # Most of the suite's time is compilation. So the workers and later runs share what is compiled, and

@@ -136,3 +136,21 @@ def test_a_subclass_of_exact_with_its_own_evidence_sees_no_padding():
         for m in (Averaged(), jk.Exact())
     ]
     assert_allclose(40 * values[0], values[1])
+
+
+def test_a_method_that_delegates_to_exact_by_its_released_import_works():
+    from jaxkern.gp.inference import Inference
+
+    class FirstRows(Inference):
+        rows: int
+
+        def _evidence(self, kernel, *data):
+            return jk.Exact()._evidence(kernel, *(array[: self.rows] for array in data))
+
+        def _condition(self, kernel, *data):
+            return jk.Exact()._condition(kernel, *(array[: self.rows] for array in data))
+
+    found = jk.condition(jk.GP(jk.RBF(), inference=FirstRows(5)), x, y)
+    assert_trees_close(
+        jk.predict(found, x), jk.predict(jk.condition(jk.GP(jk.RBF()), x[:5], y[:5]), x)
+    )

@@ -1,6 +1,7 @@
 """A failed solve poisons all that is made from it, and what does not exist is never a number."""
 
 import _thread
+import signal
 
 import jax
 import jax.numpy as jnp
@@ -120,7 +121,11 @@ def test_a_sparse_bound_that_rounding_has_swamped_is_refused():
     assert jax.jit(jk.log_marginal_likelihood)(gp, x.astype("f"), y) == -np.inf
 
 
-def test_ctrl_c_inside_lapacks_callback_is_a_keyboard_interrupt(monkeypatch):
+def test_ctrl_c_inside_lapacks_callback_is_a_keyboard_interrupt(monkeypatch, request):
+    # A background job ignores the signal.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+
     def interrupted(*arguments):
         if not pressed:
             pressed.append(_thread.interrupt_main())

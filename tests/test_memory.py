@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from jaxkern.numerics import memory
+from jaxkern.numerics.execution import memory
 from tests.problems import cloud
 
 MEASURE = r"""

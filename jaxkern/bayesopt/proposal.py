@@ -10,8 +10,8 @@ from jaxkern.bayesopt.acquisitions import ACQUISITIONS, Loss
 from jaxkern.bayesopt.surrogate import Surrogate
 from jaxkern.host import namespace, to_host
 from jaxkern.inputs import float_dtype
+from jaxkern.numerics.execution.programs import driver, program
 from jaxkern.numerics.optimise import lbfgs, lockstep
-from jaxkern.numerics.programs import driver, program
 
 _BITS = 23  # all exact in float32
 _GLOBAL, _LOCAL = 1024, 256  # candidates across the cube, and around the best point

@@ -17,7 +17,7 @@ from jaxkern.host import namespace, to_host
 from jaxkern.inputs import float_dtype
 from jaxkern.kernels.stationary import Matern52
 from jaxkern.means import ConstantMean
-from jaxkern.numerics.programs import driver, program
+from jaxkern.numerics.execution.programs import driver, program
 from jaxkern.parameters import trainable
 
 _IGNORED = 1e15  # the noise variance of a row that must have no effect

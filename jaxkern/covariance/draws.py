@@ -10,10 +10,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxkern.covariance.nystrom import block_size, rounding_error
 from jaxkern.covariance.operator import Covariance, multiply
 from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.execution.sharding import from_tiles, stream, to_tiles
 from jaxkern.numerics.linalg.square_root import square_root_times
 from jaxkern.numerics.linalg.triangular import times_upper
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.sharding import from_tiles, stream, to_tiles
 
 
 def completed_draws(

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float, Shaped
 
 from jaxkern.inputs import as_floats, as_inputs, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.numerics.execution.programs import program
+from jaxkern.numerics.execution.tiles import count_rows, map_rows, on_cpu, split_rows, take
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.programs import program
-from jaxkern.numerics.tiles import count_rows, map_rows, on_cpu, split_rows, take
 from jaxkern.parameters import cast, checked
 from jaxkern.usercode.pinning import pinned
 

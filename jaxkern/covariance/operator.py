@@ -10,9 +10,15 @@ from jaxtyping import Array, Float
 
 from jaxkern.covariance.matrices import pair_block, tile_size
 from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.execution.sharding import (
+    count_devices,
+    from_tiles,
+    share_out,
+    stream,
+    to_tiles,
+)
+from jaxkern.numerics.execution.tiles import count_rows
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.sharding import count_devices, from_tiles, share_out, stream, to_tiles
-from jaxkern.numerics.tiles import count_rows
 
 
 class Covariance(NamedTuple):

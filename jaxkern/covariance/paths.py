@@ -4,7 +4,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.inputs import float_dtype
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.waves import Plane, Waves
+from jaxkern.kernels.derived.waves import Plane, Waves
 from jaxkern.numerics.uniforms import Source, repeat
 
 

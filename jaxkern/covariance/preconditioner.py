@@ -10,6 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.covariance.nystrom import block_size, rounding_error, spread_rows, whitener
 from jaxkern.covariance.operator import Covariance
+from jaxkern.numerics.execution.sharding import from_tiles, stream, to_tiles
+from jaxkern.numerics.execution.tiles import take
 from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky
 from jaxkern.numerics.linalg.triangular import (
     cross_product,
@@ -18,8 +20,6 @@ from jaxkern.numerics.linalg.triangular import (
     times_upper,
 )
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.sharding import from_tiles, stream, to_tiles
-from jaxkern.numerics.tiles import take
 
 
 class Preconditioner(NamedTuple):

@@ -16,8 +16,8 @@ from jaxkern.errors import is_traced
 from jaxkern.inputs import as_count
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics import status
+from jaxkern.numerics.execution.sharding import as_mesh
 from jaxkern.numerics.linalg.cg import Run, conjugate_gradients, within
-from jaxkern.numerics.sharding import as_mesh
 from jaxkern.numerics.status import Report
 from jaxkern.parameters import Module
 

@@ -13,8 +13,8 @@ from jaxkern.fitting.problem import Problem, natural
 from jaxkern.gp.inference.base import TOO_LARGE
 from jaxkern.host import namespace, repeat_for, select, to_device, to_host
 from jaxkern.inputs import float_dtype
+from jaxkern.numerics.execution.programs import driver, program
 from jaxkern.numerics.optimise.lbfgs import Path
-from jaxkern.numerics.programs import driver, program
 from jaxkern.progress import watching
 from jaxkern.usercode.traces import Traced, abstract_in, trace
 

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 from jaxkern.gp.inference.base import Conditioned, Evidence
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.means import Mean, mean_values, require_mean
-from jaxkern.numerics.programs import program
-from jaxkern.numerics.tiles import on_rows
+from jaxkern.numerics.execution.programs import program
+from jaxkern.numerics.execution.tiles import on_rows
 from jaxkern.parameters import Module, Scales, replace, start
 from jaxkern.prediction import Prediction
 

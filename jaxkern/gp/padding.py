@@ -13,7 +13,7 @@ from jaxkern.gp.inference.base import Conditioned
 from jaxkern.gp.model import Data, Model
 from jaxkern.gp.posterior import Posterior
 from jaxkern.host import on_host, to_device, to_host
-from jaxkern.numerics.tiles import SMALL, pad_rows, shared_size
+from jaxkern.numerics.execution.tiles import SMALL, pad_rows, shared_size
 from jaxkern.parameters import replace
 from jaxkern.prediction import Prediction
 

@@ -17,11 +17,11 @@ from jaxkern.gp.posterior import Posterior, require_posterior
 from jaxkern.inputs import as_count, as_numbers, float_dtype, require_key
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.derived.waves import Plane, Waves
 from jaxkern.kernels.stationary import require_harmonics
-from jaxkern.kernels.waves import Plane, Waves
 from jaxkern.means import Mean, mean_values
+from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.poison import unless
-from jaxkern.numerics.programs import program
 from jaxkern.parameters import cast, checked, replace
 from jaxkern.usercode.pinning import Result, Traces, pinned, restored, stored, traces_field
 

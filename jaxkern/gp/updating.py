@@ -8,7 +8,7 @@ from jaxkern.gp.model import Data
 from jaxkern.gp.posterior import Posterior, require_posterior
 from jaxkern.gp.regression import GP
 from jaxkern.inputs import as_targets
-from jaxkern.numerics.programs import program
+from jaxkern.numerics.execution.programs import program
 from jaxkern.parameters import replace
 from jaxkern.usercode.pinning import restored, unpinned
 

@@ -14,9 +14,9 @@ from jaxkern.gp.padding import cropped_rows, cropped_state, padded_data, padded_
 from jaxkern.gp.posterior import Posterior
 from jaxkern.inputs import as_count, concrete, float_dtype, require_key
 from jaxkern.means import mean_values
+from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.linalg.cholesky import jitter_cap
 from jaxkern.numerics.poison import unless
-from jaxkern.numerics.programs import program
 from jaxkern.parameters import cast, checked, replace
 from jaxkern.prediction import Prediction
 from jaxkern.usercode.pinning import pinned, restored, stored

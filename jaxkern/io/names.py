@@ -24,6 +24,7 @@ from jaxkern.host import int32
 from jaxkern.kernels.algebra import Exponentiated, Power, Product, Scaled, Sum
 from jaxkern.kernels.arc_cosine import ArcCosine
 from jaxkern.kernels.brownian import Brownian
+from jaxkern.kernels.derived.waves import Plane, Waves
 from jaxkern.kernels.discrete.categorical import Categorical
 from jaxkern.kernels.discrete.graph import GraphDiffusion, GraphMatern
 from jaxkern.kernels.discrete.text import Spectrum
@@ -37,7 +38,6 @@ from jaxkern.kernels.stationary import (
     Periodic,
     RationalQuadratic,
 )
-from jaxkern.kernels.waves import Plane, Waves
 from jaxkern.kernels.wrappers import Columns, FunctionKernel, Warped
 from jaxkern.likelihoods.base import DiscretePrediction
 from jaxkern.likelihoods.bernoulli import Bernoulli

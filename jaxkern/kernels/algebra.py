@@ -11,8 +11,8 @@ from jaxtyping import Array
 from jaxkern.host import select
 from jaxkern.inputs import as_count
 from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.kernels.spectra import Frequencies, of_product
-from jaxkern.kernels.waves import Term
+from jaxkern.kernels.derived.spectra import Frequencies, of_product
+from jaxkern.kernels.derived.waves import Term
 from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Parameter, Scales, replace, scalar
 
@@ -50,6 +50,9 @@ class _Combination(Kernel):
     def _diagonal(self, F: Any) -> Array:
         diagonals = (k._diagonal(f) for k, f in zip(self.kernels, F, strict=True))
         return functools.reduce(self._combine, diagonals)
+
+    def _without_aliases(self, X: Array) -> Self:
+        return replace(self, kernels=tuple(k._without_aliases(X) for k in self.kernels))
 
     @property
     def _smoothness(self) -> int | None:  # type: ignore[override]
@@ -126,6 +129,9 @@ class _Transformed(Kernel):
 
     def _diagonal(self, F: Any) -> Array:
         return self._transform(self.kernel._diagonal(F))
+
+    def _without_aliases(self, X: Array) -> Self:
+        return replace(self, kernel=self.kernel._without_aliases(X))
 
     @property
     def _smoothness(self) -> int | None:  # type: ignore[override]

@@ -13,17 +13,25 @@ from jaxtyping import Array, Float, Shaped
 
 from jaxkern.host import select
 from jaxkern.inputs import as_inputs, as_point, float_dtype
-from jaxkern.kernels.integrals import by_quadrature
-from jaxkern.kernels.spectra import Frequencies
-from jaxkern.kernels.waves import Plane, Term, Waves, random_waves
+from jaxkern.kernels.derived.integrals import by_quadrature
+from jaxkern.kernels.derived.spectra import Frequencies
+from jaxkern.kernels.derived.waves import Plane, Term, Waves, random_waves
+from jaxkern.numerics.execution.programs import program
+from jaxkern.numerics.execution.tiles import on_rows
 from jaxkern.numerics.poison import corner
-from jaxkern.numerics.programs import program
-from jaxkern.numerics.tiles import on_rows
 from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Module, Scales, cast, replace, reset_hooks
 
 _FAST_PATH = ("_features", "_block", "_diagonal")
-_CLOSED_FORMS = ("_smoothness", "_spectrum", "_terms", "_draw", "_markov", "_integrals")
+_CLOSED_FORMS: tuple[str, ...] = (
+    "_smoothness",
+    "_spectrum",
+    "_terms",
+    "_draw",
+    "_markov",
+    "_integrals",
+)
+_CLOSED_FORMS += ("_without_aliases",)
 
 
 def _on_points(call: Callable[..., Array]) -> Callable[..., Array]:
@@ -48,7 +56,7 @@ class Kernel(Module):
     """A positive semi-definite function of two points, held in a pytree of its hyperparameters.
 
     Kernels combine as `k1 + k2`, `k1 * k2`, `c * k` and `k ** p`. To write your own, declare its
-    fields and define `__call__`; it then works in every model and estimator.
+    fields and define `__call__`; it then works wherever only a kernel's values are needed.
 
     Example:
         ```python
@@ -143,6 +151,10 @@ class Kernel(Module):
     def _integrals(self, centers: Float[Array, "n 1"], a: Array, b: Array) -> Float[Array, " n"]:
         """∫ₐᵇ k(t, cᵢ) dt for each centre, with the limits in either order."""
         return by_quadrature(self, centers, a, b)
+
+    def _without_aliases(self, X: Array) -> Self:
+        """The kernel with the lowest frequencies that give the same Gram matrix on these rows."""
+        return self
 
     @property
     def _name(self) -> str:

@@ -10,8 +10,8 @@ from jaxtyping import Array
 from jaxkern.host import select
 from jaxkern.inputs import as_count
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.spectra import Frequencies
-from jaxkern.kernels.waves import Plane
+from jaxkern.kernels.derived.spectra import Frequencies
+from jaxkern.kernels.derived.waves import Plane
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Parameter, Scales, amount, replace, scalar

@@ -10,11 +10,11 @@ from jaxtyping import Array, Float
 
 from jaxkern.host import namespace, select, to_host
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.spectra import Frequencies, normal_frequencies
+from jaxkern.kernels.derived.spectra import Frequencies, normal_frequencies
+from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.linalg.distance import squared_distances
 from jaxkern.numerics.periodogram import Periodogram, lowest_alias, periodogram
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.programs import program
 from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Parameter, Role, Scales, declare, replace
 

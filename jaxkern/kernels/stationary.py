@@ -13,8 +13,8 @@ from jaxtyping import Array
 from jaxkern.host import namespace, select
 from jaxkern.inputs import require
 from jaxkern.kernels.base import Kernel, corners, per_column
-from jaxkern.kernels.integrals import by_primitive
-from jaxkern.kernels.spectra import (
+from jaxkern.kernels.derived.integrals import by_primitive
+from jaxkern.kernels.derived.spectra import (
     SHORTEST_PERIODIC,
     Frequencies,
     normal_frequencies,

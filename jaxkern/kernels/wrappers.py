@@ -12,10 +12,10 @@ from jaxtyping import Array
 
 from jaxkern.inputs import as_inputs, as_rows, float_dtype, on_device
 from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.kernels.spectra import Frequencies
-from jaxkern.kernels.waves import Term
-from jaxkern.numerics.programs import program
-from jaxkern.numerics.tiles import on_rows
+from jaxkern.kernels.derived.spectra import Frequencies
+from jaxkern.kernels.derived.waves import Term
+from jaxkern.numerics.execution.programs import program
+from jaxkern.numerics.execution.tiles import on_rows
 from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Scales, replace
 from jaxkern.statics import require_callable

@@ -12,9 +12,9 @@ from jaxtyping import Array
 
 from jaxkern.errors import is_traced
 from jaxkern.inputs import require
+from jaxkern.numerics.execution.programs import program
+from jaxkern.numerics.execution.tiles import map_rows
 from jaxkern.numerics.mixtures import log_marginal
-from jaxkern.numerics.programs import program
-from jaxkern.numerics.tiles import map_rows
 from jaxkern.parameters import Module
 from jaxkern.prediction import Prediction
 

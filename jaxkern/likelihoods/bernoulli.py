@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxkern.likelihoods.base import Likelihood
-from jaxkern.numerics.programs import program
+from jaxkern.numerics.execution.programs import program
 from jaxkern.prediction import Prediction
 
 

@@ -8,9 +8,9 @@ from jaxtyping import Array
 
 from jaxkern.host import namespace
 from jaxkern.likelihoods.base import Likelihood, each_entry
+from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.linalg.cholesky import add_diagonal
 from jaxkern.numerics.mixtures import count_quantile, log_gamma_density
-from jaxkern.numerics.programs import program
 from jaxkern.prediction import Prediction
 
 

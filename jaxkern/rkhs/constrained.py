@@ -7,12 +7,12 @@ from typing import Any
 from jaxtyping import Array
 
 from jaxkern.numerics import status
-from jaxkern.numerics.memory import require_memory
+from jaxkern.numerics.execution.memory import require_memory
+from jaxkern.numerics.execution.programs import driver
 from jaxkern.numerics.optimise.affine import is_affine
 from jaxkern.numerics.optimise.constrained import sqp
 from jaxkern.numerics.optimise.constrained.linearisation import Sizes
 from jaxkern.numerics.optimise.implicit import constant, differentiable
-from jaxkern.numerics.programs import driver
 from jaxkern.numerics.status import Report
 from jaxkern.rkhs.coordinates import (
     Coordinates,

@@ -17,10 +17,10 @@ from jaxkern.function import KernelFunction
 from jaxkern.host import namespace, to_host
 from jaxkern.inputs import as_floats, float_dtype
 from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.linalg.cholesky import add_diagonal, jittered_cholesky
 from jaxkern.numerics.linalg.either import solve_lower
 from jaxkern.numerics.optimise.implicit import constant
-from jaxkern.numerics.programs import program
 from jaxkern.parameters import cast, checked, roles, trainable
 from jaxkern.rkhs.statement import count_numbers, flattened, traced_numbers
 from jaxkern.usercode.pinning import renewed, restored

@@ -7,9 +7,9 @@ from jaxtyping import Array
 
 from jaxkern.host import to_host
 from jaxkern.numerics import status
+from jaxkern.numerics.execution.programs import driver
 from jaxkern.numerics.optimise import gauss_newton
 from jaxkern.numerics.optimise.implicit import constant, differentiable
-from jaxkern.numerics.programs import driver
 from jaxkern.numerics.status import Report
 from jaxkern.rkhs.coordinates import (
     Coordinates,

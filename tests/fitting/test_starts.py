@@ -73,3 +73,15 @@ def test_a_line_in_years_reaches_the_best_optimum():
     model = jk.fit(jk.GP(jk.Linear(), jk.ConstantMean()), x, y).model
     expected = np.polyval(np.polyfit(x, y, 1), 2030)
     assert_allclose(jk.predict(jk.condition(model, x, y), [2030]).mean, expected, atol=0.02)
+
+
+def test_no_alias_is_taken_inside_a_kernel_that_may_move_the_times():
+    class Slowed(jk.Kernel):
+        inner: jk.Kernel
+
+        def __call__(self, x, z):
+            return self.inner(x / 10, z / 10)
+
+    y = np.sin(2 * np.pi * DAYS / 7) + 0.2 * noise(1)
+    result = jk.fit(jk.GP(Slowed(jk.Periodic(period=0.7))), DAYS, y)
+    assert_allclose(jk.log_marginal_likelihood(result.model, DAYS, y), -result.losses[-1])

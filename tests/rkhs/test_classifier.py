@@ -50,6 +50,7 @@ def test_svm_matches_libsvm_on_pima(dataset):
     np.testing.assert_allclose(decisions(jk.RBF(3.0), X[train], y, X), expected, atol=1e-3)
 
 
+@pytest.mark.heavy
 def test_svm_solves_an_ill_conditioned_problem_in_raw_units(dataset):
     data = dataset("pima")
     X, y = data.iloc[:, :7], data["diabetes"].to_numpy()

@@ -18,9 +18,9 @@ from jaxkern.errors import JitterWarning, is_traced
 from jaxkern.host import to_host
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.execution.tiles import map_rows
 from jaxkern.numerics.linalg.cholesky import jitter_cap, jittered_cholesky
 from jaxkern.numerics.precision import matmul, safe_sqrt
-from jaxkern.numerics.tiles import map_rows
 from jaxkern.parameters import Module, reset_hooks
 
 AFRESH = "Call condition(posterior.model, X, y) on all the rows."

@@ -12,10 +12,10 @@ from jaxkern.covariance.matrices import dense, diagonal, lower_tiles
 from jaxkern.gp.inference.base import Evidence, Inference, Whitened, with_noise
 from jaxkern.host import to_device, to_host
 from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.execution.tiles import pad_rows
 from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky, jittered_cholesky, pivots_hold
 from jaxkern.numerics.linalg.gaussian import log_density
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.tiles import pad_rows
 from jaxkern.parameters import replace
 
 _TILE = 256

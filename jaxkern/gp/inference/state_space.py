@@ -12,12 +12,12 @@ from jaxkern.covariance.draws import as_draws
 from jaxkern.gp.inference.base import Conditioned, Evidence, Inference, with_noise
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.execution.tiles import map_rows
 from jaxkern.numerics.linalg.cholesky import jitter_cap, next_share
 from jaxkern.numerics.linalg.kalman import Filter, following, kalman_filter, log_density
 from jaxkern.numerics.linalg.recursions import linear_recursion, times
 from jaxkern.numerics.markov import MaternProcess, gaps
 from jaxkern.numerics.precision import safe_sqrt
-from jaxkern.numerics.tiles import map_rows
 from jaxkern.parameters import replace
 
 _TILE = 16384

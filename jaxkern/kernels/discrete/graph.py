@@ -15,7 +15,7 @@ from jaxkern.host import namespace
 from jaxkern.inputs import as_numbers, as_rows, float_dtype, require
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.discrete.codes import as_codes, read_codes
-from jaxkern.numerics.memory import require_memory
+from jaxkern.numerics.execution.memory import require_memory
 from jaxkern.numerics.precision import matmul
 from jaxkern.parameters import Parameter, Scales, fixed, replace, scalar
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
+from jaxkern.numerics.execution.tiles import on_cpu
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.tiles import on_cpu
 
 
 def _by_columns(X: Array, Z: Array, scale: Array) -> Array:

@@ -37,9 +37,9 @@ def _side(tiles: Any) -> int:
 
 
 def _value(xp: Any, pivots: Any, whitened: Any) -> Any:
-    n, p = whitened.shape
-    constant = 0.5 * n * p * math.log(2 * math.pi)
-    return -0.5 * xp.sum(whitened**2) - p * xp.sum(xp.log(pivots)) - constant
+    # The constant goes with each pivot, so that a row of padding adds nothing, not even rounding.
+    volume = xp.sum(xp.log(math.sqrt(2 * math.pi) * pivots))
+    return -0.5 * xp.sum(whitened**2) - whitened.shape[1] * volume
 
 
 def _xla(tiles: Array, noise: Array, r: Array, *, gradient: bool) -> Any:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxkern.numerics.tiles import count_rows
+from jaxkern.numerics.execution.tiles import count_rows
 
 
 def times(*factors: Array) -> Array:

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 
 from jaxkern.host import int32, namespace, repeat_while, select, to_host
 from jaxkern.numerics import status
+from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.optimise import newton
-from jaxkern.numerics.programs import program
 from jaxkern.numerics.status import Report
 
 _SHORTEST = 2.0**-50

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float
 
+from jaxkern.numerics.execution.programs import applied, for_loop
 from jaxkern.numerics.optimise import damped_newton, implicit
 from jaxkern.numerics.optimise.affine import is_affine
 from jaxkern.numerics.optimise.runaway import unless_ran_away
 from jaxkern.numerics.precision import default_tolerance
-from jaxkern.numerics.programs import applied, for_loop
 from jaxkern.numerics.status import Report
 
 Residuals = Callable[[Array], Array]

@@ -23,8 +23,8 @@ from jaxkern.host import (
     select,
     to_host,
 )
+from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.optimise.line_search import MAX_TRIALS, Line, Trial
-from jaxkern.numerics.programs import program
 
 Loss = Callable[[Array], tuple[Array, Array, Array]]
 """A vector's loss, the standard error of that value (zero unless an estimate), and its gradient."""
@@ -125,62 +125,86 @@ def _turn(search: Search, origin: Trial, forget: Array, limits: Limits) -> Searc
     return search._replace(line=line, memory=memory, steepest=forget)
 
 
-def _has_settled(search: Search, negligible: Array) -> tuple[Array, Array]:
-    """Whether the gradient, or the gain that it promises, is too small to matter; and the calm."""
-    steepest, unit = abs(search.line.origin.gradient).max(initial=0), search.path.unit
-    calm = (search.calm + 1) * (-search.line.slope <= negligible)
-    settled = (calm >= 3) & (steepest**2 <= 100 * unit * negligible) | (calm >= 10)
-    return (steepest <= 1e-5 * unit) | settled, calm
+class _Resolution(NamedTuple):
+    """How finely losses can be told apart."""
+
+    negligible: Array  # a gain that is not worth having
+    hidden: Array  # a gain that rounding may hide from a line search
+    blur: Array  # a difference of values that says nothing
 
 
-def advance(loss: Loss, limits: Limits, search: Search) -> Search:
-    """Evaluate the loss once. Then move there and turn, or try again, or give the line up."""
-    path, line, x = search.path, search.line, search.line.point
-    value, error, gradient = loss(x)
-    trial, first = Trial(x, value, gradient), path.steps == 0
-    known = branch(first, lambda: path.to(x, value), lambda: path)
-    eps, error = np.finfo(x.dtype).eps, select(~trial.finite, 0, error)
-    negligible = 1e-6 * known.unit + 10 * eps * abs(known.value) + 1e-3 * error
-    accepted, narrowed = line.judge(trial, eps**0.5 * (abs(known.value) + known.unit) + error)
-    exhausted = narrowed.trials >= MAX_TRIALS
-    failed = ~accepted & ~first & (exhausted | (-line.slope * narrowed.length < 1e-4 * negligible))
-    counted = _count(search, trial, negligible)
-    # Rounding hides a gain as small as this line promised, so there is nothing more to find.
-    at_rounding = trial.finite & (-line.slope <= 1e-3 * known.unit + 10 * negligible)
-
-    def turn() -> Search:
-        moved = counted._replace(path=select(accepted, path.to(x, value), path))
-        concave = (gradient * line.direction).sum() <= line.slope
-        turned = _turn(
-            moved, select(accepted, trial, line.origin), first | failed | concave, limits
-        )
-        settled, calm = _has_settled(turned, negligible)
-        converged = settled | (failed | counted.done) & at_rounding
-        # A line search that fails is tried once more, along the gradient.
-        over = converged | failed & search.steepest | (turned.path.steps >= len(path.losses))
-        ended = turned.path._replace(converged=converged)
-        return turned._replace(path=ended, calm=calm, done=counted.done | over)
-
-    def retry() -> Search:
-        # While nothing is finite yet, the origin itself backs away from the wall.
-        origin = line.origin._replace(x=line.origin.x + first * limits.retreat)
-        lost = first & (exhausted | (limits.retreat == 0).all())
-        return counted._replace(
-            path=path._replace(converged=counted.done & at_rounding & ~first),
-            line=narrowed._replace(origin=origin),
-            done=counted.done | lost,
-        )
-
-    return branch(accepted | failed, turn, retry)
+def _resolution(path: Path, trial: Trial, error: Array) -> _Resolution:
+    path = branch(path.steps == 0, lambda: path.to(trial.x, trial.value), lambda: path)
+    eps, error = np.finfo(trial.x.dtype).eps, select(~trial.finite, 0, error)
+    unit, size = path.unit, abs(path.value)
+    negligible = 1e-6 * unit + 10 * eps * size + 1e-3 * error
+    return _Resolution(negligible, 1e-3 * unit + 10 * negligible, eps**0.5 * (size + unit) + error)
 
 
-def _count(search: Search, trial: Trial, negligible: Array) -> Search:
+def _count(search: Search, trial: Trial, resolution: _Resolution) -> Search:
     """End a search that creeps along the edge of the finite region, or wanders in rounding."""
-    gained = trial.finite & (trial.value < search.lowest - negligible)
+    gained = trial.finite & (trial.value < search.lowest - resolution.negligible)
     idle, walls = (search.idle + 1) * ~gained, search.walls + ~trial.finite
     done = (idle >= _MAX_IDLE) | (walls >= _MAX_WALLS)
     lowest = select(gained, trial.value, search.lowest)
     return search._replace(lowest=lowest, idle=idle, walls=walls, done=done)
+
+
+def _is_spent(line: Line, resolution: _Resolution) -> Array:
+    """Whether a line search is out of trials, or down to steps that could gain nothing."""
+    return (line.trials >= MAX_TRIALS) | (-line.slope * line.length < 1e-4 * resolution.negligible)
+
+
+def _next_line(search: Search, trial: Trial, accepted: Array, limits: Limits) -> Search:
+    """Move to an accepted trial, and turn. A line that has failed is retried along the gradient."""
+    path, line = search.path, search.line
+    concave = (trial.gradient * line.direction).sum() <= line.slope
+    forget = (path.steps == 0) | ~accepted | concave
+    path, origin = select(accepted, (path.to(trial.x, trial.value), trial), (path, line.origin))
+    stuck = ~accepted & search.steepest | (path.steps >= len(path.losses))
+    return _turn(search._replace(path=path, done=search.done | stuck), origin, forget, limits)
+
+
+def _same_line(search: Search, limits: Limits) -> Search:
+    """Try again. While nothing is finite yet, the origin itself backs away from the wall."""
+    line, first = search.line, search.path.steps == 0
+    origin = line.origin._replace(x=line.origin.x + first * limits.retreat)
+    lost = first & ((line.trials >= MAX_TRIALS) | (limits.retreat == 0).all())
+    return search._replace(line=line._replace(origin=origin), done=search.done | lost)
+
+
+def _ended_if(converged: Array, search: Search) -> Search:
+    path = search.path._replace(converged=search.path.converged | converged)
+    return search._replace(path=path, done=search.done | converged)
+
+
+def _settled(search: Search, resolution: _Resolution) -> Search:
+    """End a search whose gradient, or the gain that it promises, is too small to matter."""
+    steepest, unit = abs(search.line.origin.gradient).max(initial=0), search.path.unit
+    calm = (search.calm + 1) * (-search.line.slope <= resolution.negligible)
+    quiet = (calm >= 3) & (steepest**2 <= 100 * unit * resolution.negligible) | (calm >= 10)
+    return _ended_if((steepest <= 1e-5 * unit) | quiet, search._replace(calm=calm))
+
+
+def advance(loss: Loss, limits: Limits, search: Search) -> Search:
+    """Evaluate the loss once. Then move there and turn, or try again, or give the line up."""
+    x, begun = search.line.point, search.path.steps > 0
+    value, error, gradient = loss(x)
+    trial = Trial(x, value, gradient)
+    resolution = _resolution(search.path, trial, error)
+
+    accepted, line = search.line.judge(trial, resolution.blur)
+    failed = begun & ~accepted & _is_spent(line, resolution)
+    search = _count(search._replace(line=line), trial, resolution)
+    # To find nothing lower is to have converged, if rounding hides all that the line promised.
+    at_rounding = begun & (failed | search.done) & trial.finite & (-line.slope <= resolution.hidden)
+
+    search = branch(
+        accepted | failed,
+        lambda: _settled(_next_line(search, trial, accepted, limits), resolution),
+        lambda: _same_line(search, limits),
+    )
+    return _ended_if(at_rounding, search)
 
 
 def is_hopeless(path: Path, best: Path) -> Array:

@@ -13,9 +13,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkern.host import TRUE, namespace, repeat_while, select, to_host
+from jaxkern.numerics.execution.programs import for_loop, program
+from jaxkern.numerics.execution.tiles import take
 from jaxkern.numerics.optimise import lbfgs
-from jaxkern.numerics.programs import for_loop, program
-from jaxkern.numerics.tiles import take
 
 _BATCH = 8
 

@@ -13,13 +13,13 @@ from jaxkern.inputs import as_nonnegative, as_numbers, concrete, float_dtype
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import ConstantMean
 from jaxkern.numerics import status
+from jaxkern.numerics.execution.programs import program
+from jaxkern.numerics.execution.tiles import take
 from jaxkern.numerics.optimise.constrained.smo import WORKING, Box, Dual, solve_dual, solve_on_face
 from jaxkern.numerics.optimise.implicit import constant
 from jaxkern.numerics.poison import smooth_unless, unless
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.programs import program
 from jaxkern.numerics.status import Report
-from jaxkern.numerics.tiles import take
 from jaxkern.parameters import cast
 from jaxkern.rkhs.solution import Solution, checked_solution, reported
 from jaxkern.rkhs.statement import check_limits

@@ -14,9 +14,9 @@ from jaxtyping import Array, Float
 
 from jaxkern.inputs import as_inputs, as_targets
 from jaxkern.kernels.dot_product import Polynomial
+from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.linalg.cholesky import add_diagonal
 from jaxkern.numerics.precision import safe_sqrt
-from jaxkern.numerics.programs import program
 from jaxkern.parameters import cast
 from jaxkern.rkhs.statement import check_scalar
 

@@ -11,9 +11,9 @@ from jaxkern.function import KernelFunction
 from jaxkern.inputs import as_count, float_dtype
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import ConstantMean
+from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.linalg.eigen import leading_eigenpairs
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.programs import program
 from jaxkern.parameters import cast
 
 

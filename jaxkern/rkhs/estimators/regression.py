@@ -15,13 +15,13 @@ from jaxtyping import Array, Bool, Float
 
 from jaxkern.covariance.matrices import dense
 from jaxkern.function import KernelFunction
+from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.linalg.cholesky import add_diagonal, jittered_cholesky
 from jaxkern.numerics.optimise import gauss_newton
 from jaxkern.numerics.optimise.affine import is_affine
 from jaxkern.numerics.optimise.implicit import constant, differentiable
 from jaxkern.numerics.poison import unless
 from jaxkern.numerics.precision import default_tolerance
-from jaxkern.numerics.programs import program
 from jaxkern.rkhs.coordinates import Parts
 from jaxkern.rkhs.estimators.trend import Trend, padded
 

@@ -15,10 +15,10 @@ from jaxkern.function import KernelFunction
 from jaxkern.inputs import as_nonnegative
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import Mean, ZeroMean
+from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.linalg.cholesky import add_diagonal
 from jaxkern.numerics.optimise.affine import is_affine
 from jaxkern.numerics.poison import unless
-from jaxkern.numerics.programs import program
 from jaxkern.numerics.status import Report
 from jaxkern.rkhs.coordinates import Part, Parts, count
 from jaxkern.rkhs.estimators.regression import fit_dense, with_affine_mean

@@ -18,11 +18,11 @@ from jaxkern.inputs import require
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import Mean, ZeroMean
 from jaxkern.numerics import status
+from jaxkern.numerics.execution.programs import driver, for_loop, program
 from jaxkern.numerics.linalg.cholesky import add_diagonal
 from jaxkern.numerics.optimise import damped_newton, implicit
 from jaxkern.numerics.optimise.runaway import unless_ran_away
 from jaxkern.numerics.precision import default_tolerance
-from jaxkern.numerics.programs import driver, for_loop, program
 from jaxkern.numerics.status import Report
 from jaxkern.rkhs.coordinates import Parts
 from jaxkern.rkhs.estimators.trend import Trend, check_regression, padded

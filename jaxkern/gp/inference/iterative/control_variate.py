@@ -23,10 +23,10 @@ from jaxkern.covariance.nystrom import block_size, cross_and_diagonal, landmark_
 from jaxkern.covariance.operator import Covariance
 from jaxkern.covariance.preconditioner import Preconditioner
 from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.execution.sharding import from_tiles, stream, to_tiles
+from jaxkern.numerics.execution.tiles import take
 from jaxkern.numerics.linalg.triangular import cross_product, mirror, times_lower
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.sharding import from_tiles, stream, to_tiles
-from jaxkern.numerics.tiles import take
 from jaxkern.numerics.trees import add, pull_back
 
 

@@ -24,13 +24,13 @@ from jaxkern.gp.inference.base import (
 )
 from jaxkern.gp.inference.iterative.lanczos import log_density
 from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.execution.programs import program
+from jaxkern.numerics.execution.sharding import require_automatic
+from jaxkern.numerics.execution.tiles import map_rows, take
 from jaxkern.numerics.linalg.cg import Iterate
 from jaxkern.numerics.poison import or_impossible, unless
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.programs import program
-from jaxkern.numerics.sharding import require_automatic
 from jaxkern.numerics.status import Report
-from jaxkern.numerics.tiles import map_rows, take
 
 # Up to this many rows, draws come from a Cholesky factor of their covariance.
 _DENSE_PRIOR = 4096

@@ -15,11 +15,11 @@ from jaxtyping import Array, Float, Shaped
 
 from jaxkern.covariance.nystrom import block_size, cross_and_diagonal, landmark_gram, whitener
 from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.execution.sharding import from_tiles, stream, to_tiles
 from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky
 from jaxkern.numerics.linalg.triangular import cross_product, inverse_root, mirror, times_upper
 from jaxkern.numerics.poison import or_impossible
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.sharding import from_tiles, stream, to_tiles
 from jaxkern.numerics.trees import add, along, pull_back
 
 

@@ -18,11 +18,11 @@ from jaxkern.gp.inference.base import Conditioned, Evidence, Inference, with_noi
 from jaxkern.gp.inference.sparse.collapsed import Problem, bound, summarise
 from jaxkern.inputs import as_rows, concrete
 from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.execution.sharding import as_mesh, require_automatic
+from jaxkern.numerics.execution.tiles import map_rows
 from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky
 from jaxkern.numerics.poison import or_impossible, unless
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.sharding import as_mesh, require_automatic
-from jaxkern.numerics.tiles import map_rows
 from jaxkern.parameters import Parameter, Role, declare, replace
 
 # Past this many rows, draws use products with the kernel in place of a Cholesky factor.

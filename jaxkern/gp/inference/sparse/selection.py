@@ -10,9 +10,9 @@ from jaxkern.covariance.matrices import check_kernel
 from jaxkern.covariance.nystrom import nugget, spread_rows
 from jaxkern.inputs import as_count, float_dtype
 from jaxkern.kernels.base import Kernel
+from jaxkern.numerics.execution.programs import program
+from jaxkern.numerics.execution.tiles import take
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.programs import program
-from jaxkern.numerics.tiles import take
 from jaxkern.parameters import cast
 
 

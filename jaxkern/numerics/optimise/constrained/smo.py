@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxkern.numerics.execution.tiles import on_cpu
 from jaxkern.numerics.linalg.cholesky import add_diagonal
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.tiles import on_cpu
 
 WORKING = 1024  # variables in a working set
 _NEWTON = 256  # of those, the most in a Newton step

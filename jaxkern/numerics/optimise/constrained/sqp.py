@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxkern.host import FALSE, branch, int32, namespace, repeat_while, select, to_host
 from jaxkern.numerics import status
+from jaxkern.numerics.execution.programs import applied, for_loop, program
 from jaxkern.numerics.linalg.either import plus_diagonal
 from jaxkern.numerics.optimise import implicit, newton
 from jaxkern.numerics.optimise.affine import as_pytree
@@ -31,7 +32,6 @@ from jaxkern.numerics.optimise.constrained.qp import length
 from jaxkern.numerics.optimise.constrained.sqp_step import Search, step
 from jaxkern.numerics.optimise.runaway import unless_ran_away
 from jaxkern.numerics.precision import default_tolerance
-from jaxkern.numerics.programs import applied, for_loop, program
 from jaxkern.numerics.status import Report
 
 _RESTARTS = 3

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import AxisType, Mesh, PartitionSpec
 from jaxtyping import Array
 
-from jaxkern.numerics.tiles import count_rows
+from jaxkern.numerics.execution.tiles import count_rows
 
 
 def as_mesh(mesh: Any) -> Mesh | None:

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 from jaxkern.host import abstract, on_host, to_device, to_host
-from jaxkern.numerics.memory import require_fit, with_gradient_checked
-from jaxkern.numerics.threads import threads_for
-from jaxkern.numerics.tiles import on_cpu
+from jaxkern.numerics.execution.memory import require_fit, with_gradient_checked
+from jaxkern.numerics.execution.threads import threads_for
+from jaxkern.numerics.execution.tiles import on_cpu
 
 _KEPT = 128  # programs; each holds a few megabytes and dozens of the process's memory maps
 _ON_HOST = 1000  # rows, past which an accelerator's linear algebra is worth a longer compilation

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxkern.kernels.spectra import Frequencies
+from jaxkern.kernels.derived.spectra import Frequencies
+from jaxkern.numerics.execution.tiles import map_rows
 from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.tiles import map_rows
 from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Module
 

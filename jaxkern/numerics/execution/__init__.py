@@ -1,0 +1,1 @@
+"""How work is compiled, tiled, shared between devices and held to memory."""
