@@ -45,17 +45,19 @@ def assert_trees_close(actual, expected, tolerance=1e-9):
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
+_WATCHING = {}
+
+
+@jax.monitoring.register_event_duration_secs_listener
+def _listen(event, duration, **_):
+    _WATCHING.get(event.rpartition("/")[2], []).append(event)
+
+
 @contextlib.contextmanager
 def compilations(kind="backend_compile_duration"):
     """Yields a list that gains an entry for each compilation."""
-    seen = []
-
-    def listen(event, duration, **_):
-        if event.endswith(kind):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
+    _WATCHING[kind] = []
     try:
-        yield seen
+        yield _WATCHING[kind]
     finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+        del _WATCHING[kind]

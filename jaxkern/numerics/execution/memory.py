@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import psutil
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr
 from jaxtyping import Array
 
 from jaxkern.errors import is_traced
@@ -47,8 +47,10 @@ def _results(jaxpr: Any, operations: set[str]) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         if equation.primitive.name in operations:
             yield from (result.aval for result in equation.outvars)
-        for inner in jaxprs_in_params(equation.params):
-            yield from _results(inner, operations)
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple) else [value]:
+                if isinstance(inner, Jaxpr | ClosedJaxpr):
+                    yield from _results(inner, operations)
 
 
 def _bytes(array: Any) -> int:
