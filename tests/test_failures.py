@@ -128,7 +128,8 @@ def test_ctrl_c_inside_lapacks_callback_is_a_keyboard_interrupt(monkeypatch, req
 
     def interrupted(*arguments):
         if not pressed:
-            pressed.append(_thread.interrupt_main())
+            pressed.append(True)
+            _thread.interrupt_main()
         return pivots_hold(*arguments)
 
     (X, y), gp, pressed, pivots_hold = cloud(300), jk.GP(jk.RBF()), [], gaussian.pivots_hold

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from jaxkern.numerics.execution import memory
+from jaxkern.numerics.execution import memory, programs
 from tests.problems import cloud
 
 MEASURE = r"""
@@ -65,3 +65,11 @@ def test_a_gradient_that_cannot_fit_is_refused_although_its_value_can(monkeypatc
     assert np.isfinite(score(1.0))
     with pytest.raises(ValueError, match="411 × 411 problem needs at least"):
         jax.grad(score)(1.0)
+
+
+def test_a_loop_is_refused_before_its_first_program_runs(monkeypatch):
+    X, y = cloud(413, 1)
+    monkeypatch.setattr(memory, "memory_limit", lambda: 1.9 * 8 * 413**2)
+    monkeypatch.setattr(programs, "threads_for", None)  # which every loop on the host enters
+    with pytest.raises(ValueError, match="413 × 413 problem"):
+        jk.erm(jk.RBF(), X, y, lambda value, target: (value - target) ** 2, 1.0)

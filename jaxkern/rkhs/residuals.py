@@ -91,7 +91,7 @@ def least_squares(
     return checked_solution(found, _MESSAGES, throw)
 
 
-@driver(mend="Use fewer centres or residuals.")
+@driver(mend="Use fewer centres or residuals.", dense=True)
 def _least_squares(
     unknowns: Any,
     function: Traced,

@@ -163,9 +163,9 @@ def record(parts: tuple, X: Any) -> Traces | None:
 
     rows = jax.ShapeDtypeStruct((max(1, X.shape[0]), *X.shape[1:]), X.dtype)
     jax.eval_shape(exercise, _map_pieces(lambda piece: _wrapped(piece, recorder), parts), rows)
-    found = recorder.found.values()
-    pieces, traced = tuple(piece for piece, _ in found), tuple(call for _, call in found)
-    return Traces(pieces, tuple(recorder.found), to_device(traced))
+    found, recorder.found = recorder.found, {}  # caches of tree structures keep the recorder
+    pieces, traced = (tuple(entry[i] for entry in found.values()) for i in (0, 1))
+    return Traces(pieces, tuple(found), to_device(traced))
 
 
 def replaying(tree: T, traces: Traces | None) -> T:

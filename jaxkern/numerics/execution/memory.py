@@ -30,6 +30,11 @@ def memory_limit() -> int:
     return min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
 
 
+def is_large(size: int) -> bool:
+    """Whether work on arrays of this many bytes might not fit. None holds 32 of them at once."""
+    return 32 * size >= memory_limit()
+
+
 def require_memory(needed: float, shape: tuple[int, ...], mend: str) -> None:
     """Refuse work that holds `needed` bytes at once, in arrays as large as `shape`."""
     if needed > memory_limit():
@@ -73,7 +78,7 @@ def require_fit(traced: Any, mend: str) -> bool:
     """
     arrays = [*traced.jaxpr.out_avals, *_results(traced.jaxpr.jaxpr, _STORED)]
     largest = max(map(_bytes, arrays), default=0)
-    if largest < memory_limit() / 32:
+    if not is_large(largest):
         return False
     large = [array for array in arrays if 2 * _bytes(array) > largest]
     shape = min(large, key=lambda array: (array.ndim != 2, array.size)).shape

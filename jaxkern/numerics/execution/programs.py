@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxkern.host import abstract, on_host, to_device, to_host
-from jaxkern.numerics.execution.memory import require_fit, with_gradient_checked
+from jaxkern.numerics.execution.memory import is_large, require_fit, with_gradient_checked
 from jaxkern.numerics.execution.threads import threads_for
 from jaxkern.numerics.execution.tiles import on_cpu
 
@@ -34,10 +34,8 @@ def _jitted(
 
     flat.__name__ = flat.__qualname__ = fn.__name__
     jitted = jax.jit(flat)
-    is_large = require_fit(jitted.trace(*map(abstract, types)), mend)
-    return _interruptible(
-        with_gradient_checked(jitted, mend) if is_large and reversible else jitted
-    )
+    large = require_fit(jitted.trace(*map(abstract, types)), mend)
+    return _interruptible(with_gradient_checked(jitted, mend) if large and reversible else jitted)
 
 
 def _interruptible(jitted: Callable[..., Any]) -> Callable[..., Any]:
@@ -98,25 +96,36 @@ def for_loop(
     return run
 
 
-def driver(fn: Any = None, /, *, mend: str = "Use fewer rows.", host_algebra: bool = False) -> Any:
+def driver(
+    fn: Any = None,
+    /,
+    *,
+    mend: str = "Use fewer rows.",
+    dense: bool = False,
+    host_algebra: bool = False,
+) -> Any:
     """A loop around programs. The host runs it where it can; under a trace it is one program.
 
-    A call takes `rows=`, the side of its largest matrix. The host's results may be in NumPy.
+    A call takes `rows=`, the size of its problem. The host's results may be in NumPy.
 
     Args:
         fn: The loop.
         mend: As for `program`.
+        dense: Whether its programs pass matrices of that side to each other. The memory of a
+            large problem is then checked as a whole, before any of them runs.
         host_algebra: Whether the loop itself factorises such matrices. An accelerator then gets
             the whole of a large problem.
     """
     if fn is None:
-        return functools.partial(driver, mend=mend, host_algebra=host_algebra)
+        return functools.partial(driver, mend=mend, dense=dense, host_algebra=host_algebra)
     whole = program(fn, mend=mend)
 
     @functools.wraps(fn)
     def run(*args: Any, rows: int, **static: Any) -> Any:
         if not on_host(args) or rows > _ON_HOST and host_algebra and not on_cpu():
             return whole(*args, **static)
+        if dense and is_large(8 * rows**2):
+            whole.find(args, static)
         # As in JAX, NaN and infinity are values like any other.
         with np.errstate(all="ignore"), threads_for(rows):
             return fn(*args, **static)

@@ -196,7 +196,7 @@ def _objective(risk: _Risk, x: Array) -> Array:
     return risk.objective(x)
 
 
-@driver(mend=_TOO_LARGE)
+@driver(mend=_TOO_LARGE, dense=True)
 def _erm(
     f: KernelFunction,
     y: Array,
