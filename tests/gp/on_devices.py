@@ -36,7 +36,8 @@ def results(gp, X, y):
 
 def virtual(method, n):
     jax.config.update("jax_num_cpu_devices", 4)
-    mesh, (X, y) = jax.make_mesh((2, 2), ("a", "b")), data(int(n))
+    explicit = (jax.sharding.AxisType.Explicit,) * 2
+    mesh, (X, y) = jax.make_mesh((2, 2), ("a", "b"), axis_types=explicit), data(int(n))
     found = {"results": results(model(method, mesh), X, y)}
     try:
         split = jax.device_put((X[:8], y[:8]), NamedSharding(mesh, PartitionSpec("a")))

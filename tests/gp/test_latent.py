@@ -59,7 +59,10 @@ def test_labels_agree_with_scikit_learn():
     assert_allclose(value, expected, rtol=1e-9)
     assert_allclose([3 * gradient.kernel.variance, 1.2 * gradient.kernel.lengthscale], slopes, 1e-6)
     prediction = jk.predict(jk.condition(labels_model(), X, LABELS == 1), QUERIES, noisy=True)
-    mean, variance = peer.latent_mean_and_variance(QUERIES[:, None])
+    # The peer's own mode and factor, by algorithm 3.2 of Rasmussen and Williams.
+    fitted, cross = peer.base_estimator_, peer.kernel_(X[:, None], QUERIES[:, None])
+    mean = (fitted.y_train_ - fitted.pi_) @ cross
+    variance = 3 - np.sum(np.linalg.solve(fitted.L_, fitted.W_sr_[:, None] * cross) ** 2, axis=0)
     assert_allclose(prediction.latent.mean, mean, atol=1e-6)
     assert_allclose(prediction.latent.variance, variance, atol=1e-6)
     assert_allclose(prediction.mean, peer.predict_proba(QUERIES[:, None])[:, 1], atol=1e-3)

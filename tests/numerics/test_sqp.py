@@ -1,3 +1,5 @@
+import functools
+
 import clarabel
 import jax
 import jax.numpy as jnp
@@ -45,7 +47,7 @@ def by_clarabel(C, c, penalised):
     return clarabel.DefaultSolver(P, np.zeros(N), sparse.csc_matrix(-C), c, cones, settings).solve()
 
 
-@jax.jit(static_argnums=2)
+@functools.partial(jax.jit, static_argnums=2)
 def solve(C, c, penalised):
     return sqp.solve_affine(lambda x: C @ x + c, jnp.zeros(N), Sizes(penalised, EQUALITIES), 1e-6)
 
@@ -115,7 +117,7 @@ def test_hard_nonlinear_problems_are_solved_from_many_starts(constraints, sizes,
                 assert_allclose(np.sum(np.array(point.x)[: sizes.penalised] ** 2), answer, 1e-7)
 
 
-@jax.jit(static_argnums=(0, 3))
+@functools.partial(jax.jit, static_argnums=(0, 3))
 def search(constraints, start, level, sizes):
     return sqp.solve_nonlinear(lambda x: constraints(x, level), start, sizes, 1e-6, 200)
 

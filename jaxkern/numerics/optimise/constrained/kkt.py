@@ -10,8 +10,9 @@ shows that H is positive on that null space.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
@@ -88,6 +89,21 @@ def solve(
         return x + dx, multipliers + xp.concatenate([equalities, others])
 
     return repeat_for(passes, refine, (xp.zeros_like(top), xp.zeros_like(bottom)))
+
+
+def solve_linearly(system: System, top: Array, bottom: Array, passes: int) -> tuple[Array, Array]:
+    """`solve` for a derivative rule, which JAX must transpose. In (x, −λ) it is symmetric."""
+    H, C, d = system[:3]
+
+    def multiply(point: tuple[Array, Array]) -> tuple[Array, Array]:
+        return H @ point[0] + point[1] @ C, C @ point[0] - d * point[1]
+
+    def invert(_: Any, right: tuple[Array, Array]) -> tuple[Array, Array]:
+        x, multipliers = solve(system, *right, passes)
+        return x, -multipliers
+
+    x, negated = jax.lax.custom_linear_solve(multiply, (top, bottom), invert, symmetric=True)
+    return x, -negated
 
 
 def _cholesky(

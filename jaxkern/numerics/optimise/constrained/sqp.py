@@ -214,5 +214,7 @@ class ConstrainedOptimum(implicit.Optimum):
         H = columns[:, None] * (jax.jacfwd(self.gradient)(x) - curvature[: len(x)]) * columns
         C = jnp.where(active[:, None], J * columns / rows[:, None], 0)
         system = kkt.factor(H, C, (~active).astype(x.dtype), self.sizes.equalities)
-        dx, d_multipliers = kkt.solve(system, columns * right[0], right[1] / rows, passes=5)
+        dx, d_multipliers = kkt.solve_linearly(
+            system, columns * right[0], right[1] / rows, passes=5
+        )
         return columns * dx, d_multipliers / rows
