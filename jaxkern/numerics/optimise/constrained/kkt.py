@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
@@ -93,17 +94,17 @@ def solve(
 
 def solve_linearly(system: System, top: Array, bottom: Array, passes: int) -> tuple[Array, Array]:
     """`solve` for a derivative rule, which JAX must transpose. In (x, −λ) it is symmetric."""
-    H, C, d = system[:3]
+    (H, C, d), n = system[:3], len(top)
 
-    def multiply(point: tuple[Array, Array]) -> tuple[Array, Array]:
-        return H @ point[0] + point[1] @ C, C @ point[0] - d * point[1]
+    def multiply(v: Array) -> Array:
+        return jnp.append(H @ v[:n] + v[n:] @ C, C @ v[:n] - d * v[n:])
 
-    def invert(_: Any, right: tuple[Array, Array]) -> tuple[Array, Array]:
-        x, multipliers = solve(system, *right, passes)
-        return x, -multipliers
+    def invert(_: Any, right: Array) -> Array:
+        x, multipliers = solve(system, right[:n], right[n:], passes)
+        return jnp.append(x, -multipliers)
 
-    x, negated = jax.lax.custom_linear_solve(multiply, (top, bottom), invert, symmetric=True)
-    return x, -negated
+    v = jax.lax.custom_linear_solve(multiply, jnp.append(top, bottom), invert, symmetric=True)
+    return v[:n], -v[n:]
 
 
 def _cholesky(
