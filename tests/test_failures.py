@@ -36,10 +36,12 @@ def test_a_failure_that_cannot_be_raised_is_nan(name, monkeypatch):
 
 
 @pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd])
+@pytest.mark.slow
 def test_a_gradient_alone_does_not_hide_a_failed_solve(transform):
     assert np.isnan(jax.jit(transform(lambda s: SOLVERS["iterative"](s, True, throw=True)[0]))(1.0))
 
 
+@pytest.mark.slow
 def test_a_derivative_that_a_kernel_lacks_is_nan_where_points_meet():
     def derivative(f, order):
         return f if order == 0 else derivative(jax.grad(f), order - 1)

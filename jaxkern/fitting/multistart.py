@@ -4,6 +4,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
@@ -14,7 +15,7 @@ from jaxkern.fitting.problem import Problem, natural
 from jaxkern.fitting.starts import starting_points
 from jaxkern.gp.inference.base import TOO_LARGE
 from jaxkern.gp.verbs import evidence
-from jaxkern.host import to_device, to_host
+from jaxkern.host import namespace, to_device, to_host
 from jaxkern.numerics.execution.programs import driver, for_loop, program
 from jaxkern.numerics.optimise import lbfgs, lockstep
 from jaxkern.numerics.optimise.implicit import constant
@@ -28,6 +29,17 @@ def _loss(problem: Problem, coordinates: Coordinates, x: Array) -> tuple[Array, 
     with_gradient = jax.value_and_grad(lambda x: problem.loss(coordinates.raw(x)), has_aux=True)
     (value, error), gradient = with_gradient(x)
     return value, error, gradient
+
+
+def _is_rounding(loss: lbfgs.Loss, path: lbfgs.Path, n: int) -> Array:
+    """Whether the path's end is a dip of rounding: a few bits away, the loss is clearly another."""
+    xp, x = namespace(path.x), path.x
+    near = x + np.finfo(x.dtype).eps * (1 + abs(x)) * np.array([[4], [-4], [12]], x.dtype)
+    values, errors = (
+        jax.lax.map(loss, near)[:2] if xp is jnp else np.array([loss(p)[:2] for p in near]).T
+    )
+    allowed = 0.03 * n**0.5 * path.unit + 1e-4 * abs(path.value) + errors
+    return ~(abs(values - path.value) <= allowed).all()
 
 
 def _inside(problem: Problem, coordinates: Coordinates, x: Array, retreat: Array) -> Array:
@@ -84,8 +96,13 @@ def from_starts(
     if one_of_many:
         path = lockstep.minimise(jax.tree_util.Partial(_loss, *fixed), starts, steps, limits)
         return path._replace(x=natural(coordinates.raw(path.x)))
+    loss = for_loop(_loss, *fixed)
     with watching("fit", None, progress, starts) as watch:
-        path = lbfgs.minimise(for_loop(_loss, *fixed), starts, steps, limits, watch)
+        path = lbfgs.minimise(loss, starts, steps, limits, watch)
+    if problem.dtype == np.float32:
+        path = path._replace(
+            converged=path.converged & ~_is_rounding(loss, path, problem.data.y.size)
+        )
     path = with_derivatives(path, problem, coordinates)
     x = path.x
     if not is_traced(x) and problem.objective is None and not path.converged and path.steps:

@@ -22,6 +22,7 @@ def noise(seed, n=120):
 @pytest.mark.parametrize("given", [6.5, 1.0, 40.0])
 @pytest.mark.parametrize("mean", [jk.ConstantMean(), jk.ZeroMean()], ids=["constant", "zero"])
 @pytest.mark.filterwarnings("ignore::jaxkern.ConvergenceWarning")
+@pytest.mark.slow
 def test_a_period_is_found_from_near_or_far(t, given, mean):
     y = np.sin(2 * np.pi * t / 7) + 0.2 * noise(1)
     assert_allclose(

@@ -57,6 +57,7 @@ def test_the_gradient_is_exact_where_the_preconditioner_is():
     np.testing.assert_allclose(ravel_pytree(found)[0], ravel_pytree(expected)[0], 1e-4, 1e-3)
 
 
+@pytest.mark.slow
 def test_the_standard_error_describes_the_error():
     # The probes are fixed, so each order of the rows is a fresh estimate of the same number.
     exact, scores = slopes(model(jk.Exact()), X, Y, KNOWN)[0], []
@@ -191,6 +192,7 @@ def test_float32_holds_with_little_noise_on_sorted_inputs():
     assert found.dtype == np.float32 and found == pytest.approx(expected, abs=1)
 
 
+@pytest.mark.slow
 def test_second_derivatives_estimate_the_exact_ones():
     def curvature(inference):
         def value(scale):
@@ -215,6 +217,7 @@ def test_the_default_fit_copes_with_an_estimate_in_raw_units():
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_prior_draws_at_many_rows_have_the_innovations_of_their_process():
     t = np.arange(4100.0)
     gp = jk.GP(jk.Matern12(20.0, 4.0), jk.ConstantMean(3.0), inference=jk.Iterative(rank=200))

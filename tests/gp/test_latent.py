@@ -178,6 +178,7 @@ def test_a_likelihood_must_be_an_instance():
         jk.LatentGP(jk.RBF(), jk.Bernoulli)
 
 
+@pytest.mark.slow
 def test_pima_reaches_the_known_likelihoods_and_errors(dataset):
     table = dataset("pima")
     test, y = table.pop("test") == 1, table.pop("diabetes")

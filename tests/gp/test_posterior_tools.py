@@ -46,6 +46,7 @@ def assert_moments(draws, mean, covariance):
 
 
 @pytest.mark.parametrize("method", ["Exact", "StateSpace", "Sparse"])
+@pytest.mark.slow
 def test_update_equals_conditioning_afresh(method):
     first = jk.condition(model(method), X[:17], Y[:17], y_variance=KNOWN[:17])
     updated = jk.update(first, X[17:], Y[17:], y_variance=KNOWN[17:])

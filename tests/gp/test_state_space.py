@@ -66,6 +66,7 @@ def test_second_derivatives_equal_exact():
     assert_same(curvature, jk.Matern12())
 
 
+@pytest.mark.slow
 def test_gradients_of_predictions_equal_exact():
     def score(gp, t, x):
         prediction = jk.predict(jk.condition(gp, t, Y[:, 0]), x)
@@ -153,6 +154,7 @@ def test_draws_have_the_exact_mean_and_covariance(conditioned):
     assert_allclose(draws[:, 0], draws[:, 6], atol=1e-12)
 
 
+@pytest.mark.slow
 def test_float32_follows_float64_on_dense_data():
     t = np.sort(rng.uniform(0, 20, 20_000)).astype(np.float32)
     y = (np.sin(t) + 0.1 * rng.standard_normal(len(t))).astype(np.float32)

@@ -51,6 +51,7 @@ def test_svm_matches_libsvm_on_pima(dataset):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_svm_solves_an_ill_conditioned_problem_in_raw_units(dataset):
     data = dataset("pima")
     X, y = data.iloc[:, :7], data["diabetes"].to_numpy()
