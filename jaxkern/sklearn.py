@@ -280,6 +280,14 @@ class SVC(base.ClassifierMixin, _Estimator):
     def _pairs(self) -> list[tuple[int, int]]:
         return list(itertools.combinations(range(len(self.classes_)), 2))
 
+    def _machine(self, X: np.ndarray, codes: np.ndarray, costs: np.ndarray) -> Any:
+        solve = functools.partial(svm, self._kernel(), X, codes, C=costs)
+        # scikit-learn expects a weight to equal repeated rows to seven digits. On few rows that
+        # costs nothing, where rounding allows it.
+        if len(X) <= 256 and (exact := solve(tol=1e-9, throw=False)).converged:
+            return exact.value
+        return solve().value
+
     @_in_float64
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to labels of any type. A row's weight multiplies its C, and at zero drops it."""
@@ -291,7 +299,7 @@ class SVC(base.ClassifierMixin, _Estimator):
             raise ValueError("sample_weight is positive in one class only, but two are needed.")
         self.classes_ = self.classes_[present]
         self.functions_ = [
-            _numpy(svm(self._kernel(), X[rows], codes[rows], C=costs[rows]).value)
+            _numpy(self._machine(X[rows], codes[rows], costs[rows]))
             for rows in (kept & np.isin(codes, pair) for pair in self._pairs())
         ]
         return self
