@@ -52,7 +52,7 @@ def test_a_program_that_has_not_been_used_for_long_is_let_go():
     first = weakref.ref(double.find((np.ones(1),), {})[0])
     for n in range(2, programs._KEPT + 2):
         assert first() is not None
-        jax.eval_shape(double, np.ones(n))
+        double.find((np.ones(n),), {})
     gc.collect()
     assert first() is None
 

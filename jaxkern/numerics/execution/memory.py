@@ -62,6 +62,15 @@ def _bytes(array: Any) -> int:
     return array.size * array.dtype.itemsize
 
 
+def _stored_arrays(traced: Any) -> list[Any]:
+    return [*traced.jaxpr.out_avals, *_results(traced.jaxpr.jaxpr, _STORED)]
+
+
+def largest_array(traced: Any) -> int:
+    """The bytes of the largest array that a traced program is sure to hold."""
+    return max(map(_bytes, _stored_arrays(traced)), default=0)
+
+
 def peak_memory(traced: Any) -> int:
     """The bytes that a traced program holds at once on one device, by the compiler's own plan."""
     plan = traced.lower().compile().memory_analysis()
@@ -76,11 +85,10 @@ def require_fit(traced: Any, mend: str) -> bool:
     Its largest array settles most cases. Only those in between are compiled to find out, and for
     those it returns True.
     """
-    arrays = [*traced.jaxpr.out_avals, *_results(traced.jaxpr.jaxpr, _STORED)]
-    largest = max(map(_bytes, arrays), default=0)
+    largest = largest_array(traced)
     if not is_large(largest):
         return False
-    large = [array for array in arrays if 2 * _bytes(array) > largest]
+    large = [array for array in _stored_arrays(traced) if 2 * _bytes(array) > largest]
     shape = min(large, key=lambda array: (array.ndim != 2, array.size)).shape
     require_memory(largest / jax.device_count(), shape, mend)
     require_memory(peak_memory(traced), shape, mend)

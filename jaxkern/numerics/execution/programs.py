@@ -13,19 +13,31 @@ import jax
 import numpy as np
 
 from jaxkern.host import abstract, on_host, to_device, to_host
-from jaxkern.numerics.execution.memory import is_large, require_fit, with_gradient_checked
+from jaxkern.numerics.execution.memory import (
+    is_large,
+    largest_array,
+    require_fit,
+    with_gradient_checked,
+)
 from jaxkern.numerics.execution.threads import threads_for
 from jaxkern.numerics.execution.tiles import on_cpu
 
 _KEPT = 128  # programs; each holds a few megabytes and dozens of the process's memory maps
+# XLA's older code generator for CPUs compiles in half the time, and on arrays of up to this many
+# bytes runs as fast. Later versions of JAX lack it.
+_SMALL = 2**20
+_QUICKLY = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 _ON_HOST = 1000  # rows, past which an accelerator's linear algebra is worth a longer compilation
 
 
 @functools.lru_cache(maxsize=_KEPT)
 def _jitted(
-    fn: Any, mend: str, reversible: bool, structure: Any, types: tuple, static: tuple
+    fn: Any, mend: str, reversible: bool, alone: bool, structure: Any, types: tuple, static: tuple
 ) -> Any:
-    """`fn` on flat arguments of these types. JAX lets the compiled code go with this function."""
+    """`fn` on flat arguments of these types, to run `alone` or inside a caller's trace.
+
+    JAX lets the compiled code go with this function.
+    """
 
     def flat(*leaves: Any) -> Any:
         # A GPU or TPU would drop to TF32 or bfloat16, in a user's own products too.
@@ -34,8 +46,12 @@ def _jitted(
 
     flat.__name__ = flat.__qualname__ = fn.__name__
     jitted = jax.jit(flat)
-    large = require_fit(jitted.trace(*map(abstract, types)), mend)
-    return _interruptible(with_gradient_checked(jitted, mend) if large and reversible else jitted)
+    traced = jitted.trace(*map(abstract, types))
+    if require_fit(traced, mend) and reversible:
+        jitted = with_gradient_checked(jitted, mend)  # type: ignore[assignment]
+    elif alone and largest_array(traced) <= _SMALL:
+        jitted = jax.jit(flat, compiler_options=_QUICKLY)
+    return _interruptible(jitted)
 
 
 def _interruptible(jitted: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,7 +82,8 @@ def program(fn: Any = None, /, *, mend: str = "Use fewer rows.", reversible: boo
     def find(args: tuple, static: dict[str, Any]) -> tuple[Any, list[Any]]:
         leaves, structure = jax.tree.flatten(args)
         types = tuple(map(jax.typeof, leaves))
-        return _jitted(fn, mend, reversible, structure, types, tuple(static.items())), leaves
+        key = on_host(leaves), structure, types, tuple(static.items())
+        return _jitted(fn, mend, reversible, *key), leaves
 
     @functools.wraps(fn)
     def run(*args: Any, **static: Any) -> Any:
