@@ -15,7 +15,7 @@ from tests.problems import cloud
 MEASURE = r"""
 import json, re, sys, jax, jaxkern as jk, numpy as np
 from pathlib import Path
-from jaxkern.numerics.memory import peak_memory
+from jaxkern.numerics.execution.memory import peak_memory
 jax.config.update("jax_enable_x64", True)
 X = np.random.default_rng(0).normal(size=(2500, 2))
 gp, latent, y = jk.GP(jk.RBF()), jk.LatentGP(jk.RBF(), jk.Bernoulli(), tol=0.5), X[:, 0] > 0
