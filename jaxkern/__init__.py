@@ -1,6 +1,7 @@
 """Kernel methods and Gaussian processes in JAX."""
 
 from jaxkern import bayesopt as bayesopt
+from jaxkern import observe as observe
 from jaxkern.covariance.matrices import gram, gram_diagonal, gram_matvec
 from jaxkern.errors import ConvergenceError, ConvergenceWarning, JitterWarning
 from jaxkern.fitting.api import FitResult, fit
@@ -14,6 +15,7 @@ from jaxkern.gp.inference.sparse.method import Sparse
 from jaxkern.gp.inference.sparse.selection import select_inducing_points
 from jaxkern.gp.inference.state_space import StateSpace
 from jaxkern.gp.latent import LatentGP
+from jaxkern.gp.multi_output import MultiOutputGP
 from jaxkern.gp.pathwise import sample_functions
 from jaxkern.gp.posterior import Posterior
 from jaxkern.gp.regression import GP
@@ -25,6 +27,7 @@ from jaxkern.kernels.arc_cosine import ArcCosine
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.brownian import Brownian
 from jaxkern.kernels.discrete.categorical import Categorical
+from jaxkern.kernels.discrete.coregional import Coregional
 from jaxkern.kernels.discrete.graph import GraphDiffusion, GraphMatern
 from jaxkern.kernels.discrete.text import Spectrum, encode_strings
 from jaxkern.kernels.dot_product import Constant, Linear, Polynomial
@@ -40,7 +43,7 @@ from jaxkern.kernels.stationary import (
 from jaxkern.kernels.wrappers import Columns, FunctionKernel, Warped
 from jaxkern.likelihoods.bernoulli import Bernoulli
 from jaxkern.likelihoods.poisson import Poisson
-from jaxkern.means import ConstantMean, LinearMean, ZeroMean
+from jaxkern.means import ConstantMean, LinearMean, Trend, ZeroMean
 from jaxkern.parameters import Scales, constrain, fixed, log_jacobian, positive, unconstrain
 from jaxkern.prediction import Prediction
 from jaxkern.rkhs.constrained import min_norm
@@ -64,6 +67,7 @@ __all__ = [
     "ConstantMean",
     "ConvergenceError",
     "ConvergenceWarning",
+    "Coregional",
     "Evidence",
     "Exact",
     "Exponentiated",
@@ -83,6 +87,7 @@ __all__ = [
     "Matern12",
     "Matern32",
     "Matern52",
+    "MultiOutputGP",
     "Periodic",
     "Poisson",
     "Polynomial",
@@ -99,6 +104,7 @@ __all__ = [
     "Spectrum",
     "StateSpace",
     "Sum",
+    "Trend",
     "Warped",
     "ZeroMean",
     "component",

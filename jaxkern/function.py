@@ -13,9 +13,12 @@ from jaxkern.host import to_device, to_host
 from jaxkern.inputs import as_floats, as_numbers, as_point, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.derived.integrals import quadrature
+from jaxkern.kernels.encoded.functionals import Rows, slots_of
+from jaxkern.kernels.encoded.observed import check_rows
 from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
 from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.precision import matmul, safe_sqrt
+from jaxkern.observe import integrals
 from jaxkern.parameters import Parameter, cast, checked, fixed
 from jaxkern.usercode.pinning import Result, Traces, restored, stored, traces_field
 
@@ -28,7 +31,8 @@ class KernelFunction(Result):
 
     Attributes:
         kernel: k.
-        centers: The cᵢ, of shape `(n, d)`; `(n,)` is accepted for one column.
+        centers: The cᵢ, of shape `(n, d)`; `(n,)` is accepted for one column. For
+            [observations](observations.md), k(x, cᵢ) is functional i of k(x, ·).
         coefficients: The αᵢ, of shape `(n,)`, or `(n, p)` for p outputs. Zero by default.
         mean: m.
 
@@ -40,7 +44,7 @@ class KernelFunction(Result):
     """
 
     kernel: Kernel
-    centers: Shaped[Array, "n d"] = fixed()
+    centers: Rows = fixed()
     coefficients: Parameter = None
     mean: Mean = ZeroMean()
     _traces: Traces | None = traces_field()
@@ -50,7 +54,7 @@ class KernelFunction(Result):
     ):
         require_kernel(kernel)
         require_mean(mean)
-        centers = kernel.check_inputs(centers, "centers")
+        centers = check_rows(kernel, centers, "centers")
         if coefficients is None:
             coefficients = np.zeros(len(centers))
         coefficients = as_numbers(coefficients, "coefficients")
@@ -129,6 +133,8 @@ def _evaluate(f: KernelFunction, X: Array) -> Array:
 def _integral(f: KernelFunction, a: Array, b: Array) -> Array:
     a, b = _limit(f, a, "a").reshape(()), _limit(f, b, "b").reshape(())
     f = cast(f, a.dtype)
+    if slots_of(f.centers):
+        return _evaluate(f, integrals(a, b))[0]
     total = matmul(f.kernel._integrals(f.centers, a, b), f.coefficients)
     if isinstance(f.mean, ZeroMean):
         return total

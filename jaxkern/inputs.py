@@ -4,6 +4,7 @@ import decimal
 import numbers
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,8 +61,10 @@ def unmasked(value: Any) -> Any:
     return value
 
 
-def as_numbers(value: Any, name: str) -> Any:
-    """A NumPy or JAX array of finite real numbers, in the dtype that it came in."""
+def as_array(value: Any, name: str) -> Any:
+    """A NumPy or JAX array of anything."""
+    if isinstance(value, eqx.Module):
+        raise ValueError(f"{name} is {type(value).__name__}, but here it must be a plain array.")
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)
     value = unmasked(value)
@@ -70,6 +73,12 @@ def as_numbers(value: Any, name: str) -> Any:
             value = np.asarray(value)
         except ValueError as error:
             raise ValueError(f"{name} has rows of unequal length; pad or drop them.") from error
+    return value
+
+
+def as_numbers(value: Any, name: str, mend: str = "drop or fill NaN and infinite values") -> Any:
+    """A NumPy or JAX array of finite real numbers, in the dtype that it came in."""
+    value = as_array(value, name)
     if value.dtype == object:
         for index, entry in np.ndenumerate(value):
             if not isinstance(entry, numbers.Real | np.bool_ | decimal.Decimal):
@@ -77,7 +86,7 @@ def as_numbers(value: Any, name: str) -> Any:
         value = value.astype(float)
     if value.dtype.kind in _KINDS and not jnp.issubdtype(value.dtype, jnp.floating):
         raise ValueError(f"{name} holds {_KINDS[value.dtype.kind]}, from row 0 on. {_MEND}")
-    require(value, np.isfinite, name, "finite: drop or fill NaN and infinite values")
+    require(value, np.isfinite, name, f"finite: {mend}")
     return value
 
 
@@ -174,6 +183,31 @@ def as_targets(y: Any, X: Shaped[Array, "n d"], name: str = "y") -> Float[Array,
             f"each row of X: shape ({n},), or ({n}, p) for p outputs."
         )
     return as_floats(y, name, float_dtype(X))
+
+
+def as_mask(where: Any, shape: tuple[int, ...]) -> Any:
+    """Booleans that say which entries of y count."""
+    where = as_array(where, "where")
+    if where.dtype != bool or where.shape != shape:
+        raise ValueError(
+            f"where has shape {where.shape} and dtype {where.dtype}, but must be booleans of shape "
+            f"{shape}: True where y counts."
+        )
+    if not is_traced(where) and not np.any(concrete(where)):
+        raise ValueError("where is False everywhere, but must keep at least one row.")
+    return on_device(where, bool)
+
+
+def without_gaps(y: Any, where: Any, name: str = "y") -> Any:
+    """The targets as numbers. An entry that `where` leaves out becomes one that it keeps."""
+    y = as_array(y, name)
+    if where is not None and y.ndim in (1, 2) and y.shape[: where.ndim] == where.shape:
+        xp = jnp if is_traced(y, where) else np
+        y, kept = xp.asarray(y.astype(float) if y.dtype == object and xp is jnp else y), where
+        kept = xp.broadcast_to(xp.asarray(kept).T, y.T.shape).T
+        first = xp.take_along_axis(y, xp.argmax(kept, axis=0, keepdims=True), axis=0)
+        y = xp.where(kept, y, xp.where(kept.any(axis=0), first, 0))
+    return as_numbers(y, name, "leave out rows with NaN by where=, or drop or fill them")
 
 
 def as_nonnegative(value: Any, name: str, dtype: Any) -> Float[Array, "..."]:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxkern.host import namespace
 from jaxkern.inputs import as_floats, as_point, float_dtype
+from jaxkern.kernels.encoded.functionals import Rows, observed, points_of, slots_of
 from jaxkern.numerics.precision import matmul
 from jaxkern.parameters import Module, Parameter, Role, Scales, declare, replace
 from jaxkern.statics import require_callable
@@ -76,10 +77,13 @@ def require_mean(mean: Any) -> None:
     require_callable(mean, "mean", "of one point, such as ConstantMean(1.0)")
 
 
-def mean_values(mean: Mean, X: Array, shape: tuple[int, ...] | None = None) -> Array:
+def mean_values(mean: Mean, X: Rows, shape: tuple[int, ...] | None = None) -> Array:
     """m at each row of X, broadcast to the targets' `shape`, `(n,)` or `(n, p)`, if it is given."""
-    values = jax.vmap(lambda x: jnp.asarray(mean(x), float_dtype(X)))(X)
+    each = jax.vmap(lambda x: jnp.asarray(mean(x), float_dtype(X)))
+    values = each(points_of(X))
     columns = values.reshape(len(X), -1)
+    if slots_of(X) and not isinstance(mean, ZeroMean):
+        columns = observed(lambda rows: each(rows).reshape(len(rows), -1), X)
     outputs = columns.shape[1] if shape is None else (*shape, 1)[1]
     if values.ndim > 2 or columns.shape[1] not in (1, outputs):
         raise ValueError(
@@ -89,3 +93,62 @@ def mean_values(mean: Mean, X: Array, shape: tuple[int, ...] | None = None) -> A
     if shape is None:
         return columns[:, 0] if outputs == 1 else columns
     return jnp.broadcast_to(columns, (len(X), outputs)).reshape(shape)
+
+
+class Trend(Module):
+    """A mean basis(x)·β whose coefficients have a flat prior, as in universal kriging.
+
+    The evidence is then the restricted likelihood, predictions include the uncertainty of β, and
+    `posterior.trend` describes β. Each output has its own β.
+
+    Attributes:
+        basis: A function of one point that returns q numbers. None is a constant.
+
+    Example:
+        ```python
+        gp = jk.GP(jk.Matern32(), jk.Trend(lambda x: jnp.array([1.0, x[0]])), 0.1)
+        beta = jk.condition(gp, [0.0, 1.0, 2.0, 3.0], [1.0, 2.9, 5.2, 7.0]).trend
+        beta.mean, beta.std
+        ```
+    """
+
+    basis: Mean | None = None
+
+    def _check(self) -> None:
+        if self.basis is not None:
+            require_callable(self.basis, "basis", "of one point, or None for a constant")
+
+    def __call__(self, x: Any) -> Array:
+        raise ValueError(
+            "A Trend has no values until a GP is conditioned on data, since its prior is flat. "
+            "For a prior, a LatentGP or a KernelFunction, use ConstantMean or LinearMean."
+        )
+
+    def _row(self, x: Array) -> Float[Array, " q"]:
+        row = jnp.asarray(1 if self.basis is None else self.basis(x), float_dtype(x))
+        if row.ndim > 1:
+            raise ValueError(f"basis returned shape {row.shape}, but must return a vector.")
+        return row.reshape(-1)
+
+    def _design(self, X: Rows) -> Float[Array, "n q"]:
+        """H."""
+        return observed(jax.vmap(self._row), X)
+
+
+class FittedTrend(Module):
+    """basis(x)·coefficients: the mean of a posterior's `mean_function`."""
+
+    trend: Trend
+    coefficients: Float[Array, "q *p"]
+
+    def __call__(self, x: Any) -> Array:
+        return matmul(self.trend._row(as_point(x)), self.coefficients)
+
+
+class Silenced(Module):
+    """Zeros for a trend's basis. A part of f without the trend still depends on its estimate."""
+
+    trend: Trend
+
+    def __call__(self, x: Any) -> Array:
+        return jnp.zeros_like(self.trend._row(x))

@@ -17,7 +17,7 @@ from jaxkern.display import describe
 from jaxkern.errors import is_traced
 from jaxkern.host import namespace
 from jaxkern.inputs import as_numbers, float_dtype, on_device, require
-from jaxkern.statics import Static, StaticFloat, StaticInt, StaticStr
+from jaxkern.statics import Static, StaticFloat, StaticInt, StaticStr, is_function
 
 T = TypeVar("T")
 
@@ -33,6 +33,7 @@ class Role(NamedTuple):
     units: str | None = None
     max_ndim: int | None = None
     may_be_zero: bool = False  # a concrete zero is then structure, and no leaf
+    may_be_function: bool = False  # whose leaves then have roles of their own
     integer: bool = False  # annotated `int`, so a Python integer is structure
     name: str = "a parameter"
 
@@ -73,7 +74,10 @@ def amount(value: Parameter) -> Any:
 
 def field_role(owner: Any, field: dataclasses.Field) -> Role:
     """The role of one field of a module, with its name filled in for messages."""
-    return field.metadata.get("jaxkern", Role())._replace(
+    role = field.metadata.get("jaxkern", Role())
+    if role.may_be_function and is_function(getattr(owner, field.name)):
+        role = Role(may_be_function=True)
+    return role._replace(
         name=f"{type(owner).__name__}'s {field.name}",
         integer=re.search(r"\bint\b", str(field.type)) is not None,
     )
@@ -132,12 +136,12 @@ def _as_declared(value: Any, role: Role) -> Any:
     if role.max_ndim is not None and array.ndim > role.max_ndim or array.size == 0:
         wanted = {0: "one number", 1: "one number or a vector"}.get(role.max_ndim or 0)
         raise ValueError(f"{role.name} has shape {array.shape}, but must be {wanted}.")
-    if role.may_be_zero and not is_traced(array) and array == 0:
+    if role.may_be_zero and not is_traced(array) and array.ndim == 0 and array == 0:
         return StaticFloat(0.0)
     if role.positive:
         require(
             array,
-            lambda v: v > 0,
+            lambda v: v >= 0 if role.may_be_zero else v > 0,
             role.name,
             "zero or positive" if role.may_be_zero else "positive",
         )
@@ -148,7 +152,7 @@ def _as_field(value: Any, field: dataclasses.Field, role: Role) -> Any:
     if role.fixed:
         is_table = isinstance(value, list) or hasattr(value, "__array__")
         value = as_numbers(value, role.name) if is_table else value
-    elif "jaxkern" in field.metadata:
+    elif "jaxkern" in field.metadata and not (role.may_be_function and is_function(value)):
         return _as_declared(value, role)
     if role.integer:
         value = jax.tree.map(lambda leaf: _hold_leaf(leaf, role), value)

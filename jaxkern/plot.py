@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from jaxkern.covariance import matrices
 from jaxkern.function import KernelFunction, evaluate
 from jaxkern.gp.verbs import predict, sample
-from jaxkern.inputs import as_count, as_numbers, as_rows
+from jaxkern.inputs import as_count, as_numbers, as_rows, unmasked
 from jaxkern.kernels.base import Kernel
 
 __all__ = ["band", "draws", "gram", "losses", "search", "surface"]
@@ -26,9 +26,18 @@ def _columns(X: Any, name: str, count: int) -> np.ndarray:
     if X.shape[1] != count:
         raise ValueError(
             f"{name} has shape {X.shape}, but this picture needs {count} column(s). band and "
-            "draws show one input, surface shows two, and each shows one output."
+            "draws show one input, surface shows two, and each shows one output: give band output=."
         )
     return X
+
+
+def _chosen(values: Any, output: int | None) -> Any:
+    if output is None:
+        return values
+    values = np.asarray(values).reshape(len(values), -1)
+    if as_count(output, "output", 0) >= values.shape[1]:
+        raise ValueError(f"output is {output}, but there are {values.shape[1]}, counted from 0.")
+    return values[:, output]
 
 
 def _data(data: tuple[Any, Any], count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -52,6 +61,7 @@ def band(
     data: tuple[Any, Any] | None = None,
     level: float = 0.95,
     noisy: bool = False,
+    output: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The mean and a central interval along one input column.
@@ -62,15 +72,20 @@ def band(
         data: A pair `(X, y)` to show as points.
         level: The probability of the interval.
         noisy: Show the interval of an observation rather than of f.
+        output: Which of several outputs to show. Its gaps in the data may be NaN.
         ax: The axes to draw on.
     """
     x = np.sort(_columns(X, "X", 1)[:, 0])
     prediction = predict(gp_or_posterior, x, noisy=noisy)
     mean, lower, upper = (
-        _columns(values, "The prediction", 1)[:, 0]
+        _columns(_chosen(values, output), "The prediction", 1)[:, 0]
         for values in (prediction.mean, *prediction.interval(level))
     )
     ax = _axes(ax)
+    if data is not None and output is not None:
+        y = np.asarray(unmasked(data[1]), float)
+        y = _chosen(y, output) if y.ndim == 2 else y
+        data = _columns(data[0], "The data's X", 1)[~np.isnan(y)], y[~np.isnan(y)]
     _scatter(ax, data)
     colour = ax.plot(x, mean, label="mean")[0].get_color()
     label = f"{100 * level:g}% interval"

@@ -1,8 +1,10 @@
 """The result of `predict` and `leave_one_out`."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
@@ -22,7 +24,8 @@ class Prediction(Module):
     Attributes:
         mean: Of shape `(m,)`, or `(m, p)` when y had p columns.
         variance: Shaped like the mean, and never negative.
-        covariance: The `(m, m)` matrix that all outputs share, or None unless it was asked for.
+        covariance: The `(m, m)` matrix that independent outputs share, or `(m, p, m, p)` for
+            correlated outputs and several latent functions. None unless it was asked for.
     """
 
     mean: Float[Array, "m *p"]
@@ -53,6 +56,10 @@ class Prediction(Module):
             )
         return self._log_density(y.reshape(self.mean.shape)).reshape(y.shape)
 
+    def _map_rows(self, fn: Callable[..., Array], *others: Self) -> Self:
+        """`jax.tree.map` over the arrays that have a row for each point."""
+        return jax.tree.map(fn, self, *others)
+
     def _interval(self, level: Array) -> tuple[Array, Array]:
         mean, std, level = to_host((self.mean, self.std, level))
         quantile = ndtri if namespace(mean, level) is jnp else scipy.special.ndtri
@@ -67,3 +74,15 @@ class Prediction(Module):
             density = -0.5 * ((y - mean) ** 2 / variance + xp.log(2 * math.pi * variance))
         at_a_point = xp.where(y == mean, np.inf, -np.inf).astype(density.dtype)
         return to_device(xp.where(certain, at_a_point, density))
+
+
+def shaped(mean: Array, variance: Array, covariance: Array | None) -> Prediction:
+    """A prediction from moments that are shared by the outputs, or have an entry for each."""
+    xp, m = namespace(mean, variance), len(mean)
+    variance = xp.maximum(variance, 0)
+    if covariance is not None:
+        own = variance.reshape(len(covariance), -1)[:, 0]
+        covariance = xp.where(xp.eye(len(covariance), dtype=bool), own, covariance)
+        covariance = covariance if len(covariance) == m else covariance.reshape(mean.shape * 2)
+    variance = xp.broadcast_to(variance.reshape(m, -1), (m, mean.size // m)).reshape(mean.shape)
+    return Prediction(mean, variance, covariance)

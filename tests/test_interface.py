@@ -11,7 +11,7 @@ from jaxkern.gp.pathwise import FunctionDraws
 from jaxkern.kernels.algebra import Power
 from jaxkern.likelihoods.base import DiscretePrediction
 
-MODULES = ["jaxkern", "jaxkern.bayesopt", "jaxkern.plot", "jaxkern.sklearn"]
+MODULES = ["jaxkern", "jaxkern.bayesopt", "jaxkern.observe", "jaxkern.plot", "jaxkern.sklearn"]
 
 
 def _signature(function):

@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float
 
-from jaxkern.inputs import as_floats, as_inputs, float_dtype
+from jaxkern.inputs import as_floats, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.kernels.encoded.functionals import Rows
+from jaxkern.kernels.encoded.observed import check_rows, in_precision, on_arrays
 from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.execution.tiles import count_rows, map_rows, on_cpu, split_rows, take
 from jaxkern.numerics.precision import matmul
@@ -27,24 +29,35 @@ def rows_per_tile(columns: int) -> int:
     return max(32, 8 * tile_size() ** 2 // columns)
 
 
-def check_kernel(kernel: Kernel, X: Any, name: str = "X") -> tuple[Kernel, Shaped[Array, "n d"]]:
+def check_kernel(kernel: Kernel, X: Any, *, observations: bool = False) -> tuple[Kernel, Rows]:
     """A user's kernel and inputs, checked for a jitted core, which goes on to `cast` the kernel."""
     require_kernel(kernel)
-    kernel, X = checked(kernel), kernel.check_inputs(X, name)
+    kernel = checked(kernel)
+    X = check_rows(kernel, X) if observations else kernel.check_inputs(X)
     return pinned(kernel, X), X
 
 
-def check_like(kernel: Kernel, X: Any, known: Array, name: str, known_name: str) -> Array:
+def check_like(kernel: Kernel, X: Any, known: Rows, name: str, known_name: str) -> Rows:
     """Further inputs, with the columns and the precision of inputs that are already `known`."""
-    X = kernel.check_inputs(X, name)
+    X = check_rows(kernel, X, name)
+    return X if kernel._is_encoded else conformed(X, known, name, known_name)
+
+
+def conformed(X: Rows, known: Rows, name: str, known_name: str) -> Rows:
+    """`check_like`, for inputs that a kernel has checked."""
     if X.shape[1] != known.shape[1]:
         raise ValueError(
             f"{name} has shape {X.shape} and {known_name} {known.shape}, but their columns must "
             f"agree. One point is a row of shape (1, {known.shape[1]})."
         )
     if X.dtype != known.dtype and jnp.issubdtype(known.dtype, jnp.floating):
-        return as_inputs(X, name, known.dtype)
+        return in_precision(X, name, known.dtype)
     return X
+
+
+def jitter_scale(variance: Float[Array, " n"], mixed: Any) -> Array:
+    """What jitter is relative to: the mean variance, or each row's own if their units are mixed."""
+    return variance if mixed else jnp.mean(variance)
 
 
 def strips(kernel: Kernel, F: Any, G: Any) -> Float[Array, "n m"]:
@@ -53,14 +66,16 @@ def strips(kernel: Kernel, F: Any, G: Any) -> Float[Array, "n m"]:
     return map_rows(lambda rows: kernel._block(rows, G), F, size)
 
 
-def dense(kernel: Kernel, X: Array, Z: Array | None = None) -> Float[Array, "n m"]:
+def dense(kernel: Kernel, X: Rows, Z: Rows | None = None) -> Float[Array, "n m"]:
     """`gram` for checked inputs and a cast kernel."""
-    F = kernel._features(X)
-    return strips(kernel, F, F if Z is None else kernel._features(Z))
+    kernel, *sets = on_arrays(kernel, X, *([] if Z is None else [Z]))
+    features = list(map(kernel._features, sets))
+    return strips(kernel, features[0], features[-1])
 
 
-def diagonal(kernel: Kernel, X: Array) -> Float[Array, " n"]:
+def diagonal(kernel: Kernel, X: Rows) -> Float[Array, " n"]:
     """`gram_diagonal` for checked inputs and a cast kernel."""
+    kernel, X = on_arrays(kernel, X)
     return kernel._diagonal(kernel._features(X))
 
 
@@ -83,8 +98,9 @@ def lower_tiles(kernel: Kernel, X: Array, size: int) -> Float[Array, "t b b"]:
     return jax.lax.scan(step, jnp.zeros(2, jnp.int32), length=math.comb(count_rows(F) + 1, 2))[1]
 
 
-def product(kernel: Kernel, X: Array, Z: Array, V: Array) -> Float[Array, "n *p"]:
+def product(kernel: Kernel, X: Rows, Z: Rows, V: Array) -> Float[Array, "n *p"]:
     """`gram_matvec` for checked inputs and a cast kernel."""
+    kernel, X, Z = on_arrays(kernel, X, Z)
     F, G, size = kernel._features(X), kernel._features(Z), tile_size()
     if len(Z) <= size:
         return map_rows(lambda rows: matmul(kernel._block(rows, G), V), F, size**2 // len(Z))
@@ -122,14 +138,14 @@ def gram(kernel: Kernel, X: Any, Z: Any = None) -> Float[Array, "n m"]:
         K = jk.gram(jk.RBF(), [0.0, 1.0, 2.0])  # shape (3, 3)
         ```
     """
-    kernel, X = check_kernel(kernel, X)
+    kernel, X = check_kernel(kernel, X, observations=True)
     Z = None if Z is None else check_like(kernel, Z, X, "Z", "X has shape")
     return _run(kernel, X, Z, None)
 
 
 def gram_diagonal(kernel: Kernel, X: Any) -> Float[Array, " n"]:
     """k(xᵢ, xᵢ) for each row of `X`, in linear time and memory."""
-    return _run_diagonal(*check_kernel(kernel, X))
+    return _run_diagonal(*check_kernel(kernel, X, observations=True))
 
 
 def gram_matvec(kernel: Kernel, X: Any, Z: Any, V: Any) -> Float[Array, "n *p"]:
@@ -137,7 +153,7 @@ def gram_matvec(kernel: Kernel, X: Any, Z: Any, V: Any) -> Float[Array, "n *p"]:
 
     `V` has shape `(m,)` or `(m, p)`, for the m rows of `Z`.
     """
-    kernel, X = check_kernel(kernel, X)
+    kernel, X = check_kernel(kernel, X, observations=True)
     Z = check_like(kernel, Z, X, "Z", "X has shape")
     V = as_floats(V, "V", float_dtype(X))
     if V.ndim not in (1, 2) or len(V) != len(Z):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkern.covariance.matrices import tile_size
+from jaxkern.covariance.matrices import check_like, tile_size
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.linalg.cholesky import add_diagonal, jittered_cholesky
 from jaxkern.numerics.linalg.triangular import (
@@ -60,3 +60,9 @@ def spread_rows(n: int, count: int, seed: int) -> np.ndarray:
 def cross_and_diagonal(kernel: Kernel, F: Any, G: Any) -> tuple[Array, Array]:
     """All that Q + diag(K − Q) needs of some rows: k(X, Z) and each k(x, x)."""
     return kernel._block(F, G), kernel._diagonal(F)
+
+
+def as_landmarks(kernel: Kernel, points: Array, X: Array) -> Array:
+    """Points as rows like X, shuffled as `spread_rows` explains. Integers have no gradient."""
+    Z = kernel._lifted(points[spread_rows(len(points), len(points), 0)])
+    return check_like(kernel, Z, X, "inducing_points", "X has shape").astype(X.dtype)

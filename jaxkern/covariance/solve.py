@@ -15,6 +15,7 @@ from jaxkern.covariance.preconditioner import Preconditioner, preconditioner
 from jaxkern.errors import is_traced
 from jaxkern.inputs import as_count
 from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.encoded.observed import on_arrays
 from jaxkern.numerics import status
 from jaxkern.numerics.execution.sharding import as_mesh
 from jaxkern.numerics.linalg.cg import Run, conjugate_gradients, within
@@ -66,6 +67,7 @@ class Solver(Module):
         It is differentiable in all four, by further solves; one of those that fails gives NaN.
         Call it in a jitted core, and pass the report to `_checked` outside.
         """
+        kernel, X = on_arrays(kernel, X)
         C = Covariance(kernel, kernel._features(X), jnp.broadcast_to(noise, len(X)))
         return self._solve_with(C, self._preconditioner(C), B)
 

@@ -15,9 +15,17 @@ from jaxkern.fitting.descent import descend, traced_optimizer
 from jaxkern.fitting.multistart import from_starts
 from jaxkern.fitting.problem import Problem
 from jaxkern.gp.model import Data, Model
-from jaxkern.gp.verbs import check_model
+from jaxkern.gp.verbs import check_problem
 from jaxkern.host import to_device, to_host
-from jaxkern.inputs import as_count, as_inputs, as_nonnegative, as_targets, require_key
+from jaxkern.inputs import (
+    as_count,
+    as_inputs,
+    as_mask,
+    as_nonnegative,
+    as_targets,
+    require_key,
+    without_gaps,
+)
 from jaxkern.numerics.optimise import lbfgs
 from jaxkern.parameters import Module, checked, trainable
 from jaxkern.statics import require_callable
@@ -69,7 +77,8 @@ def _problem(model: Any, data: Data, frozen: Any, objective: Any, log_prior: Any
         model, mask = prepared, tuple(trained.get(path, False) for path in _by_path(prepared))
 
     def on_data(model: Any, data: Data) -> Any:
-        extra = {} if data.y_variance is None else {"y_variance": data.y_variance}
+        given = {"y_variance": data.y_variance, "where": data.where}
+        extra = {name: value for name, value in given.items() if value is not None}
         return objective(model, data.X, data.y, **extra)
 
     shapes = abstract_in(model, data.y.dtype)
@@ -110,6 +119,7 @@ def fit(
     y: Any,
     *,
     y_variance: Any = None,
+    where: Any = None,
     optimizer: optax.GradientTransformation | None = None,
     steps: int | None = None,
     frozen: Callable[[Any], Any] | None = None,
@@ -125,10 +135,11 @@ def fit(
     and `grad`; outside them, a `ConvergenceWarning` tells when it did not converge.
 
     Args:
-        model: A `GP` or `LatentGP`; with an `objective`, any pytree.
+        model: A `GP`, `MultiOutputGP` or `LatentGP`; with an `objective`, any pytree.
         X: Inputs of shape `(n, d)` or `(n,)`.
         y: Targets of shape `(n,)` or `(n, p)`.
         y_variance: The known noise variance of each row.
+        where: Booleans that say which targets count. The others may be NaN.
         optimizer: Any optax optimizer. It takes exactly `steps` steps from the given values, on
             the leaves of `unconstrain(model)`.
         steps: The optimizer's steps, or the limit for each start of L-BFGS. By default 1,000.
@@ -136,7 +147,7 @@ def fit(
             come back bit-identical.
         log_prior: `log_prior(model)`, in natural units, is added to the objective.
         objective: `objective(model, X, y)` is maximised in place of the likelihood. It gets
-            `y_variance=` when that is given.
+            `y_variance=` and `where=` when those are given.
         key: Adds five random starts to those of L-BFGS.
         progress: Force the progress bar on or off. By default a long fit shows it in a terminal
             or a notebook.
@@ -150,12 +161,14 @@ def fit(
         ```
     """
     if objective is None or isinstance(model, Model):
-        model, data = check_model(model, X, y, y_variance)
+        data = check_problem(model, X, y, y_variance, where)[1]
+        model = checked(model)
     else:
         model, X = checked(model), as_inputs(X)
-        y = as_targets(y, X)
+        where = None if where is None else as_mask(where, (len(X),))
+        y = as_targets(without_gaps(y, where), X)
         known = None if y_variance is None else as_nonnegative(y_variance, "y_variance", y.dtype)
-        data = Data(X, y, known)
+        data = Data(X, y, known, where)
     if key is not None:
         require_key(key)
     steps = 1000 if steps is None else as_count(steps, "steps")

@@ -6,11 +6,13 @@ from typing import Any, Self
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float
 
 from jaxkern.fitting.problem import Problem
 from jaxkern.gp.model import Model
 from jaxkern.host import namespace
+from jaxkern.kernels.encoded.functionals import as_values
 from jaxkern.means import LinearMean
 from jaxkern.numerics.optimise.implicit import constant
 from jaxkern.parameters import Role, map_roles, replace
@@ -22,10 +24,12 @@ def spread(values: Array, axis: int | None = None) -> Array:
     return namespace(values).where(deviation > 0, deviation, 1)
 
 
-def latent_targets(problem: Problem) -> Float[Array, "n p"]:
-    """The targets, on the scale of f."""
-    model, y = problem.model, problem.data.y
-    return (model._latent_targets(y) if isinstance(model, Model) else y).reshape(len(y), -1)
+def rough_data(problem: Problem) -> tuple[Array, Float[Array, "n p"]]:
+    """Plain points, and targets on the scale of f."""
+    model, data = problem.model, problem.data
+    if isinstance(model, Model):
+        return model._rough(data)
+    return as_values(data.X, data.y.reshape(len(data.y), -1), data.where)
 
 
 def _ravel(tree: Any, like: Array) -> Float[Array, " k"]:
@@ -34,10 +38,11 @@ def _ravel(tree: Any, like: Array) -> Float[Array, " k"]:
     return namespace(like, *leaves).concatenate(pieces).astype(like.dtype)
 
 
-def _unit(leaf: Array, role: Role, x: Float[Array, " d"], y: Float[Array, ""]) -> Any:
+def _unit(leaf: Array, role: Role, x: Float[Array, " d"], y: Float[Array, " p"]) -> Any:
     """A leaf's natural size, given the spreads of the inputs and of the targets."""
     if role.positive or role.units is None:
         return 1
+    y = y if leaf.shape[-1:] == y.shape else (y**2).mean() ** 0.5
     if role.units == "x":
         return x if leaf.shape[-1:] == x.shape else x.mean()
     if role.units == "y/x" and leaf.shape[:1] == x.shape:
@@ -55,10 +60,13 @@ class Coordinates(eqx.Module):
     @classmethod
     def of(cls, problem: Problem) -> Self:
         """The coordinates for a problem's data: in NumPy, if the problem is."""
-        X = problem.data.X.astype(problem.dtype)
-        xp, spreads = namespace(X), (spread(X, axis=0), spread(latent_targets(problem)))
+        X, y = rough_data(problem)
+        X = X.astype(problem.dtype)
+        xp, of_x, of_y = namespace(X, y), spread(X, axis=0), spread(y, axis=0)
         unscaled = cls(problem.raw(problem.model), X.mean(axis=0), X[0, :0])
-        units = unscaled.each(lambda leaf, role: _unit(leaf, role, *spreads))
+        raw = unscaled.template
+        own = iter(jax.tree.leaves(raw._spreads(of_y)) if isinstance(raw, Model) else ())
+        units = unscaled.each(lambda leaf, role: _unit(leaf, role, of_x, next(own, of_y)))
         # Powers of two scale exactly, so a category's code among inducing points stays whole.
         return constant(
             replace(unscaled, units=xp.ldexp(xp.ones_like(units), xp.frexp(units)[1] - 1))
@@ -85,14 +93,21 @@ class Coordinates(eqx.Module):
 
         return jax.tree.map(move, raw, is_leaf=lambda node: isinstance(node, LinearMean))
 
+    @property
+    def _is_zero(self) -> Bool[Array, " k"]:
+        """Where a positive leaf has a zero, such as a group with no noise. It stays so."""
+        return _ravel(self.template, self.centre) == -np.inf
+
     def vector(self, raw: Any) -> Float[Array, " k"]:
         """The coordinates of unconstrained trained leaves."""
-        return _ravel(self._move_origin(raw, 1), self.centre) / self.units
+        x = _ravel(self._move_origin(raw, 1), self.centre) / self.units
+        return namespace(x).where(self._is_zero, 0, x)
 
     def raw(self, x: Float[Array, " k"]) -> Any:
         """The inverse of `vector`."""
         shapes, structure = jax.tree.flatten(self.template)
-        ends, x = itertools.accumulate(leaf.size for leaf in shapes), x * self.units
+        ends = itertools.accumulate(leaf.size for leaf in shapes)
+        x = namespace(x, self.units).where(self._is_zero, -np.inf, x * self.units)
         pairs = zip(shapes, ends, strict=True)
         leaves = (x[end - leaf.size : end].reshape(leaf.shape) for leaf, end in pairs)
         return self._move_origin(jax.tree.unflatten(structure, leaves), -1)

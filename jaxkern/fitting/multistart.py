@@ -16,6 +16,7 @@ from jaxkern.fitting.starts import starting_points
 from jaxkern.gp.inference.base import TOO_LARGE
 from jaxkern.gp.verbs import evidence
 from jaxkern.host import namespace, to_device, to_host
+from jaxkern.kernels.encoded.functionals import points_of, slots_of
 from jaxkern.numerics.execution.programs import driver, for_loop, program
 from jaxkern.numerics.optimise import lbfgs, lockstep
 from jaxkern.numerics.optimise.implicit import constant
@@ -63,10 +64,15 @@ def _lowest_frequencies(problem: Problem, trained: Any) -> Any:
         return trained
     # An objective, a prior or a method's own points may tell the aliases apart.
     method = getattr(problem.model, "inference", None)
-    if problem.objective or problem.log_prior or jax.tree.leaves(method):
+    if (
+        problem.objective
+        or problem.log_prior
+        or jax.tree.leaves(method)
+        or slots_of(problem.data.X)
+    ):
         return trained
     model = eqx.combine(trained, cast(problem.model, problem.dtype))
-    kernel = replaying(model.kernel, problem.traces)._without_aliases(problem.data.X)
+    kernel = replaying(model.kernel, problem.traces)._without_aliases(points_of(problem.data.X))
     return problem.trained(replace(model, kernel=unpinned(kernel)))
 
 

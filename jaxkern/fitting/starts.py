@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxkern.fitting.coordinates import Coordinates, latent_targets, spread
+from jaxkern.fitting.coordinates import Coordinates, rough_data, spread
 from jaxkern.fitting.problem import Problem
+from jaxkern.gp.model import Model
 from jaxkern.host import namespace, to_host
 from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.optimise.implicit import constant
@@ -33,11 +34,16 @@ def _guesses_twice(module: Module) -> bool:
 
 def _from_data(problem: Problem, coordinates: Coordinates) -> Any:
     model = replaying(cast(problem.model, problem.dtype), problem.traces)
-    y = latent_targets(problem)
+    X, y = rough_data(problem)
 
     def one(shares: Array, attempt: Array) -> Array:
-        scales = Scales(problem.data.X, y, shares[0], spread(y) ** 2, shares[1], attempt)
-        return coordinates.vector(problem.raw(unpinned(start(model, scales))))
+        scales = Scales(X, y, shares[0], spread(y) ** 2, shares[1], attempt)
+        found = (
+            model._start_on(problem.data, scales)
+            if isinstance(model, Model)
+            else start(model, scales)
+        )
+        return coordinates.vector(problem.raw(unpinned(found)))
 
     count = len(_STARTS) - 2 * (not any(map(_guesses_twice, modules_in(problem.model))))
     each: Any = np.array(_STARTS[:count], problem.dtype), np.arange(count)

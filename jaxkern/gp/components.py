@@ -1,13 +1,14 @@
 """The posterior of some parts of a sum kernel."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxkern.errors import is_traced
 from jaxkern.gp.posterior import Posterior, require_posterior
 from jaxkern.kernels.algebra import Sum
-from jaxkern.means import ZeroMean
+from jaxkern.means import Silenced, Trend, ZeroMean
 from jaxkern.parameters import replace
 
 
@@ -58,11 +59,13 @@ def component(
         )
     parts = model.kernel.kernels
     indices = _as_indices(index, len(parts))
-    kept = tuple(parts[i] for i in indices)
-    kernel = kept[0] if len(kept) == 1 else replace(model.kernel, kernels=kept)
+    if not include_mean and isinstance(model.mean, Trend):
+        mean: Any = Trend(Silenced(model.mean))
+    else:
+        mean = model.mean if include_mean else ZeroMean()
     return replace(
         posterior,
-        model=replace(model, kernel=kernel, mean=model.mean if include_mean else ZeroMean()),
+        model=replace(model._restricted(indices), mean=mean),
         _state=posterior._state.restricted(model.kernel, indices),
         _others=(*(posterior._others or ()), *(k for i, k in enumerate(parts) if i not in indices)),
     )

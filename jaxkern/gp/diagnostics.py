@@ -29,7 +29,13 @@ class Diagnostics(Module):
 
 
 def diagnose(
-    gp_or_posterior: Any, /, X: Any = None, y: Any = None, *, y_variance: Any = None
+    gp_or_posterior: Any,
+    /,
+    X: Any = None,
+    y: Any = None,
+    *,
+    y_variance: Any = None,
+    where: Any = None,
 ) -> Diagnostics:
     """The accuracy of a likelihood or a posterior under `Iterative`. A failed solve does not raise.
 
@@ -59,7 +65,7 @@ def diagnose(
     if is_posterior:
         report = source._state.report
         return Diagnostics(report.converged, report.residual, report.steps)
-    found = evidence(*check_problem(source, X, y, y_variance))
+    found = evidence(*check_problem(source, X, y, y_variance, where))
     report = found.report
     return Diagnostics(
         report.converged, report.residual, report.steps, found.value, found.standard_error

@@ -14,6 +14,7 @@ from jaxkern.gp.inference.exact import Exact, Factorised
 from jaxkern.gp.model import Data, Model
 from jaxkern.inputs import as_targets
 from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.encoded.functionals import Rows
 from jaxkern.likelihoods.base import DiscretePrediction, Likelihood
 from jaxkern.means import Mean, ZeroMean, mean_values
 from jaxkern.numerics.optimise.laplace import find_mode, log_noise
@@ -104,13 +105,17 @@ class LatentGP(Model):
                 "Gaussian noise, use GP."
             )
 
-    def _check_data(self, X: Any, y: Any, y_variance: Any) -> Data:
+    def _check_new_noise(self, X: Rows, y_variance: Any) -> None:
         if y_variance is not None:
             raise ValueError(
                 "y_variance was given, but the noise of a LatentGP is that of its likelihood. "
                 "Leave it out."
             )
-        X = self.kernel.check_inputs(X)
+
+    def _check_targets(self, X: Rows, y: Any, y_variance: Any, where: Any) -> Data:
+        self._check_new_noise(X, y_variance)
+        if where is not None:
+            raise ValueError("where is not taken by a LatentGP. Drop the rows.")
         y = as_targets(y, X)
         if y.size != len(y):
             raise ValueError(
@@ -136,17 +141,17 @@ class LatentGP(Model):
         value += jnp.sum(fit + 0.5 * (logs + math.log(2 * math.pi)))
         return LaplaceEvidence(or_impossible(unless(~report.converged, value)), report, self.throw)
 
-    def _condition(self, data: Data) -> AtMode:
+    def _condition(self, data: Data) -> tuple[AtMode, None]:
         X, y = data[:2]
         _, a, f, report = self._mode(X, y)
         noise = jnp.exp(log_noise(self.likelihood, f))
         state = Exact()._condition(self.kernel, X, a[:, None], noise)
-        return AtMode(X, a[:, None], state.jitter, state.upper, noise, report, self.throw)
+        return AtMode(X, a[:, None], state.jitter, state.upper, noise, report, self.throw), None
 
     def _leave_one_out(self, data: Data) -> Prediction:
         # Take each row's own Gaussian factor out of its marginal (Vehtari et al., 2016). Of the
         # two equal forms of what is left, each cancels where the other does not.
-        (X, y), state = data[:2], self._condition(data)
+        (X, y), state = data[:2], self._condition(data)[0]
         mean, marginal = state.moments(self.kernel, X)
         noise, weak = state.noise, marginal < state.noise / 2
         total = 1 / jnp.sum(state.whiten(jnp.eye(len(X), dtype=y.dtype)) ** 2, axis=1)
@@ -156,9 +161,9 @@ class LatentGP(Model):
             mean[:, 0] + mean_values(self.mean, X, (len(X),)) - variance * state.coefficients[:, 0]
         )
         mean, variance = unless(~state.converged, (mean, variance))
-        return self._observe(Prediction(mean.reshape(y.shape), variance.reshape(y.shape)))
+        return self._observe(Prediction(mean.reshape(y.shape), variance.reshape(y.shape)), X, None)
 
-    def _observe(self, latent: Prediction) -> Prediction:
+    def _observe(self, latent: Prediction, X: Rows, y_variance: Array | None) -> Prediction:
         moments = self.likelihood._moments(latent)
         return DiscretePrediction(*moments, latent=latent, likelihood=self.likelihood)
 

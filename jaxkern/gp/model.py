@@ -1,14 +1,26 @@
-"""What a model provides to the verbs. All but `_check_data` is called inside `jit`."""
+"""What a model provides to the verbs. The checks are called outside `jit`, and the rest inside."""
 
 import abc
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
-from jaxtyping import Array, Float, PRNGKeyArray, Shaped
+from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxkern.covariance.matrices import dense, diagonal
+from jaxkern.function import KernelFunction
 from jaxkern.gp.inference.base import Conditioned, Evidence
+from jaxkern.gp.trend import Coefficients
 from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.means import Mean, mean_values, require_mean
+from jaxkern.kernels.encoded.functionals import (
+    Rows,
+    Slots,
+    as_values,
+    from_layout,
+    laid_out,
+    slots_of,
+)
+from jaxkern.kernels.encoded.observed import check_rows, over
+from jaxkern.means import Mean, Trend, mean_values, require_mean
 from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.execution.tiles import on_rows
 from jaxkern.parameters import Module, Scales, replace, start
@@ -16,9 +28,9 @@ from jaxkern.prediction import Prediction
 
 
 class Data(NamedTuple):
-    """Checked rows. Those for which `where` is false count for nothing."""
+    """Checked rows. The entries of y for which `where` is false count for nothing."""
 
-    X: Shaped[Array, "n d"]
+    X: Rows
     y: Float[Array, "n *p"]
     y_variance: Array | None = None
     where: Any = None
@@ -42,28 +54,83 @@ class Model(Module):
         self.kernel._exercise(X)
         jax.vmap(self.mean)(X)
 
+    def _check_rows(self, X: Any, name: str = "X") -> Rows:
+        """The user's points or observations, checked."""
+        return check_rows(self.kernel, X, name, groups=True)
+
     @abc.abstractmethod
-    def _check_data(self, X: Any, y: Any, y_variance: Any) -> Data:
-        """The user's data as checked arrays."""
+    def _check_targets(self, X: Rows, y: Any, y_variance: Any, where: Any) -> Data:
+        """The user's data as checked arrays, given checked rows."""
+
+    def _check_problem(self, data: Data) -> None:
+        """Refuse checked data that this model, which is pinned, cannot take."""
+
+    @abc.abstractmethod
+    def _check_new_noise(self, X: Rows, y_variance: Any) -> Array | None:
+        """The known noise of new observations at these rows, checked."""
+
+    @property
+    def _block(self) -> int:
+        """How many of a method's rows each of the user's becomes."""
+        return 1
+
+    def _design(self, X: Rows) -> Any:
+        """A `Trend`'s basis at each of a method's rows, or None."""
+
+    def _view(self, X: Rows, slots: Slots) -> tuple[Any, Array]:
+        """The kernel and the array that an inference method sees, in a layout with room for X."""
+        return over(self.kernel, X.shape[1], slots), laid_out(X, slots)
+
+    def _unviewed(self, rows: Array, slots: Slots) -> Rows:
+        """The inverse of `_view`."""
+        return from_layout(rows, slots)
+
+    def _outputs(self, y: Array) -> tuple[int, ...]:
+        """The shape of f at one point."""
+        return y.shape[1:]
+
+    def _mean_at(self, X: Rows, shape: tuple[int, ...] | None = None) -> Array:
+        """m, or whatever part of it is known, at the rows."""
+        return mean_values(self.mean, X, shape)
+
+    def _prior(self, X: Rows, full_covariance: bool) -> tuple[Array, Array, Array | None]:
+        """The mean, variance and covariance of f, each with a row for each of `_view`'s."""
+        kernel, rows = self._view(X, slots_of(X))
+        covariance = dense(kernel, rows) if full_covariance else None
+        return mean_values(self.mean, X), diagonal(kernel, rows), covariance
+
+    def _function(self, centers: Rows, coefficients: Array, mean: Mean) -> KernelFunction:
+        """The posterior mean, from a state's coefficients in the shape of the targets."""
+        return replace(KernelFunction(self.kernel, centers, mean=mean), coefficients=coefficients)
+
+    def _review(self, state: Any, data: Data) -> None:
+        """Warn of a posterior that is a poor approximation. It is called outside `jit`."""
+
+    def _restricted(self, indices: tuple[int, ...]) -> Self:
+        """The model of some parts of its kernel, which is a sum."""
+        kept = tuple(self.kernel.kernels[i] for i in indices)  # type: ignore[attr-defined]
+        return replace(
+            self, kernel=kept[0] if len(kept) == 1 else replace(self.kernel, kernels=kept)
+        )
 
     @abc.abstractmethod
     def _evidence(self, data: Data) -> Evidence:
         """The log marginal likelihood."""
 
     @abc.abstractmethod
-    def _condition(self, data: Data) -> Conditioned:
-        """The posterior of f − m."""
+    def _condition(self, data: Data) -> tuple[Conditioned, Coefficients | None]:
+        """The posterior of f − m, and that of a `Trend`'s coefficients."""
 
     @abc.abstractmethod
     def _leave_one_out(self, data: Data) -> Prediction:
         """The distribution of each observation, given the others."""
 
     @abc.abstractmethod
-    def _observe(self, latent: Prediction) -> Prediction:
+    def _observe(self, latent: Prediction, X: Rows, y_variance: Array | None) -> Prediction:
         """The distribution of an observation, from that of f."""
 
     @abc.abstractmethod
-    def _sample_prior(self, key: PRNGKeyArray, X: Array, count: int, p: int) -> Array:
+    def _sample_prior(self, key: PRNGKeyArray, X: Rows, count: int, p: int) -> Array:
         """Joint draws of f − m, of shape `(count, m, p)`."""
 
     def _latent_targets(self, y: Array) -> Array:
@@ -72,15 +139,33 @@ class Model(Module):
 
     @property
     def _pads(self) -> bool:
-        """Whether it honours `Data.where`."""
+        """Whether small problems may be padded with rows that `Data.where` leaves out."""
         return False
 
-    def _prepared(self, X: Array) -> Self:
+    @property
+    def _has_paths(self) -> bool:
+        """Whether f is its mean plus independent draws of its kernel, for `sample_functions`."""
+        return self._block == 1 and not isinstance(self.mean, Trend)
+
+    def _prepared(self, X: Rows) -> Self:
         """The model with the work done that every step of `fit` would repeat."""
         return self
 
+    def _rough(self, data: Data) -> tuple[Array, Float[Array, "n p"]]:
+        """Plain points and rough values of f there, from which `fit` takes its scales."""
+        X, y = as_values(data.X, data.y.reshape(len(data.y), -1), data.where)
+        return X, self._latent_targets(y)
+
+    def _spreads(self, spreads: Float[Array, " p"]) -> Any:
+        """For each leaf, the spreads of those columns of `_rough` that it is about."""
+        return jax.tree.map(lambda _: spreads, self)
+
     def _residual(self, scales: Scales) -> Array:
         return scales.y - on_rows(_mean_values, self.mean, scales.X, outputs=scales.y.shape[1])
+
+    def _start_on(self, data: Data, scales: Scales) -> Self:
+        """`_start`, for a model that needs more of the data than their scales."""
+        return self._start(scales)
 
     def _start(self, scales: Scales) -> Self:
         """The mean first, and then a kernel with the variance that the mean leaves."""

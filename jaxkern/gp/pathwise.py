@@ -18,6 +18,15 @@ from jaxkern.inputs import as_count, as_numbers, float_dtype, require_key
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.derived.waves import Plane, Waves
+from jaxkern.kernels.encoded.functionals import (
+    INTEGRAL,
+    Rows,
+    from_layout,
+    observed,
+    points_of,
+    slots_of,
+)
+from jaxkern.kernels.encoded.observed import over
 from jaxkern.kernels.stationary import require_harmonics
 from jaxkern.means import Mean, mean_values
 from jaxkern.numerics.execution.programs import program
@@ -37,7 +46,7 @@ class FunctionDraws(Result):
 
     _kernel: Kernel
     _mean: Mean
-    _centers: Float[Array, "n d"]  # a prior has no rows here
+    _centers: Rows  # a prior has no rows here
     _coefficients: Float[Array, "*draws p n"]
     _paths: tuple[Waves | Plane, ...]
     _output_shape: tuple[int, ...] = eqx.field(static=True)
@@ -83,10 +92,20 @@ class FunctionDraws(Result):
         return f"FunctionDraws(num_samples={count[0]}, num_columns={self._centers.shape[1]})"
 
 
+def _on_paths(
+    kernel: Kernel, paths: Any, X: Rows, origin: Array | None
+) -> Float[Array, "*batch m"]:
+    if INTEGRAL in slots_of(X):
+        raise ValueError("sample_functions takes no integrals, as data or as rows. Use sample.")
+    shape = jax.eval_shape(lambda: path_values(kernel, paths, points_of(X), origin)).shape
+    columns = observed(lambda Z: path_values(kernel, paths, Z, origin).reshape(-1, len(Z)).T, X)
+    return columns.T.reshape(shape)
+
+
 @program
 def _evaluate(draws: FunctionDraws, X: Array) -> Array:
     kernel, centers, n = draws._kernel, draws._centers, len(draws._centers)
-    values = path_values(kernel, draws._paths, X, centers[:1] if n else None)
+    values = _on_paths(kernel, draws._paths, X, points_of(centers)[:1] if n else None)
     if n:
         columns = draws._coefficients.reshape(-1, n).T
         values += product(kernel, X, centers, columns).T.reshape(values.shape)
@@ -98,8 +117,8 @@ def _evaluate(draws: FunctionDraws, X: Array) -> Array:
 def _prior_at(
     key: PRNGKeyArray, kernel: Kernel, Z: Array, *, batch: tuple[int, int], size: int
 ) -> tuple[tuple[Waves | Plane, ...], Float[Array, "count p n"]]:
-    paths = draw_paths(key, kernel, Z[:1], batch, size)
-    return paths, path_values(kernel, paths, Z, Z[:1])
+    paths = draw_paths(key, kernel, origin := points_of(Z)[:1], batch, size)
+    return paths, _on_paths(kernel, paths, Z, origin)
 
 
 @program
@@ -111,12 +130,14 @@ def _corrections(key: PRNGKeyArray, state: Conditioned, kernel: Kernel, values: 
 
 def _from_posterior(key: PRNGKeyArray, source: Posterior, count: int, size: int) -> FunctionDraws:
     model, state, (first, second) = source.model, source._state, jax.random.split(key)
-    Z, p = state.centers, state.coefficients.shape[1]
+    Z, p = from_layout(state.centers, source._slots), state.coefficients.shape[1]
     # The data see the whole sum, so a component's correction needs draws of the other parts too.
     whole = Sum((model.kernel, *(source._others or ())))
     paths, values = _prior_at(first, whole, Z, batch=(count, p), size=size)
-    coefficients = state.vouched(_corrections(second, state, whole, values))
-    own = paths[: len(jax.eval_shape(lambda kernel: kernel._terms(Z[:1]), model.kernel))]
+    coefficients = state.vouched(
+        _corrections(second, state, over(whole, Z.shape[1], source._slots), values)
+    )
+    own = paths[: len(jax.eval_shape(lambda kernel: kernel._terms(points_of(Z)[:1]), model.kernel))]
     return FunctionDraws(model.kernel, model.mean, Z, coefficients, own, source._output_shape)
 
 
@@ -167,10 +188,16 @@ def sample_functions(
     n, size = as_count(n, "n"), as_count(num_features, "num_features")
     d = None if num_columns is None else as_count(num_columns, "num_columns")
     require_harmonics(posterior)
+    owner = posterior.model if isinstance(posterior, Posterior) else posterior
+    if isinstance(owner, Model) and not owner._has_paths:
+        raise ValueError(
+            "sample_functions takes no correlated outputs, several latent functions or Trend. Use "
+            "sample, which draws at given rows."
+        )
     if isinstance(posterior, Model):
         model = pinned(checked(posterior), jax.ShapeDtypeStruct((1, d or 1), float_dtype()))
         return stored(_from_prior(key, model, count=n, size=size, d=d or 1))
     require_posterior(posterior)
-    if d not in (None, columns := posterior._state.centers.shape[1]):
+    if d not in (None, columns := posterior._inputs.shape[1]):
         raise ValueError(f"num_columns is {d}, but the posterior has {columns}. Leave it out.")
     return stored(_from_posterior(key, restored(posterior), n, size))

@@ -3,15 +3,21 @@
 from typing import Any
 
 import equinox as eqx
-from jaxtyping import Array, Bool, Float
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxkern.function import KernelFunction
 from jaxkern.gp.inference.base import Conditioned
 from jaxkern.gp.model import Model
-from jaxkern.host import to_device, to_host
+from jaxkern.gp.trend import Coefficients
+from jaxkern.host import namespace, to_device, to_host
 from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.encoded.functionals import Rows, Slots, joined, points_of, slots_of
+from jaxkern.means import FittedTrend, Trend
 from jaxkern.numerics.poison import unless
-from jaxkern.parameters import replace
+from jaxkern.numerics.precision import matmul
+from jaxkern.prediction import Prediction, shaped
 from jaxkern.usercode.pinning import Result, Traces, restored, traces_field
 
 
@@ -28,22 +34,78 @@ class Posterior(Result):
     # For a component, the parts of the sum that it leaves out.
     _others: tuple[Kernel, ...] | None = None
     _traces: Traces | None = traces_field()
+    _slots: Slots = eqx.field(static=True, default=())  # the layout of the state's functionals
+    _trend: Coefficients | None = None
+
+    @property
+    def _inputs(self) -> jax.ShapeDtypeStruct:
+        """The shape and dtype of the points that the state's centres stand at."""
+        rows = self._state.centers
+        found = (
+            jax.eval_shape(lambda r: points_of(self.model._unviewed(r, self._slots)), rows)
+            if self._slots or self.model._block > 1
+            else rows
+        )
+        return jax.ShapeDtypeStruct(found.shape, found.dtype)
 
     def _pinned_at(self) -> tuple[Any, Any]:
-        return (self.model, *(self._others or ())), self._state.centers
+        return (self.model, *(self._others or ())), self._inputs
+
+    def _view(self, X: Rows) -> tuple[Any, Array]:
+        return self.model._view(X, joined(self._slots, slots_of(X)))
+
+    def _moments(self, X: Rows, full_covariance: bool) -> tuple[Array, Array, Array | None]:
+        """As a model's `_prior`."""
+        (kernel, rows), shape = self._view(X), (len(X), *self._output_shape)
+        mean, variance = self._state.moments(kernel, rows)
+        covariance = self._state.covariance(kernel, rows) if full_covariance else None
+        if self._trend is not None:
+            mean, root = self._trend.combined(self.model._design(X), mean)
+            variance += jnp.sum(root**2, axis=1)
+            covariance = None if covariance is None else covariance + matmul(root, root.T)
+        mean = mean.reshape(shape) + self.model._mean_at(X, shape)
+        return unless(~self.converged, (mean, variance, covariance))
+
+    def _draws(self, key: PRNGKeyArray, X: Rows, count: int) -> Array:
+        """Joint draws of f."""
+        (kernel, rows), shape = self._view(X), (len(X), *self._output_shape)
+        draws = self._state.sample(key, kernel, rows, count)
+        if self._trend is not None:
+            (q, p), H = self._trend.mean.shape, self.model._design(X)
+            root = self._trend.combined(H, self._state.moments(kernel, rows)[0])[1]
+            normals = jax.random.normal(jax.random.fold_in(key, 1), (count, q, p), root.dtype)
+            draws = draws[..., :p] + matmul(H, self._trend.mean) + matmul(root, normals)
+        return self.model._mean_at(X, shape) + unless(~self.converged, draws).reshape(count, *shape)
+
+    @property
+    def trend(self) -> Prediction:
+        """The distribution of a `Trend`'s coefficients: shape `(q,)`, or `(q, p)` for p outputs."""
+        if self._trend is None:
+            raise ValueError("This posterior has no trend. Give the model mean=Trend(basis).")
+        mean, root = to_host(unless(~self.converged, (self._trend.mean, self._trend.root)))
+        covariance = root @ root.T
+        variance = namespace(mean).broadcast_to(covariance.diagonal()[:, None], mean.shape)
+        return to_device(shaped(mean.reshape(-1, *self._output_shape), variance, covariance))
 
     @property
     def mean_function(self) -> KernelFunction:
         """The posterior mean of f, as a function that can be called and differentiated."""
         model, state = restored(self).model, self._state
-        coefficients = unless(~state.converged, to_host(state.coefficients))
+        mean, coefficients = model.mean, unless(~self.converged, to_host(state._weights()))
+        if self._trend is not None:
+            mean = FittedTrend(mean, self.trend.mean) if isinstance(mean, Trend) else mean
+            coefficients = coefficients[:, : self._trend.mean.shape[1]]
+        if model._block > 1:  # each row's weight on its output
+            coefficients = coefficients * to_host(state.centers)[:, -model._block :].sum(1)[:, None]
         coefficients = to_device(coefficients.reshape(-1, *self._output_shape))
-        f = KernelFunction(model.kernel, state.centers, mean=model.mean)
-        return replace(f, coefficients=coefficients)
+        return model._function(model._unviewed(state.centers, self._slots), coefficients, mean)
 
     @property
     def jitter(self) -> Float[Array, ""]:
-        """What was added to the Gram matrix's diagonal to factorise it; usually zero."""
+        """What was added to the Gram matrix's diagonal to factorise it; usually zero.
+
+        For observations and correlated outputs, it is a share of each row's own variance.
+        """
         return self._state.jitter
 
     @property

@@ -1,25 +1,34 @@
 """Further rows for a posterior, without starting again."""
 
+import math
 from typing import Any
 
-from jaxkern.covariance.matrices import check_like
+from jaxkern.covariance.matrices import conformed
+from jaxkern.gp.gaussian import Gaussian
 from jaxkern.gp.inference.base import AFRESH, TOO_LARGE, Conditioned
 from jaxkern.gp.model import Data
 from jaxkern.gp.posterior import Posterior, require_posterior
-from jaxkern.gp.regression import GP
-from jaxkern.inputs import as_targets
+from jaxkern.inputs import as_array
+from jaxkern.kernels.encoded.functionals import Slots, joined, slots_of
 from jaxkern.numerics.execution.programs import program
 from jaxkern.parameters import replace
 from jaxkern.usercode.pinning import restored, unpinned
 
 
 @program(mend=TOO_LARGE)
-def _update(posterior: Any, data: Data) -> Conditioned:
-    model = posterior.model
-    return model.inference._update(posterior._state, *model._problem(data))
+def _update(posterior: Any, data: Data, *, slots: Slots) -> Conditioned:
+    model, state = posterior.model, posterior._state
+    if slots != posterior._slots:  # the old rows get the new rows' slots, unused
+        centers = model._view(model._unviewed(state.centers, posterior._slots), slots)[1]
+        if model._block > 1:
+            centers = centers.at[:, -model._block :].set(state.centers[:, -model._block :])
+        state = replace(state, centers=centers)
+    return model._update(state, data, slots)
 
 
-def update(posterior: Posterior, /, X_new: Any, y_new: Any, *, y_variance: Any = None) -> Posterior:
+def update(
+    posterior: Posterior, /, X_new: Any, y_new: Any, *, y_variance: Any = None, where: Any = None
+) -> Posterior:
     """The posterior given further rows too. It equals `condition` on all the rows.
 
     With `Exact` it extends the Cholesky factor, in O(n²) for each new row, and factorises afresh
@@ -27,10 +36,11 @@ def update(posterior: Posterior, /, X_new: Any, y_new: Any, *, y_variance: Any =
     old rows, and with `StateSpace` it filters again in O(n). The hyperparameters are held.
 
     Args:
-        posterior: The result of `condition` or `update`, for a `GP`.
+        posterior: The result of `condition` or `update`, for a `GP` or a `MultiOutputGP`.
         X_new: The new inputs, of shape `(k, d)`, or `(k,)` for one column.
         y_new: The new targets, with as many outputs as before.
         y_variance: The known noise variance of each new row, which is added to the model's.
+        where: Which of the new targets count.
 
     Example:
         ```python
@@ -39,23 +49,29 @@ def update(posterior: Posterior, /, X_new: Any, y_new: Any, *, y_variance: Any =
         ```
     """
     require_posterior(posterior)
-    model, state = posterior.model, posterior._state
+    model = posterior.model
     if posterior._others is not None:
         raise ValueError(
             "posterior is a component, but data bear on the whole sum. Update the posterior that "
             "it came from, and take the component of the result."
         )
-    if not isinstance(model, GP):
+    if not isinstance(model, Gaussian):
         raise ValueError(
             f"update needs the posterior of a GP. In a {type(model).__name__}, new rows move the "
             f"approximation at every old one. {AFRESH}"
         )
-    X = check_like(model.kernel, X_new, state.centers, "X_new", "the training inputs")
-    y = as_targets(y_new, X, "y_new")
-    if y.size != len(y) * state.coefficients.shape[1]:
+    if posterior._trend is not None:
+        raise ValueError(f"update cannot move the coefficients of a Trend. {AFRESH}")
+    X = model._check_rows(X_new, "X_new")
+    X = conformed(X, posterior._inputs, "X_new", "the training inputs")
+    y, shape = as_array(y_new, "y_new"), (len(X), *posterior._output_shape)
+    if y.shape[:1] != shape[:1] or y.size != math.prod(shape):
         raise ValueError(
-            f"y_new has shape {y.shape}, but must have the outputs that were conditioned on: "
-            f"shape {(len(y), *posterior._output_shape)}."
+            f"y_new has shape {y.shape} and X_new has shape {X.shape}, but y_new must have those "
+            f"rows, and the outputs that were conditioned on: shape {shape}."
         )
-    state = _update(restored(posterior), model._check_data(X, y, y_variance))
-    return replace(posterior, _state=unpinned(state).checked())
+    pinned, data = restored(posterior), model._check_targets(X, y, y_variance, where)
+    pinned.model._check_problem(data)
+    slots = joined(posterior._slots, slots_of(X))
+    state = _update(pinned, data, slots=slots)
+    return replace(posterior, _state=unpinned(state).checked(), _slots=slots)

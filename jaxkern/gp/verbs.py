@@ -6,53 +6,53 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxkern.covariance.matrices import check_like, dense, diagonal
+from jaxkern.covariance.matrices import conformed
 from jaxkern.errors import is_traced
 from jaxkern.gp.inference.base import NOT_POSITIVE, TOO_LARGE, Evidence
 from jaxkern.gp.model import Data, Model
-from jaxkern.gp.padding import cropped_rows, cropped_state, padded_data, padded_queries
+from jaxkern.gp.padding import cropped_rows, padded_data, padded_queries
 from jaxkern.gp.posterior import Posterior
 from jaxkern.inputs import as_count, concrete, float_dtype, require_key
-from jaxkern.means import mean_values
+from jaxkern.kernels.encoded.functionals import Rows, slots_of
 from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.linalg.cholesky import jitter_cap
-from jaxkern.numerics.poison import unless
 from jaxkern.parameters import cast, checked, replace
-from jaxkern.prediction import Prediction
+from jaxkern.prediction import Prediction, shaped
 from jaxkern.usercode.pinning import pinned, restored, stored
 
 _TOO_MANY = "Ask for the joint distribution at fewer rows, or draw with sample_functions."
 
 
-def check_model(gp: Any, X: Any, y: Any, y_variance: Any) -> tuple[Model, Data]:
-    """A user's model and data, checked."""
+def require_model(gp: Any) -> None:
+    """Refuse anything but a model."""
     if not isinstance(gp, Model):
         raise ValueError(
-            f"The first argument is a {type(gp).__name__}, but must be a GP or a LatentGP. Wrap a "
-            "kernel as GP(kernel); of a fit or a posterior, take .model."
+            f"The first argument is a {type(gp).__name__}, but must be a model, such as a GP. "
+            "Wrap a kernel as GP(kernel); of a fit or a posterior, take .model."
         )
-    return checked(gp), gp._check_data(X, y, y_variance)
 
 
-def check_problem(gp: Any, X: Any, y: Any, y_variance: Any) -> tuple[Model, Data]:
+def check_problem(gp: Any, X: Any, y: Any, y_variance: Any, where: Any) -> tuple[Model, Data]:
     """A user's model and data, checked and pinned for a program."""
-    gp, data = check_model(gp, X, y, y_variance)
-    return pinned(gp, data.X), data
+    require_model(gp)
+    gp = checked(gp)
+    data = gp._check_targets(gp._check_rows(X), y, y_variance, where)
+    gp = pinned(gp, data.X)
+    gp._check_problem(data)
+    return gp, data
 
 
 def check_queries(source: Any, X: Any) -> tuple[Any, Array]:
     """A user's model or posterior and the rows to ask it about, checked for a jitted core."""
     if isinstance(source, Posterior):
-        known = source._state.centers
-        return restored(source), check_like(
-            source.model.kernel, X, known, "X", "the training inputs"
-        )
+        X = source.model._check_rows(X)
+        return restored(source), conformed(X, source._inputs, "X", "the training inputs")
     if not isinstance(source, Model):
         raise ValueError(
             f"Got a {type(source).__name__} where a model or a posterior is needed. After a fit, "
             "use condition(result.model, X, y)."
         )
-    source, X = checked(source), source.kernel.check_inputs(X)
+    source, X = checked(source), source._check_rows(X)
     return pinned(source, X), X
 
 
@@ -71,7 +71,7 @@ def evidence(gp: Model, data: Data) -> Evidence:
 
 
 def log_marginal_likelihood(
-    gp: Model, /, X: Any, y: Any, *, y_variance: Any = None
+    gp: Model, /, X: Any, y: Any, *, y_variance: Any = None, where: Any = None
 ) -> Float[Array, ""]:
     """log p(y | X): the total over rows and outputs, not a mean for each point.
 
@@ -81,9 +81,11 @@ def log_marginal_likelihood(
 
     Args:
         gp: The model.
-        X: Inputs of shape `(n, d)`, or `(n,)` for one column.
+        X: Inputs of shape `(n, d)`, `(n,)` for one column, or from `jaxkern.observe`.
         y: Targets of shape `(n,)`, or `(n, p)` for p outputs that share the model.
         y_variance: The known noise variance of each row, which is added to the model's.
+        where: Booleans of shape `(n,)`. The result is that of dropping the other rows, whose y may
+            be NaN. It may be traced, so that folds share one program under `vmap`.
 
     Example:
         ```python
@@ -92,7 +94,7 @@ def log_marginal_likelihood(
         gradient.kernel.lengthscale
         ```
     """
-    gp, data = check_problem(gp, X, y, y_variance)
+    gp, data = check_problem(gp, X, y, y_variance, where)
     return evidence(gp, padded_data(gp, data)).checked()
 
 
@@ -100,10 +102,13 @@ def log_marginal_likelihood(
 def conditioned(gp: Model, data: Data) -> Posterior:
     """The posterior of checked arguments, whether or not its method has succeeded."""
     gp = cast(gp, data.y.dtype)
-    return Posterior(gp, gp._condition(data), data.y.shape[1:])
+    state, beta = gp._condition(data)
+    return Posterior(gp, state, gp._outputs(data.y), _slots=slots_of(data.X), _trend=beta)
 
 
-def condition(gp: Model, /, X: Any, y: Any, *, y_variance: Any = None) -> Posterior:
+def condition(
+    gp: Model, /, X: Any, y: Any, *, y_variance: Any = None, where: Any = None
+) -> Posterior:
     """The posterior given the data, with the hyperparameters and the mean held as they are.
 
     The arguments are those of `log_marginal_likelihood`. A Gram matrix that does not factorise
@@ -116,32 +121,25 @@ def condition(gp: Model, /, X: Any, y: Any, *, y_variance: Any = None) -> Poster
         lower, upper = jk.predict(posterior, [0.5, 2.0]).interval(0.95)
         ```
     """
-    gp, data = check_problem(gp, X, y, y_variance)
-    data = padded_data(gp, data)
-    posterior = conditioned(gp, data)
-    return stored(replace(posterior, _state=cropped_state(posterior._state, data).checked()))
+    gp, data = check_problem(gp, X, y, y_variance, where)
+    padded = padded_data(gp, data)
+    posterior = conditioned(gp, padded)
+    state: Any = posterior._state
+    state = (state if padded is data else state._cropped(len(data.X))).checked()
+    posterior.model._review(state, data)
+    return stored(replace(posterior, _state=state))
 
 
 @program(mend=_TOO_MANY)
 def _predict(
-    source: Model | Posterior, X: Array, *, noisy: bool, full_covariance: bool
+    source: Model | Posterior, X: Rows, y_variance: Any, *, noisy: bool, full_covariance: bool
 ) -> Prediction:
     if isinstance(source, Posterior):
-        model, shape = source.model, (len(X), *source._output_shape)
-        mean, variance = source._state.moments(model.kernel, X)
-        mean = mean.reshape(shape) + mean_values(model.mean, X, shape)
-        covariance = source._state.covariance(model.kernel, X) if full_covariance else None
-        mean, variance, covariance = unless(~source.converged, (mean, variance, covariance))
+        model, latent = source.model, shaped(*source._moments(X, full_covariance))
     else:
         model = cast(source, float_dtype(X))
-        mean, variance = mean_values(model.mean, X), diagonal(model.kernel, X)
-        covariance = dense(model.kernel, X) if full_covariance else None
-    variance = jnp.maximum(variance, 0)
-    if covariance is not None:
-        covariance = jnp.where(jnp.eye(len(X), dtype=bool), variance, covariance)
-    variance = jnp.broadcast_to(variance if mean.ndim == 1 else variance[:, None], mean.shape)
-    latent = Prediction(mean, variance, covariance)
-    return model._observe(latent) if noisy else latent
+        latent = shaped(*model._prior(X, full_covariance))
+    return model._observe(latent, X, y_variance) if noisy else latent
 
 
 def predict(
@@ -151,6 +149,7 @@ def predict(
     *,
     noisy: bool = False,
     full_covariance: bool = False,
+    y_variance: Any = None,
 ) -> Prediction:
     """The distribution of f at the rows of `X`, under a posterior or a model's prior.
 
@@ -159,10 +158,18 @@ def predict(
         X: The rows to predict. Memory is linear in their number.
         noisy: Describe a new observation rather than f. For a `GP` that adds `noise_variance`.
         full_covariance: Also compute `.covariance`, the joint covariance of the rows.
+        y_variance: With `noisy=True`, the known noise variance of each new row, which is added too.
     """
     source, X = check_queries(gp_or_posterior, X)
+    if noisy:
+        model = source.model if isinstance(source, Posterior) else source
+        y_variance = model._check_new_noise(X, y_variance)
+    elif y_variance is not None:
+        raise ValueError("y_variance is the noise of new observations, so it needs noisy=True.")
     options = {"noisy": bool(noisy), "full_covariance": bool(full_covariance)}
-    arguments = (source, X) if full_covariance else padded_queries(source, X)
+    arguments = (
+        (source, X, y_variance) if full_covariance else padded_queries(source, X, y_variance)
+    )
     prediction = cropped_rows(_predict(*arguments, **options), len(X))
     return replace(prediction, variance=_vouched(source, prediction.variance))
 
@@ -170,12 +177,10 @@ def predict(
 @program(mend=_TOO_MANY, reversible=False)
 def _sample(key: PRNGKeyArray, source: Model | Posterior, X: Array, *, count: int) -> Array:
     if isinstance(source, Posterior):
-        mean = mean_values(source.model.mean, X, (len(X), *source._output_shape))
-        draws = unless(~source.converged, source._state.sample(key, source.model.kernel, X, count))
-    else:
-        model = cast(source, float_dtype(X))
-        mean = mean_values(model.mean, X)
-        draws = model._sample_prior(key, X, count, mean.size // len(X))
+        return source._draws(key, X, count)
+    model = cast(source, float_dtype(X))
+    mean = model._prior(X, False)[0]
+    draws = model._sample_prior(key, X, count, mean.size // len(X))
     return mean + draws.reshape(count, *mean.shape)
 
 
@@ -204,13 +209,24 @@ def sample(
 
 @program(mend=TOO_LARGE)
 def _leave_one_out(gp: Model, data: Data) -> Prediction:
-    return cast(gp, data.y.dtype)._leave_one_out(data)
+    gp = cast(gp, data.y.dtype)
+    prediction = gp._leave_one_out(data)
+    if data.where is None:
+        return prediction
+    new = _predict(
+        conditioned(gp, data), data.X, data.y_variance, noisy=True, full_covariance=False
+    )
+
+    return prediction._map_rows(lambda kept, gap: jnp.where(data.where.T, kept.T, gap.T).T, new)
 
 
-def leave_one_out(gp: Model, /, X: Any, y: Any, *, y_variance: Any = None) -> Prediction:
+def leave_one_out(
+    gp: Model, /, X: Any, y: Any, *, y_variance: Any = None, where: Any = None
+) -> Prediction:
     """The distribution of each observation given all the others, noise included, in closed form.
 
-    The arguments are those of `log_marginal_likelihood`, and as there no jitter is added.
+    The arguments are those of `log_marginal_likelihood`, and as there no jitter is added. Rows that
+    `where` leaves out are predicted from all the rows that it keeps.
 
     Example:
         ```python
@@ -218,7 +234,7 @@ def leave_one_out(gp: Model, /, X: Any, y: Any, *, y_variance: Any = None) -> Pr
         score = jk.leave_one_out(jk.GP(jk.RBF()), X, y).log_density(y).sum()
         ```
     """
-    prediction = _leave_one_out(*check_problem(gp, X, y, y_variance))
+    prediction = _leave_one_out(*check_problem(gp, X, y, y_variance, where))
     if _has_nan(prediction.mean):
         raise ValueError(
             f"The Gram matrix is singular in {prediction.mean.dtype}, so the leave-one-out "

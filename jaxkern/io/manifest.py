@@ -107,7 +107,7 @@ def decode(node: Any, archive: zipfile.ZipFile, code: Code, version: int) -> Any
             module: Any = object.__new__(cls)
             module.__dict__.update(fields)
             # A stack of results, from `vmap`, is traced only when one of them is used.
-            is_result = isinstance(module, Result) and module._pinned_at()[1].ndim == 2
+            is_result = isinstance(module, Result) and len(module._pinned_at()[1].shape) == 2
             return renewed(module) if is_result else module
         case {"code": name, "children": None}:
             return _supplied(name, code)

@@ -14,21 +14,28 @@ from jaxkern.function import KernelFunction
 from jaxkern.gp.diagnostics import Diagnostics
 from jaxkern.gp.inference.exact import Exact, Factorised
 from jaxkern.gp.inference.iterative.method import Iterative, Solved
+from jaxkern.gp.inference.kronecker import Decomposed
 from jaxkern.gp.inference.sparse.method import Induced, Sparse
 from jaxkern.gp.inference.state_space import Smoothed, StateSpace
 from jaxkern.gp.latent import AtMode, LatentGP
+from jaxkern.gp.multi_output import MultiOutputGP
 from jaxkern.gp.pathwise import FunctionDraws
 from jaxkern.gp.posterior import Posterior
 from jaxkern.gp.regression import GP
+from jaxkern.gp.trend import Coefficients
 from jaxkern.host import int32
 from jaxkern.kernels.algebra import Exponentiated, Power, Product, Scaled, Sum
 from jaxkern.kernels.arc_cosine import ArcCosine
 from jaxkern.kernels.brownian import Brownian
 from jaxkern.kernels.derived.waves import Plane, Waves
 from jaxkern.kernels.discrete.categorical import Categorical
+from jaxkern.kernels.discrete.coregional import Coregional
 from jaxkern.kernels.discrete.graph import GraphDiffusion, GraphMatern
 from jaxkern.kernels.discrete.text import Spectrum
 from jaxkern.kernels.dot_product import Constant, Linear, Polynomial
+from jaxkern.kernels.encoded.functionals import Observations
+from jaxkern.kernels.encoded.observed import Observed
+from jaxkern.kernels.encoded.outputs import Outputs
 from jaxkern.kernels.spectral_mixture import SpectralMixture
 from jaxkern.kernels.stationary import (
     RBF,
@@ -42,7 +49,7 @@ from jaxkern.kernels.wrappers import Columns, FunctionKernel, Warped
 from jaxkern.likelihoods.base import DiscretePrediction
 from jaxkern.likelihoods.bernoulli import Bernoulli
 from jaxkern.likelihoods.poisson import Poisson
-from jaxkern.means import ConstantMean, LinearMean, ZeroMean
+from jaxkern.means import ConstantMean, FittedTrend, LinearMean, Silenced, Trend, ZeroMean
 from jaxkern.numerics.markov import MaternProcess
 from jaxkern.numerics.status import CONVERGED, OUT_OF_STEPS, Report
 from jaxkern.prediction import Prediction
@@ -57,6 +64,7 @@ CLASSES: dict[str, type] = {
     "Categorical": Categorical,
     "Columns": Columns,
     "Constant": Constant,
+    "Coregional": Coregional,
     "Exponentiated": Exponentiated,
     "FunctionKernel": FunctionKernel,
     "GraphDiffusion": GraphDiffusion,
@@ -84,9 +92,12 @@ CLASSES: dict[str, type] = {
     "Iterative": Iterative,
     "LatentGP": LatentGP,
     "LinearMean": LinearMean,
+    "MultiOutputGP": MultiOutputGP,
+    "Observations": Observations,
     "Poisson": Poisson,
     "Sparse": Sparse,
     "StateSpace": StateSpace,
+    "Trend": Trend,
     "ZeroMean": ZeroMean,
     # Results
     "Diagnostics": Diagnostics,
@@ -98,12 +109,18 @@ CLASSES: dict[str, type] = {
     "Prediction": Prediction,
     "Solution": Solution,
     # What results hold
-    "Factorised": Factorised,
-    "Induced": Induced,
     "AtMode": AtMode,
+    "Coefficients": Coefficients,
+    "Decomposed": Decomposed,
+    "Factorised": Factorised,
+    "FittedTrend": FittedTrend,
+    "Induced": Induced,
     "MaternProcess": MaternProcess,
+    "Observed": Observed,
+    "Outputs": Outputs,
     "Plane": Plane,
     "Report": Report,
+    "Silenced": Silenced,
     "Smoothed": Smoothed,
     "Solved": Solved,
     "Waves": Waves,
@@ -117,7 +134,11 @@ RENAMED: dict[int, dict[str, str]] = {1: {"Laplace": "AtMode"}}
 GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     "FunctionDraws": {"_traces": lambda old: None},
     "KernelFunction": {"_traces": lambda old: None},
-    "Posterior": {"_traces": lambda old: None},
+    "Posterior": {
+        "_traces": lambda old: None,
+        "_slots": lambda old: (),
+        "_trend": lambda old: None,
+    },
     "Report": {"status": lambda old: jnp.where(old["converged"], CONVERGED, int32(OUT_OF_STEPS))},
 }
 

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxkern.host import select
+from jaxkern.host import namespace, select
 from jaxkern.inputs import as_count
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.derived.spectra import Frequencies, of_product
@@ -58,6 +58,10 @@ class _Combination(Kernel):
     def _smoothness(self) -> int | None:  # type: ignore[override]
         return min((k._smoothness for k in self.kernels if k._smoothness is not None), default=None)
 
+    def _smoothness_along(self, d: int) -> Array:
+        parts = [k._smoothness_along(d) for k in self.kernels]
+        return namespace(*parts).stack(parts).min(axis=0)
+
 
 class Sum(_Combination):
     """`k1 + k2`. Its `.kernels` is the flat tuple of the parts."""
@@ -79,6 +83,9 @@ class Sum(_Combination):
 
     def _integrals(self, centers: Array, a: Array, b: Array) -> Array:
         return functools.reduce(jnp.add, (k._integrals(centers, a, b) for k in self.kernels))
+
+    def _double_integral(self, first: Array, second: Array) -> Array:
+        return functools.reduce(jnp.add, (k._double_integral(first, second) for k in self.kernels))
 
     def _start(self, scales: Scales) -> Self:
         share = scales._replace(variance=scales.variance / len(self.kernels))
@@ -137,6 +144,9 @@ class _Transformed(Kernel):
     def _smoothness(self) -> int | None:  # type: ignore[override]
         return self.kernel._smoothness
 
+    def _smoothness_along(self, d: int) -> Array:
+        return self.kernel._smoothness_along(d)
+
 
 class Scaled(_Transformed):
     """`c * k`, whose `.variance` c is trained."""
@@ -158,6 +168,9 @@ class Scaled(_Transformed):
 
     def _integrals(self, centers: Array, a: Array, b: Array) -> Array:
         return self.variance * self.kernel._integrals(centers, a, b)
+
+    def _double_integral(self, first: Array, second: Array) -> Array:
+        return self.variance * self.kernel._double_integral(first, second)
 
     def _start(self, scales: Scales) -> Self:
         started = super()._start(scales._replace(variance=1.0))._with_variance(scales)

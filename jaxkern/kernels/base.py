@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Shaped
 
 from jaxkern.host import select
 from jaxkern.inputs import as_inputs, as_point, float_dtype
-from jaxkern.kernels.derived.integrals import by_quadrature
+from jaxkern.kernels.derived.integrals import by_quadrature, twice_by_quadrature
 from jaxkern.kernels.derived.spectra import Frequencies
 from jaxkern.kernels.derived.waves import Plane, Term, Waves, random_waves
 from jaxkern.numerics.execution.programs import program
@@ -23,15 +23,17 @@ from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Module, Scales, cast, replace, reset_hooks
 
 _FAST_PATH = ("_features", "_block", "_diagonal")
-_CLOSED_FORMS: tuple[str, ...] = (
+_CLOSED_FORMS = (
     "_smoothness",
+    "_smoothness_along",
     "_spectrum",
     "_terms",
     "_draw",
     "_markov",
     "_integrals",
+    "_double_integral",
+    "_without_aliases",
 )
-_CLOSED_FORMS += ("_without_aliases",)
 
 
 def _on_points(call: Callable[..., Array]) -> Callable[..., Array]:
@@ -75,6 +77,10 @@ class Kernel(Module):
 
     # How many mean-square derivatives f has: ⌈ν⌉ − 1 for a Matérn kernel, and None for any number.
     _smoothness: ClassVar[int | None] = None
+
+    # Whether a model has put functionals or outputs in further columns, which this kernel reads.
+    # Such rows differ in their units, and two sets of them may differ in their widths.
+    _is_encoded: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -151,6 +157,22 @@ class Kernel(Module):
     def _integrals(self, centers: Float[Array, "n 1"], a: Array, b: Array) -> Float[Array, " n"]:
         """∫ₐᵇ k(t, cᵢ) dt for each centre, with the limits in either order."""
         return by_quadrature(self, centers, a, b)
+
+    def _double_integral(self, first: Float[Array, " 2"], second: Float[Array, " 2"]) -> Array:
+        """∫∫ k(s, t) dt ds, between two pairs of limits."""
+        return twice_by_quadrature(self, first, second)
+
+    def _smoothness_along(self, d: int) -> Float[Array, " d"]:
+        """`_smoothness` along each column, with infinity for None. In NumPy, unless traced."""
+        return np.zeros(d) + (np.inf if self._smoothness is None else self._smoothness)
+
+    def _lifted(self, Z: Array) -> Array:
+        """The rows that stand for f's values at plain points, such as inducing points."""
+        return Z
+
+    def _rescaled(self, X: Array, weights: Float[Array, " n"]) -> Array:
+        """Of an encoded kernel, the rows that stand for these multiples of those of X."""
+        raise NotImplementedError
 
     def _without_aliases(self, X: Array) -> Self:
         """The kernel with the lowest frequencies that give the same Gram matrix on these rows."""

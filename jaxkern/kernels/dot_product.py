@@ -25,6 +25,12 @@ class Constant(Kernel):
     def __call__(self, x: Array, z: Array) -> Array:
         return self.variance
 
+    def _integrals(self, centers: Array, a: Array, b: Array) -> Array:
+        return jnp.full(len(centers), self.variance * (b - a))
+
+    def _double_integral(self, first: Array, second: Array) -> Array:
+        return self.variance * (first[1] - first[0]) * (second[1] - second[0])
+
     def _spectrum(self, source: Source, d: int) -> Frequencies:
         amplitude = jnp.full(source.count, jnp.sqrt(self.variance))
         return jnp.zeros((source.count, d), amplitude.dtype), amplitude
@@ -39,6 +45,12 @@ class Linear(Kernel):
 
     def __call__(self, x: Array, z: Array) -> Array:
         return self.variance * matmul(x, z)
+
+    def _integrals(self, centers: Array, a: Array, b: Array) -> Array:
+        return self.variance * centers[:, 0] * (b - a) * (b + a) / 2
+
+    def _double_integral(self, first: Array, second: Array) -> Array:
+        return self._integrals(jnp.mean(second)[None, None], *first)[0] * (second[1] - second[0])
 
     def _draw(self, source: Source, d: int, variance: Any) -> Plane:
         return Plane(jnp.sqrt(variance * self.variance) * source.normal(d)[0])

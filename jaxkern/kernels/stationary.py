@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jaxkern.host import namespace, select
 from jaxkern.inputs import require
 from jaxkern.kernels.base import Kernel, corners, per_column
-from jaxkern.kernels.derived.integrals import by_primitive
+from jaxkern.kernels.derived.integrals import by_primitive, twice_by_primitive
 from jaxkern.kernels.derived.spectra import (
     SHORTEST_PERIODIC,
     Frequencies,
@@ -77,7 +77,12 @@ class RBF(Radial):
     def _primitive(cls, u: Array) -> Array:
         return math.sqrt(math.pi / 2) * jax.lax.erf(u / math.sqrt(2))
 
+    @classmethod
+    def _tail(cls, u: Array) -> Array:
+        return jnp.exp(-0.5 * u**2) - math.sqrt(math.pi / 2) * u * jax.lax.erfc(u / math.sqrt(2))
+
     _integrals = by_primitive
+    _double_integral = twice_by_primitive
 
     def _spectrum(self, source: Source, d: int) -> Frequencies:
         return self._in_units(normal_frequencies(source, d))
@@ -124,7 +129,13 @@ class _HalfInteger(Radial):
         whole, rest = (1, 2, 8 / 3)[cls._order], (0 * a, a, a * (5 + a) / 3)[cls._order]
         return jnp.sign(u) * (-whole * jnp.expm1(-a) - rest * jnp.exp(-a)) / rate
 
+    @classmethod
+    def _tail(cls, u: Array) -> Array:
+        a = math.sqrt(2 * cls._order + 1) * u
+        return (1, 3 + a, 5 + a * (7 + a) / 3)[cls._order] * jnp.exp(-a) / (2 * cls._order + 1)
+
     _integrals = by_primitive
+    _double_integral = twice_by_primitive
 
     def _spectrum(self, source: Source, d: int) -> Frequencies:
         nu = jnp.asarray(self._order + 0.5, self.variance.dtype)

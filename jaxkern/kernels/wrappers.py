@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxkern.host import namespace
 from jaxkern.inputs import as_inputs, as_rows, float_dtype, on_device
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.derived.spectra import Frequencies
@@ -89,6 +90,11 @@ class Columns(_Mapped):
                 f"from 0 to {X.shape[1] - 1}."
             )
         return X[:, np.array(self.indices)]
+
+    def _smoothness_along(self, d: int) -> Array:
+        columns = self._map(np.arange(d)[None])[0]  # type: ignore[arg-type]
+        inner = self.kernel._smoothness_along(len(columns))
+        return namespace(inner).where(np.arange(d)[:, None] == columns, inner, np.inf).min(axis=1)
 
     def _spectrum(self, source: Source, d: int) -> Frequencies:
         columns = self._map(jnp.arange(d)[None])[0]

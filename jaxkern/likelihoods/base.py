@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from jaxkern.inputs import require
 from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.execution.tiles import map_rows
 from jaxkern.numerics.mixtures import log_marginal
-from jaxkern.parameters import Module
+from jaxkern.parameters import Module, replace
 from jaxkern.prediction import Prediction
 
 
@@ -86,6 +86,10 @@ class DiscretePrediction(Prediction):
 
     def _interval(self, level: Array) -> tuple[Array, Array]:
         return self.likelihood._ends(self.latent, (1 - level) / 2)
+
+    def _map_rows(self, fn: Callable[..., Array], *others: Self) -> Self:
+        bare = (replace(each, likelihood=None) for each in (self, *others))
+        return replace(jax.tree.map(fn, *bare), likelihood=self.likelihood)
 
     def _log_density(self, y: Array) -> Array:
         return self.likelihood._log_marginal(self.latent, self.likelihood._checked(y))

@@ -14,22 +14,21 @@ from jaxtyping import Array, Float
 
 from jaxkern.numerics.precision import matmul
 
-_NODES = 64  # in one pass; each further pass lays the same grid between the earlier ones
 _MIN_PASSES = 4
 _MAX_PASSES = 2048
 _REACH = 3.2  # beyond it, nodes are within rounding of an end
 
 
-def _sum(f: Callable[[Array], Array], a: Array, b: Array, split: Array) -> Array:
+def _sum(f: Callable[[Array], Array], a: Array, b: Array, split: Array, count: int) -> Array:
     shape = jax.eval_shape(f, a).shape
     eps = float(jnp.finfo(a.dtype).eps)
-    low, high = jnp.stack([a, split])[:, None], jnp.stack([split, b])[:, None]
-    spacing = 2 * _REACH / _NODES
+    low, high = jnp.append(a, split)[:, None], jnp.append(split, b)[:, None]
+    spacing = 2 * _REACH / count
 
     def add_pass(state: tuple[Array, ...]) -> tuple[Array, ...]:
         done, level, total, magnitude, estimate, error = state
         shift = jnp.where(done == 0, 0, (2 * (done - level) + 1) / (2 * level))
-        u = (jnp.arange(_NODES, dtype=a.dtype) + shift) * spacing - _REACH
+        u = (jnp.arange(count, dtype=a.dtype) + shift) * spacing - _REACH
         gap = jax.nn.sigmoid(-jnp.pi * jnp.abs(jnp.sinh(u)))  # from the nearer end
         nodes = jnp.where(u < 0, low + gap * (high - low), high - gap * (high - low))
         weights = (spacing * jnp.pi * jnp.cosh(u) * gap * (1 - gap) * (high - low)).ravel()
@@ -57,14 +56,20 @@ def _sum(f: Callable[[Array], Array], a: Array, b: Array, split: Array) -> Array
 
 @eqx.filter_custom_jvp
 def integrate(
-    f: Callable[[Array], Array], a: Float[Array, ""], b: Float[Array, ""], split: Float[Array, ""]
+    f: Callable[[Array], Array],
+    a: Float[Array, ""],
+    b: Float[Array, ""],
+    split: Array,
+    *,
+    nodes: int,
 ) -> Array:
-    """∫ₐᵇ f(t) dt, in two parts that meet at `split`, which lies between the limits.
+    """∫ₐᵇ f(t) dt, in parts that meet at `split`: one or more points, in order from a to b.
 
     `f` is a callable pytree that holds all that it depends on. A smooth integrand gets about ten
-    digits. The result is NaN if 260,000 nodes do not give four.
+    digits. The result is NaN if 2,048 passes do not give four. Each pass has so many `nodes` in
+    each part, between those of the earlier passes.
     """
-    return _sum(f, a, b, split)
+    return _sum(f, a, b, split, nodes)
 
 
 class _Partial(eqx.Module):
@@ -84,9 +89,9 @@ class _Partial(eqx.Module):
 
 
 @integrate.def_jvp
-def _integrate_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _integrate_jvp(primals: Any, tangents: Any, *, nodes: int) -> tuple[Array, Array]:
     (f, a, b, split), (df, da, db, _) = primals, tangents
-    value = integrate(f, a, b, split)
+    value = integrate(f, a, b, split, nodes=nodes)
     tangent = jnp.zeros_like(value)
     for limit, moved, sign in [(b, db, 1), (a, da, -1)]:
         if moved is not None:
@@ -94,6 +99,6 @@ def _integrate_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     structure: Any = jax.tree.structure(f)
     for leaf, moved in enumerate(structure.flatten_up_to(df)):
         if moved is not None:
-            partial = integrate(_Partial(f, leaf), a, b, split)
+            partial = integrate(_Partial(f, leaf), a, b, split, nodes=nodes)
             tangent += jnp.tensordot(partial, moved, moved.ndim, precision="highest")
     return value, tangent

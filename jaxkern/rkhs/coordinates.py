@@ -12,11 +12,12 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jaxkern.covariance.matrices import dense
+from jaxkern.covariance.matrices import dense, jitter_scale
 from jaxkern.function import KernelFunction
 from jaxkern.host import namespace, to_host
 from jaxkern.inputs import as_floats, float_dtype
 from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.encoded.functionals import slots_of
 from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.linalg.cholesky import add_diagonal, jittered_cholesky
 from jaxkern.numerics.linalg.either import solve_lower
@@ -126,7 +127,7 @@ def _factorised(kernel: Kernel, centers: Array, *, dtype: Any) -> tuple[Array, A
     K = dense(kernel, centers).astype(dtype)
     held = constant(K)
     shifted = add_diagonal(held, 20 * jnp.finfo(dtype).eps * jnp.diagonal(held))
-    return K, jittered_cholesky(shifted, jnp.mean(jnp.diagonal(held)))[0]
+    return K, jittered_cholesky(shifted, jitter_scale(jnp.diagonal(held), slots_of(centers)))[0]
 
 
 class Coordinates(eqx.Module):

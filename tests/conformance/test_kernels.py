@@ -49,6 +49,7 @@ KERNELS = {
     "ArcCosine": (jk.ArcCosine(1, 2, 3), POINTS),
     "Brownian": (jk.Brownian(2), POINTS),
     "Categorical": (jk.Categorical(5, 2, 3), CODES),
+    "Coregional": (jk.Coregional(5, 2, variance=[1, 2, 3, 4, 5]), CODES),
     "GraphDiffusion": (jk.GraphDiffusion(RING, 2), CODES),
     "GraphMatern": (jk.GraphMatern(RING, 2, normalized=True), CODES),
     "Spectrum": (jk.Spectrum(2, normalized=True), WORDS),

@@ -6,6 +6,7 @@ Targets come with the mean taken off, as `(n, p)`, and the noise as one variance
 
 import abc
 import warnings
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -13,15 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
-from jaxkern.covariance.matrices import dense, diagonal, rows_per_tile, strips
+from jaxkern.covariance.matrices import dense, diagonal, jitter_scale, rows_per_tile, strips
 from jaxkern.errors import JitterWarning, is_traced
 from jaxkern.host import to_host
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.execution.tiles import map_rows
 from jaxkern.numerics.linalg.cholesky import jitter_cap, jittered_cholesky
+from jaxkern.numerics.poison import or_impossible
 from jaxkern.numerics.precision import matmul, safe_sqrt
-from jaxkern.parameters import Module, reset_hooks
+from jaxkern.parameters import Module, replace, reset_hooks
 
 AFRESH = "Call condition(posterior.model, X, y) on all the rows."
 TOO_LARGE = (
@@ -47,6 +49,10 @@ class Evidence(Module):
     def for_fitting(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """The value, −inf where it is unusable, and the standard error of its estimate."""
         return self.value, jnp.zeros_like(self.value)
+
+    def _affine(self, factor: float, shift: Any) -> Self:
+        """The evidence whose value is factor·value + shift."""
+        return replace(self, value=or_impossible(factor * self.value + shift))
 
 
 class Conditioned(Module):
@@ -78,6 +84,10 @@ class Conditioned(Module):
         """Joint draws of f − m, of shape `(count, m, p)`."""
         mean, p = self.moments(kernel, X)[0], self.coefficients.shape[1]
         return mean + correlated_normals(key, self.covariance(kernel, X), kernel, X, count, p)
+
+    def _weights(self) -> Float[Array, "n p"]:
+        """The coefficients, if they give the mean."""
+        return self.coefficients
 
     def _explained(self, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Float[Array, "n k"]:
         """β such that f − k(·, centers) β has this covariance, given the prior's f at those."""
@@ -150,16 +160,19 @@ class Inference(Module):
     # Whether rows with no covariance, which pad a small problem, leave its answers as they are.
     _pads: ClassVar[bool] = False
 
+    _is_exact: ClassVar[bool] = False  # whether any other exact factorisation may stand in for it
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # Another posterior must not inherit the shortcuts of the old one.
-        reset_hooks(cls, Inference, "_condition", ("_update", "_pads"))
-        reset_hooks(cls, Inference, "_evidence", ("_pads",))
+        reset_hooks(cls, Inference, "_condition", ("_update", "_pads", "_is_exact"))
+        reset_hooks(cls, Inference, "_evidence", ("_pads", "_solved", "_is_exact"))
 
-    def _check_problem(
-        self, kernel: Kernel, X: Array, noise_variance: Any, y_variance: Array | None
-    ) -> None:
-        """Refuse what this method cannot do. It is called outside `jit`, on checked data."""
+    def _check_problem(self, kernel: Kernel, X: Array, noise: Callable[[], Any]) -> None:
+        """Refuse what this method cannot do, given the model's own kernel and its points.
+
+        It is called outside `jit`, on checked data. `noise()` gives the variances of the kept rows.
+        """
 
     def _prepare(self, kernel: Kernel, X: Array) -> Self:
         """Work that `fit` does once, for the starting kernel: a method of the same class.
@@ -176,6 +189,10 @@ class Inference(Module):
     @abc.abstractmethod
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Conditioned:
         """The posterior of f − m."""
+
+    def _solved(self, kernel: Kernel, X: Array, B: Float[Array, "n k"], noise: Array) -> Array:
+        """C⁻¹B, for the C that the evidence takes the targets to have."""
+        return -jax.grad(lambda B: self._evidence(kernel, X, B, noise).value)(B)
 
     def _update(
         self, state: Any, kernel: Kernel, X: Array, residual: Array, noise: Array
@@ -206,7 +223,7 @@ def correlated_normals(
     key: PRNGKeyArray, covariance: Array, kernel: Kernel, X: Array, count: int, p: int
 ) -> Float[Array, "count m p"]:
     """Centred draws. Jitter is relative to the prior, whose size sets the rounding error."""
-    L, _ = jittered_cholesky(covariance, jnp.mean(diagonal(kernel, X)))
+    L, _ = jittered_cholesky(covariance, jitter_scale(diagonal(kernel, X), kernel._is_encoded))
     normals = jax.random.normal(key, (count, p, len(X)), L.dtype)
     return jnp.swapaxes(matmul(normals, L.T), 1, 2)
 
@@ -214,3 +231,14 @@ def correlated_normals(
 def with_noise(key: PRNGKeyArray, values: Float[Array, "n k"], noise: Float[Array, " n"]) -> Array:
     """Draws of f at some rows, as they would be observed with these noise variances."""
     return values + safe_sqrt(noise)[:, None] * jax.random.normal(key, values.shape, values.dtype)
+
+
+def vast(variance: Array) -> Array:
+    """A noise variance at which a row with this variance changes no digit of any result."""
+    variance = jax.lax.stop_gradient(variance)
+    return jnp.where(variance > 0, variance, 1) * jnp.finfo(variance.dtype).eps ** -1.5
+
+
+def is_heard(variance: Array, noise: Array) -> Bool[Array, " n"]:
+    """Whether each row says anything: one that a model leaves out has a `vast` noise."""
+    return noise * jnp.finfo(noise.dtype).eps < variance

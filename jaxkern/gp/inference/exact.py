@@ -9,7 +9,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.covariance.matrices import dense, diagonal, lower_tiles
-from jaxkern.gp.inference.base import Evidence, Inference, Whitened, with_noise
+from jaxkern.gp.inference.base import Evidence, Inference, Whitened, is_heard, with_noise
 from jaxkern.host import to_device, to_host
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.execution.tiles import pad_rows
@@ -45,9 +45,9 @@ class Factorised(Whitened):
         return replace(state, centers=centers, coefficients=coefficients, upper=upper, noise=noise)
 
     def _cropped(self, n: int) -> "Factorised":
-        """On the host, the state of the first n rows, when a `Masked` kernel left out the rest."""
+        """On the host, the state of the first n rows, when the rest said nothing."""
         centers, coefficients, jitter, upper, noise = to_host(jax.tree.leaves(self))
-        parts = centers[:n, :-1], coefficients[:n], jitter, upper[:n, :n], noise[:n]
+        parts = centers[:n], coefficients[:n], jitter, upper[:n, :n], noise[:n]
         return jax.tree.unflatten(jax.tree.structure(self), to_device(parts))
 
 
@@ -55,6 +55,7 @@ class Exact(Inference):
     """Inference by a Cholesky factorisation: exact, in O(n³) time and O(n²) memory."""
 
     _pads: ClassVar[bool] = True
+    _is_exact: ClassVar[bool] = True
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
         if len(X) <= _TILE:
@@ -70,10 +71,13 @@ class Exact(Inference):
 
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Factorised:
         K = add_diagonal(dense(kernel, X), noise)
-        prior = diagonal(kernel, X)  # rows with none, such as padding, do not lower its mean
-        rows = jnp.maximum(jnp.count_nonzero(prior), 1).astype(prior.dtype)
-        L, jitter = jittered_cholesky(K, jnp.sum(prior) / rows)
+        prior = diagonal(kernel, X)
+        heard = is_heard(prior, noise).astype(prior.dtype)
+        L, jitter = jittered_cholesky(K, prior @ heard / jnp.maximum(jnp.sum(heard), 1))
         return Factorised(X, cho_solve((L, True), residual), jitter, L.T, noise)
+
+    def _solved(self, kernel: Kernel, X: Array, B: Array, noise: Array) -> Array:
+        return self._condition(kernel, X, B, noise).coefficients
 
     def _update(
         self, state: Factorised, kernel: Kernel, X: Array, residual: Array, noise: Array

@@ -24,12 +24,12 @@ _TILE = 16384
 
 
 def _process(kernel: Kernel, X: Array) -> MaternProcess:
+    rates, variances, orders = zip(*kernel._markov(), strict=True)
     if X.shape[1] != 1:
         raise ValueError(
             f"X has shape {X.shape}, but StateSpace needs one input column. For several, use "
             "inference=Exact(), Iterative() or Sparse(points)."
         )
-    rates, variances, orders = zip(*kernel._markov(), strict=True)
     return MaternProcess(jnp.stack(rates), jnp.stack(variances), orders)
 
 
@@ -111,6 +111,7 @@ class Smoothed(Conditioned):
         return replace(self, parts=tuple(part for part, owner in pairs if owner in indices))
 
     def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
+        _process(kernel, X)
         t, h = self._sorted()[0], self.process.readout(self.parts)
         ends = jnp.pad(t, 1, constant_values=(-jnp.inf, jnp.inf))
 
@@ -138,6 +139,7 @@ class Smoothed(Conditioned):
     def covariance(self, kernel: Kernel, X: Array) -> Array:
         # For x before z it is h (I − P_z Ñ_z) F_z ⋯ F_x₊₁ P_x hᵀ, where F carries the filter's
         # mean over one step, and Ñ is what the later steps say.
+        _process(kernel, X)
         (order, t, noise), n = self._merged(X), len(self.centers)
         f = kalman_filter(*self.process.steps(gaps(t)), noise)
         h, asked = self.process.readout(self.parts), order >= n
@@ -153,6 +155,7 @@ class Smoothed(Conditioned):
 
     def sample(self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int) -> Array:
         # Matheron's rule: a prior draw, plus the posterior mean of the data less its own.
+        _process(kernel, X)
         (order, t, _), (n, p) = self._merged(X), self.residual.shape
         prior_key, noise_key = jax.random.split(key)
         states = _unsort(self.process.simulate(prior_key, t, count * p), order)

@@ -44,12 +44,13 @@ def add_diagonal(K: Float[Array, "n n"], diagonal: Any) -> Float[Array, "n n"]:
 
 @jax.custom_jvp
 def jittered_cholesky(
-    K: Float[Array, "n n"], scale: Float[Array, ""]
-) -> tuple[Float[Array, "n n"], Float[Array, ""]]:
+    K: Float[Array, "n n"], scale: Float[Array, "*rows"]
+) -> tuple[Float[Array, "n n"], Float[Array, "*rows"]]:
     """The factor of K + jitter·I, and the jitter: none if K factorises.
 
     Otherwise the jitter rises by factors of ten from 10·ε·scale to `jitter_cap`·scale. If that
-    fails too, both results are NaN. Derivatives hold the jitter constant.
+    fails too, both results are NaN. Derivatives hold the jitter constant. The scale is one
+    number, or one for each row.
     """
     info, cap = jnp.finfo(K.dtype), jitter_cap(K.dtype)
     scale = jnp.maximum(scale, info.tiny / info.eps)

@@ -1,5 +1,6 @@
 """Derivatives of a solution by the implicit function theorem, in forward and reverse mode."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -49,3 +50,18 @@ def _differentiable_jvp(primals: Any, tangents: Any) -> Any:
         change = jax.tree.map(lambda x, dx: jnp.zeros_like(x) if dx is None else dx, point, change)
         step = optimum.solve(point, change)
     return point, unless(~converged, jax.tree.map(jnp.negative, step))
+
+
+@eqx.filter_custom_jvp
+def best_choice(problem: Any, *, solve: Callable[[Any], T]) -> T:
+    """`solve(problem)`, for use in an objective that it maximises, and nowhere else.
+
+    By the envelope theorem, the objective's gradient need not follow it. Higher derivatives do.
+    """
+    return solve(problem)
+
+
+@best_choice.def_jvp
+def _best_choice_jvp(primals: Any, tangents: Any, *, solve: Callable[[Any], T]) -> Any:
+    found = solve(*primals)
+    return found, jax.tree.map(lambda _: None, found)

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
-from jaxkern.covariance.matrices import dense
+from jaxkern.covariance.matrices import dense, jitter_scale
 from jaxkern.function import KernelFunction
+from jaxkern.kernels.encoded.functionals import slots_of
 from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.linalg.cholesky import add_diagonal, jittered_cholesky
 from jaxkern.numerics.optimise import gauss_newton
@@ -23,11 +24,11 @@ from jaxkern.numerics.optimise.implicit import constant, differentiable
 from jaxkern.numerics.poison import unless
 from jaxkern.numerics.precision import default_tolerance
 from jaxkern.rkhs.coordinates import Parts
-from jaxkern.rkhs.estimators.trend import Trend, padded
+from jaxkern.rkhs.estimators.trend import FreeMean, padded
 
 
 def with_affine_mean(
-    solve: Callable[[Array], tuple[Array, Any]], trend: Trend, y: Float[Array, "n p"]
+    solve: Callable[[Array], tuple[Array, Any]], trend: FreeMean, y: Float[Array, "n p"]
 ) -> tuple[Float[Array, " q"], Float[Array, "n p"], Any]:
     """β, α and the report of `solve`, which is called once, on all columns together."""
     beta = trend.start()
@@ -44,7 +45,7 @@ def with_affine_mean(
     return beta + T @ change, solved[..., 0] - solved[..., 1:] @ change, report
 
 
-def _nonlinear_mean(A: Array, trend: Trend, y: Array) -> Float[Array, " q"]:
+def _nonlinear_mean(A: Array, trend: FreeMean, y: Array) -> Float[Array, " q"]:
     """The β that minimises ‖L⁻¹(y − m)‖, where LLᵀ = A; NaN if the search fails."""
     L, _ = jittered_cholesky(A, jnp.mean(jnp.diagonal(A)))
     residuals = jax.tree_util.Partial(_whitened, L, trend, y)
@@ -55,7 +56,7 @@ def _nonlinear_mean(A: Array, trend: Trend, y: Array) -> Float[Array, " q"]:
     return differentiable(optimum, jnp.where(report.converged, beta, jnp.nan), report.converged)
 
 
-def _whitened(L: Array, trend: Trend, y: Array, beta: Array) -> Array:
+def _whitened(L: Array, trend: FreeMean, y: Array, beta: Array) -> Array:
     return solve_triangular(L, y - trend(beta), lower=True).ravel()
 
 
@@ -73,10 +74,12 @@ def fit_dense(
     It fails, and has NaN for coefficients, if an output misses by more than `absolute` plus
     `relative` times the size of its y − m.
     """
-    trend, y = Trend(f, parts), y.reshape(len(y), -1)
+    trend, y = FreeMean(f, parts), y.reshape(len(y), -1)
     A = add_diagonal(dense(trend.kernel, f.centers), ridge)
     # Jitter, if a singular A needs any, is of the size of rounding, and the miss accounts for it.
-    L, _ = jittered_cholesky(constant(A), constant(jnp.mean(jnp.diagonal(A))))
+    L, _ = jittered_cholesky(
+        constant(A), constant(jitter_scale(jnp.diagonal(A), slots_of(f.centers)))
+    )
 
     def solve(B: Array) -> tuple[Array, None]:
         inverse = lambda _, B: cho_solve((L, True), B)  # noqa: E731

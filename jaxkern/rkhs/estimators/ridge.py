@@ -22,7 +22,7 @@ from jaxkern.numerics.poison import unless
 from jaxkern.numerics.status import Report
 from jaxkern.rkhs.coordinates import Part, Parts, count
 from jaxkern.rkhs.estimators.regression import fit_dense, with_affine_mean
-from jaxkern.rkhs.estimators.trend import Trend, check_regression, padded
+from jaxkern.rkhs.estimators.trend import FreeMean, check_regression, padded
 from jaxkern.rkhs.statement import check_scalar
 
 _MESSAGE = (
@@ -87,8 +87,8 @@ def dense_ridge(
     return raise_if(f, failed, _MESSAGE, detail=detail, error=InfeasibleError)
 
 
-def _affine_trend(f: KernelFunction, parts: Parts, user: str) -> Trend:
-    trend = Trend(f, parts)
+def _affine_trend(f: KernelFunction, parts: Parts, user: str) -> FreeMean:
+    trend = FreeMean(f, parts)
     if len(trend.start()) > 0 and not is_affine(trend, trend.start()):
         raise ValueError(
             f"mean is not linear in its parameters, as {user} needs it to be. Hold the nonlinear "

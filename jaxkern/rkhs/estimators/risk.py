@@ -25,7 +25,7 @@ from jaxkern.numerics.optimise.runaway import unless_ran_away
 from jaxkern.numerics.precision import default_tolerance
 from jaxkern.numerics.status import Report
 from jaxkern.rkhs.coordinates import Parts
-from jaxkern.rkhs.estimators.trend import Trend, check_regression, padded
+from jaxkern.rkhs.estimators.trend import FreeMean, check_regression, padded
 from jaxkern.rkhs.solution import RAN_AWAY, Solution, checked_solution, reported
 from jaxkern.rkhs.statement import check_limits, check_scalar, flattened, tolerance, traced_numbers
 from jaxkern.usercode.traces import Traced
@@ -101,7 +101,7 @@ class _Risk(implicit.Optimum):
     """The problem in x = (α, β), flattened."""
 
     K: Float[Array, "n n"]
-    trend: Trend
+    trend: FreeMean
     function: Traced
     y: Float[Array, "n p"]
     penalty: Float[Array, ""]
@@ -186,7 +186,7 @@ class _Risk(implicit.Optimum):
 def _risk(
     f: KernelFunction, y: Array, function: Traced, penalty: Array, *, parts: Parts
 ) -> tuple[_Risk, Array]:
-    trend, y = Trend(f, parts), y.reshape(len(y), -1)
+    trend, y = FreeMean(f, parts), y.reshape(len(y), -1)
     start = jnp.append(jnp.zeros(y.size, y.dtype), trend.start())
     return _Risk(dense(trend.kernel, f.centers), trend, function, y, penalty), start
 

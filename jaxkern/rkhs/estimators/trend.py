@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxkern.function import KernelFunction
 from jaxkern.inputs import as_targets
 from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.kernels.encoded.observed import check_rows
 from jaxkern.means import Mean, mean_values
 from jaxkern.parameters import cast, checked, replace
 from jaxkern.rkhs.coordinates import Part, Parts, free_vector, parts_of, with_free
@@ -22,7 +23,7 @@ def check_regression(
 ) -> tuple[KernelFunction, Float[Array, "n *p"], Parts]:
     """The function to fit, with a centre at each row of X; the targets; and each leaf's part."""
     require_kernel(kernel)
-    X = kernel.check_inputs(X)
+    X = check_rows(kernel, X)
     y = as_targets(y, X)
     f = checked(KernelFunction(kernel, X, y, mean))
     parts = parts_of(f, frozen)
@@ -34,7 +35,7 @@ def check_regression(
     return f, y, parts
 
 
-class Trend(eqx.Module):
+class FreeMean(eqx.Module):
     """The mean at the centres, shaped `(n, p)`, as a function of its free parameters β."""
 
     function: KernelFunction
@@ -77,5 +78,5 @@ class Trend(eqx.Module):
 
 
 def padded(G: Float[Array, "r r"], T: Float[Array, "q r"]) -> Float[Array, "r r"]:
-    """A matrix in the coordinates of `Trend.basis`, made invertible where T has zero columns."""
+    """A matrix in the coordinates of `FreeMean.basis`, made invertible where T has zero columns."""
     return G + jnp.diag(jnp.all(T == 0, axis=0).astype(G.dtype))

@@ -1,7 +1,8 @@
 """Matrix-free inference by preconditioned conjugate gradients (Gardner et al., 2018)."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -31,6 +32,7 @@ from jaxkern.numerics.linalg.cg import Iterate
 from jaxkern.numerics.poison import or_impossible, unless
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.status import Report
+from jaxkern.parameters import replace
 
 # Up to this many rows, draws come from a Cholesky factor of their covariance.
 _DENSE_PRIOR = 4096
@@ -78,9 +80,7 @@ class Iterative(Solver, Inference):
         converter=functools.partial(as_share, name="variance_tol"),
     )
 
-    def _check_problem(
-        self, kernel: Kernel, X: Array, noise_variance: Any, y_variance: Array | None
-    ) -> None:
+    def _check_problem(self, kernel: Kernel, X: Array, noise: Callable[[], Any]) -> None:
         require_automatic(X, self.mesh)
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> "Estimate":
@@ -90,6 +90,10 @@ class Iterative(Solver, Inference):
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> "Solved":
         alpha, report = self._solve(kernel, X, noise, residual)
         return Solved(X, alpha, jnp.zeros((), noise.dtype), kernel, noise, report, self)
+
+    def _solved(self, kernel: Kernel, X: Array, B: Array, noise: Array) -> Array:
+        A, report = self._solve(kernel, X, noise, B)
+        return unless(~report.converged, A)
 
     def _sample_prior(
         self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int
@@ -128,6 +132,9 @@ class Estimate(Evidence):
 
     def for_fitting(self) -> tuple[Array, Array]:
         return self._usable(), self.standard_error
+
+    def _affine(self, factor: float, shift: Any) -> Self:
+        return replace(super()._affine(factor, shift), standard_error=factor * self.standard_error)
 
     @program
     def _usable(self) -> Array:
@@ -182,7 +189,7 @@ class Solved(Conditioned):
 
     def sample(self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int) -> Array:
         is_part = jax.tree.structure(kernel) != jax.tree.structure(self.kernel)  # type: ignore
-        if len(X) <= _DENSE_POSTERIOR or is_part:
+        if len(X) <= _DENSE_POSTERIOR or is_part or kernel._is_encoded:
             mean = product(kernel, X, self.centers, self.coefficients)
             p, covariance = mean.shape[1], self.covariance(kernel, X)
             return mean + correlated_normals(key, covariance, kernel, X, count, p)

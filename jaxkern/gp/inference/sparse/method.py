@@ -1,5 +1,6 @@
 """Sparse variational inference on inducing points (Titsias, 2009)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -12,7 +13,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxkern.covariance.draws import as_draws, completed_draws
 from jaxkern.covariance.matrices import check_like, dense, diagonal, rows_per_tile
-from jaxkern.covariance.nystrom import nugget, spread_rows, whitener
+from jaxkern.covariance.nystrom import as_landmarks, nugget, whitener
 from jaxkern.errors import is_traced
 from jaxkern.gp.inference.base import Conditioned, Evidence, Inference, with_noise
 from jaxkern.gp.inference.sparse.collapsed import Problem, bound, summarise
@@ -90,31 +91,22 @@ class Sparse(Inference):
         self.inducing_points = as_rows(inducing_points, "inducing_points")
         self.mesh = as_mesh(mesh)
 
-    def _check_problem(
-        self, kernel: Kernel, X: Array, noise_variance: Any, y_variance: Array | None
-    ) -> None:
+    def _check_problem(self, kernel: Kernel, X: Array, noise: Callable[[], Any]) -> None:
         require_automatic(X, self.mesh)
         check_like(kernel, self.inducing_points, X, "inducing_points", "X has shape")
-        if is_traced(noise_variance, y_variance) or noise_variance > 0:
-            return
-        if y_variance is None or not np.all(concrete(y_variance)):  # type: ignore[arg-type]
+        if (variances := concrete(noise())) is not None and not np.all(variances):
             raise ValueError(
                 "noise_variance is 0, but Sparse divides by each row's noise: without any, its "
                 "bound is −inf. Give a positive noise_variance or y_variance, or use Exact."
             )
 
-    def _points(self, kernel: Kernel, X: Array) -> Array:
-        """Z, shuffled as `spread_rows` explains, in the dtype of X: integers have no gradient."""
-        Z = check_like(kernel, self.inducing_points, X, "inducing_points", "X has shape")
-        return Z.astype(X.dtype)[spread_rows(len(Z), len(Z), 0)]
-
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
-        problem = Problem(kernel, self._points(kernel, X), X, residual, noise)
+        problem = Problem(kernel, as_landmarks(kernel, self.inducing_points, X), X, residual, noise)
         swamped = _rounding(problem) > _LOST_BOUND
         return Bound(or_impossible(unless(swamped, bound(problem, mesh=self.mesh))), swamped)
 
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> "Induced":
-        Z = self._points(kernel, X)
+        Z = as_landmarks(kernel, self.inducing_points, X)
         problem = Problem(kernel, Z, X, residual, noise)
         value, U, _, root, v = summarise(problem, self.mesh)
         failed = jnp.isnan(value) | (_rounding(problem) > _LOST_POSTERIOR)
@@ -143,7 +135,7 @@ class Sparse(Inference):
     ) -> Array:
         if len(X) <= _DENSE_DRAWS:
             return super()._sample_prior(key, kernel, X, count, p)
-        Z = self._points(kernel, X)
+        Z = as_landmarks(kernel, self.inducing_points, X)
         U = whitener(kernel, kernel._features(Z))
         v, identity = jnp.zeros((len(Z), p), U.dtype), jnp.eye(len(Z), dtype=U.dtype)
         return Induced(Z, v, v[0, 0], U, identity, v).sample(key, kernel, X, count)

@@ -1,0 +1,1 @@
+"""Functionals, outputs and padding as further columns of X, and the kernels that read them."""
