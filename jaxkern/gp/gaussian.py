@@ -68,7 +68,7 @@ class System(NamedTuple):
         )
         system = self._replace(residual=residual, H=H)
         if masked:  # this variance gives a zero the density 1
-            X, noise = jnp.hstack([self.X, kept[:, None]]), 0.5 / math.pi
+            X, noise = jnp.hstack([self.X, kept[:, None]]), jnp.full_like(self.noise, 0.5 / math.pi)
             system = system._replace(kernel=Masked(self.kernel), X=X)
         else:
             noise = vast(diagonal(self.kernel, self.X) + self.noise)

@@ -9,6 +9,7 @@ which is reached at the generalised least-squares β and MMᵀ = G⁻¹.
 """
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -42,7 +43,7 @@ class Coefficients(Module):
         return matmul(H, self.mean) + means[:, :p], matmul(H, self.root) - means[:, p:]
 
 
-def is_identified(R: Float[Array, "q q"]) -> Bool[Array, ""]:
+def is_identified(R: Any) -> Bool[Array, ""]:
     """Whether the matrix with this QR factor has independent columns, beyond their rounding."""
     lengths = (R**2).sum(axis=0) ** 0.5
     return (abs(R.diagonal()) > 200 * np.finfo(R.dtype).eps * lengths).all()

@@ -8,7 +8,7 @@ from jaxkern.gp.gaussian import Gaussian
 from jaxkern.gp.inference.base import AFRESH, TOO_LARGE, Conditioned
 from jaxkern.gp.model import Data
 from jaxkern.gp.posterior import Posterior, require_posterior
-from jaxkern.inputs import as_array
+from jaxkern.inputs import as_array, without_gaps
 from jaxkern.kernels.encoded.functionals import Slots, joined, slots_of
 from jaxkern.numerics.execution.programs import program
 from jaxkern.parameters import replace
@@ -70,6 +70,8 @@ def update(
             f"y_new has shape {y.shape} and X_new has shape {X.shape}, but y_new must have those "
             f"rows, and the outputs that were conditioned on: shape {shape}."
         )
+    if where is None:
+        without_gaps(y, None, "y_new")
     pinned, data = restored(posterior), model._check_targets(X, y, y_variance, where)
     pinned.model._check_problem(data)
     slots = joined(posterior._slots, slots_of(X))

@@ -162,7 +162,7 @@ class Kernel(Module):
         """∫∫ k(s, t) dt ds, between two pairs of limits."""
         return twice_by_quadrature(self, first, second)
 
-    def _smoothness_along(self, d: int) -> Float[Array, " d"]:
+    def _smoothness_along(self, d: int) -> Any:
         """`_smoothness` along each column, with infinity for None. In NumPy, unless traced."""
         return np.zeros(d) + (np.inf if self._smoothness is None else self._smoothness)
 

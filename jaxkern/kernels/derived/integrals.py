@@ -33,7 +33,7 @@ def by_primitive(kernel: Any, centers: Float[Array, "n 1"], a: Array, b: Array) 
     return kernel.variance / scale * (upper - lower)
 
 
-def _gauss(count: int, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
+def _gauss(count: int, dtype: Any) -> tuple[Any, Any]:
     """Gauss–Legendre nodes and weights on [0, 1]."""
     nodes, weights = np.polynomial.legendre.leggauss(count)
     return ((1 + nodes) / 2).astype(dtype), (weights / 2).astype(dtype)

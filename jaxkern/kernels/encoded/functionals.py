@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Shaped
 
 from jaxkern.host import namespace, to_host
 from jaxkern.kernels.derived.integrals import quadrature
-from jaxkern.parameters import Module, fixed, replace
+from jaxkern.parameters import Module, Role, declare, replace
 
 INTEGRAL = -1  # the order of an integral's slot
 Slots: TypeAlias = tuple[int, ...]
@@ -109,7 +109,7 @@ class Observations(Module):
     It is a pytree with a `len`, and stands wherever `X` does.
     """
 
-    _rows: Array = fixed()
+    _rows: Array = declare(Role(fixed=True))
     _slots: Slots = eqx.field(static=True)
     _sizes: tuple[int, ...] = eqx.field(static=True)  # of the groups of a stack
 
