@@ -5,9 +5,10 @@ from jaxkern import observe as observe
 from jaxkern.covariance.matrices import gram, gram_diagonal, gram_matvec
 from jaxkern.errors import ConvergenceError, ConvergenceWarning, JitterWarning
 from jaxkern.fitting.api import FitResult, fit
+from jaxkern.fitting.summary import Summary, summary
 from jaxkern.function import KernelFunction, evaluate, rkhs_norm
 from jaxkern.gp.components import component
-from jaxkern.gp.diagnostics import diagnose
+from jaxkern.gp.diagnostics import Diagnostics, diagnose
 from jaxkern.gp.inference import Conditioned, Evidence, Inference
 from jaxkern.gp.inference.exact import Exact
 from jaxkern.gp.inference.iterative.method import Iterative
@@ -16,13 +17,13 @@ from jaxkern.gp.inference.sparse.selection import select_inducing_points
 from jaxkern.gp.inference.state_space import StateSpace
 from jaxkern.gp.latent import LatentGP
 from jaxkern.gp.multi_output import MultiOutputGP
-from jaxkern.gp.pathwise import sample_functions
+from jaxkern.gp.pathwise import FunctionDraws, sample_functions
 from jaxkern.gp.posterior import Posterior
 from jaxkern.gp.regression import GP
 from jaxkern.gp.updating import update
 from jaxkern.gp.verbs import condition, leave_one_out, log_marginal_likelihood, predict, sample
 from jaxkern.io.files import load, save
-from jaxkern.kernels.algebra import Exponentiated, Product, Scaled, Sum
+from jaxkern.kernels.algebra import Exponentiated, Power, Product, Scaled, Sum
 from jaxkern.kernels.arc_cosine import ArcCosine
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.brownian import Brownian
@@ -68,10 +69,12 @@ __all__ = [
     "ConvergenceError",
     "ConvergenceWarning",
     "Coregional",
+    "Diagnostics",
     "Evidence",
     "Exact",
     "Exponentiated",
     "FitResult",
+    "FunctionDraws",
     "FunctionKernel",
     "GP",
     "GraphDiffusion",
@@ -92,6 +95,7 @@ __all__ = [
     "Poisson",
     "Polynomial",
     "Posterior",
+    "Power",
     "Prediction",
     "Product",
     "RBF",
@@ -104,6 +108,7 @@ __all__ = [
     "Spectrum",
     "StateSpace",
     "Sum",
+    "Summary",
     "Trend",
     "Warped",
     "ZeroMean",
@@ -138,6 +143,7 @@ __all__ = [
     "sample_functions",
     "save",
     "select_inducing_points",
+    "summary",
     "svm",
     "unconstrain",
     "update",

@@ -10,19 +10,20 @@ import numpy as np
 from jaxkern.errors import is_traced
 
 
-def _value(value: Any) -> str:
+def shown(value: Any, digits: int = 4) -> str:
+    """A short form of any value."""
     if isinstance(value, jax.Array | np.ndarray):
         if is_traced(value) or value.size > 12 or value.ndim > 1:
             return f"{value.dtype}{list(value.shape)}"
         numbers = ", ".join(
-            f"{v:.4g}" if isinstance(v, float) else str(v)
+            f"{v:.{digits}g}" if isinstance(v, float) else str(v)
             for v in np.asarray(value).ravel().tolist()
         )
         return f"[{numbers}]" if value.ndim else numbers
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{k!r}: {_value(v)}" for k, v in value.items()) + "}"
+        return "{" + ", ".join(f"{k!r}: {shown(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return "(" + ", ".join(map(_value, value)) + ")"
+        return "(" + ", ".join(map(shown, value)) + ")"
     if isinstance(value, eqx.Module) and type(value).__repr__ is eqx.Module.__repr__:
         size = sum(np.size(leaf) for leaf in jax.tree.leaves(value))
         return f"{type(value).__name__}({size} numbers)"
@@ -42,9 +43,9 @@ def describe(module: eqx.Module) -> str:
             entries.append((field.name, value))
     lines = [type(module).__name__]
     if not any(isinstance(value, eqx.Module) for _, value in entries):
-        return f"{lines[0]}({', '.join(f'{name}={_value(value)}' for name, value in entries)})"
+        return f"{lines[0]}({', '.join(f'{name}={shown(value)}' for name, value in entries)})"
     for i, (name, value) in enumerate(entries, start=1):
         branch, indent = ("└─ ", "   ") if i == len(entries) else ("├─ ", "│  ")
-        first, *rest = _value(value).splitlines()
+        first, *rest = shown(value).splitlines()
         lines += [f"{branch}{name}: {first}", *(indent + line for line in rest)]
     return "\n".join(lines)

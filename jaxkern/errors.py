@@ -8,6 +8,11 @@ import jax
 
 T = TypeVar("T")
 
+TURN_ON_64_BITS = (
+    'JAX\'s 64-bit mode is off: call jax.config.update("jax_enable_x64", True) before you build '
+    "anything."
+)
+
 
 class ConvergenceError(RuntimeError):
     """A solver did not reach its tolerance. Under `jit`, JAX's runtime error takes its place."""
@@ -30,6 +35,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def about_precision(message: str) -> str:
+    """The message of a failure that rounding may have caused, with the mend that people forget."""
+    return message if jax.config.jax_enable_x64 else f"{message} {TURN_ON_64_BITS}"  # type: ignore[attr-defined]
+
+
 def raise_if(
     result: T,
     failed: Any,
@@ -44,6 +54,7 @@ def raise_if(
     called only when they are concrete.
     """
     if is_traced(failed):
+        message = about_precision(message)
         leaves, structure = jax.tree.flatten(result)
         # The callback that raises would hang a TPU. Failed results are NaN on every platform.
         leaves = jax.lax.platform_dependent(
@@ -53,5 +64,5 @@ def raise_if(
     if failed:
         if detail is not None and not is_traced(result):
             message = f"{message} {detail()}"
-        raise error(message)
+        raise error(about_precision(message))
     return result

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
-from jaxkern.covariance.matrices import check_like, product
+from jaxkern.covariance.matrices import check_like, product, read_for
+from jaxkern.data.schema import Schema
 from jaxkern.errors import is_traced
 from jaxkern.host import to_device, to_host
 from jaxkern.inputs import as_floats, as_numbers, as_point, float_dtype
@@ -20,7 +21,7 @@ from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.precision import matmul, safe_sqrt
 from jaxkern.observe import integrals
 from jaxkern.parameters import Parameter, cast, checked, fixed
-from jaxkern.usercode.pinning import Result, Traces, restored, stored, traces_field
+from jaxkern.usercode.pinning import Result, Traces, restored, schema_field, stored, traces_field
 
 
 class KernelFunction(Result):
@@ -48,12 +49,14 @@ class KernelFunction(Result):
     coefficients: Parameter = None
     mean: Mean = ZeroMean()
     _traces: Traces | None = traces_field()
+    _schema: Schema = schema_field()
 
     def __init__(
         self, kernel: Kernel, centers: Any, coefficients: Any = None, mean: Mean = ZeroMean()
     ):
         require_kernel(kernel)
         require_mean(mean)
+        centers, self._schema = read_for(kernel, centers, "centers")
         centers = check_rows(kernel, centers, "centers")
         if coefficients is None:
             coefficients = np.zeros(len(centers))
@@ -84,7 +87,7 @@ class KernelFunction(Result):
         RBF and Matérn kernels have closed forms. Others use quadrature, split at each centre.
         """
         a, b = (
-            t if isinstance(t, jax.core.Tracer) else _limit(self, t, name)
+            t if isinstance(t, jax.core.Tracer) else _limit(self, self._schema.point(t), name)
             for t, name in [(a, "a"), (b, "b")]
         )
         if self.centers.shape[1] != 1 or a.size != 1 or b.size != 1:
@@ -102,7 +105,7 @@ class KernelFunction(Result):
 
 
 def _point(f: KernelFunction, x: Any) -> Shaped[Array, " d"]:
-    x = as_point(x)
+    x = as_point(f._schema.point(x))
     if x.shape != f.centers.shape[1:]:
         raise ValueError(
             f"x has shape {x.shape} and the centres have shape {f.centers.shape}, but f takes one "
@@ -159,8 +162,8 @@ def _checked(f: Any) -> KernelFunction:
 
 def evaluate(f: KernelFunction, X: Any) -> Float[Array, "n *p"]:
     """f at each row of `X`, in tiles, so that memory is linear in the rows and the centres."""
-    f = _checked(f)
-    return _evaluate(f, check_like(f.kernel, X, f.centers, "X", "the centres have shape"))
+    pinned, X = _checked(f), f._schema.numbers(X)
+    return _evaluate(pinned, check_like(pinned.kernel, X, f.centers, "X", "the centres have shape"))
 
 
 def rkhs_norm(f: KernelFunction) -> Float[Array, ""]:

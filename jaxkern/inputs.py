@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
+from jaxkern.data.columns import without_times
 from jaxkern.errors import is_traced
 
 _KINDS = {"U": "text", "S": "text", "T": "text", "M": "dates", "m": "durations"}
 _KINDS |= {"c": "complex numbers", "V": "records"}
 _MEND = (
-    "Convert it to real numbers: dates to the time since a start, text or categories to codes, "
-    "and drop or fill missing values."
+    "Convert it to real numbers, and drop or fill missing values. Dates are taken as inputs, and "
+    "text as the categories of a column in a frame of inputs."
 )
 
 
@@ -148,7 +149,7 @@ def as_floats(
 
 def as_rows(X: Any, name: str = "X") -> Any:
     """A finite `(n, d)` NumPy or JAX array with at least one row, in the dtype that it came in."""
-    X = as_numbers(X, name)
+    X = as_numbers(without_times(X, name), name)
     if X.ndim not in (1, 2) or X.size == 0:
         raise ValueError(
             f"{name} has shape {X.shape}, but must have shape (n, d), or (n,) for one column, "

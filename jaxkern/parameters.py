@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
 
 import equinox as eqx
@@ -13,16 +13,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxkern.data.dates import durations_in_days
 from jaxkern.display import describe
 from jaxkern.errors import is_traced
 from jaxkern.host import namespace
 from jaxkern.inputs import as_numbers, float_dtype, on_device, require
+from jaxkern.paths import at_path
 from jaxkern.statics import Static, StaticFloat, StaticInt, StaticStr, is_function
 
 T = TypeVar("T")
 
 Parameter: TypeAlias = Any
 """A field that is given as a number, a list or an array, and stored as an array."""
+
+
+Frozen: TypeAlias = Callable[[Any], Any] | str | Sequence[str] | None
+"""What to hold: a function that selects leaves or subtrees, or their paths."""
 
 
 class Role(NamedTuple):
@@ -34,6 +40,7 @@ class Role(NamedTuple):
     max_ndim: int | None = None
     may_be_zero: bool = False  # a concrete zero is then structure, and no leaf
     may_be_function: bool = False  # whose leaves then have roles of their own
+    is_length: bool = False  # in the units of x, though not started from their spread
     integer: bool = False  # annotated `int`, so a Python integer is structure
     name: str = "a parameter"
 
@@ -132,7 +139,8 @@ def hold(tree: T) -> T:
 def _as_declared(value: Any, role: Role) -> Any:
     if role.may_be_zero and isinstance(value, StaticFloat):
         return value
-    array = as_numbers(value, role.name)
+    is_length = role.units == "x" or role.is_length
+    array = as_numbers(durations_in_days(value) if is_length else value, role.name)
     if role.max_ndim is not None and array.ndim > role.max_ndim or array.size == 0:
         wanted = {0: "one number", 1: "one number or a vector"}.get(role.max_ndim or 0)
         raise ValueError(f"{role.name} has shape {array.shape}, but must be {wanted}.")
@@ -277,16 +285,22 @@ def cast(tree: T, dtype: Any) -> T:
     return map_roles(one, tree)
 
 
-def trainable(tree: Any, frozen: Callable[[Any], Any] | None = None) -> tuple[bool, ...]:
+def trainable(tree: Any, frozen: Frozen = None) -> tuple[bool, ...]:
     """For each leaf, whether it is a float that is neither fixed nor selected by `frozen`."""
     leaves, structure = jax.tree.flatten(tree)
     marks = [object() for _ in leaves]
     held = set()
-    if frozen is not None:
+    if frozen is not None and not callable(frozen):
+        paths, marked = (
+            frozen if isinstance(frozen, list | tuple | set) else [frozen],
+            jax.tree.unflatten(structure, marks),
+        )
+        held = set(jax.tree.leaves([at_path(marked, path, "frozen") for path in paths]))
+    elif frozen is not None:
         mend = "frozen must select leaves or subtrees, as in frozen=lambda gp: gp.kernel.period"
         entry = (
-            "An array is held whole: to hold one column's lengthscale, give that column a kernel "
-            "of its own, as in Columns(RBF(), [0]) * Columns(RBF(), [1])."
+            "An array is held whole: to hold one column's lengthscale, give fit equal bounds for "
+            "it, or give that column a kernel of its own, as in Columns(RBF(), [0])."
         )
         try:
             held = set(jax.tree.leaves(frozen(jax.tree.unflatten(structure, marks))))

@@ -46,7 +46,6 @@ def test_a_frame_may_mix_flags_and_numbers():
         (pd.Series([0, 1, None], dtype="Int64"), "at row 2"),
         (["1", "2", "3"], "holds text"),
         (pd.Series([1, "n/a", 3]), "has 'n/a' at row 1"),
-        (pd.date_range("2020", periods=3), "holds dates"),
         ([1j, 2, 3], "holds complex"),
         ([[1], [2, 3], [4]], "has rows of unequal length"),
         ([], r"has shape \(0,\)"),

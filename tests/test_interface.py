@@ -6,9 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from jaxkern.gp.diagnostics import Diagnostics
-from jaxkern.gp.pathwise import FunctionDraws
-from jaxkern.kernels.algebra import Power
 from jaxkern.likelihoods.base import DiscretePrediction
 
 MODULES = ["jaxkern", "jaxkern.bayesopt", "jaxkern.observe", "jaxkern.plot", "jaxkern.sklearn"]
@@ -36,9 +33,9 @@ def interface():
 
 
 # Users get these from the library and never build them.
-UNEXPORTED = [Diagnostics, DiscretePrediction, FunctionDraws, Power]
+UNEXPORTED = [DiscretePrediction]
 RESULTS = {"FitResult", "Posterior", "Prediction", "SearchResult", "Solution"}
-RESULTS |= {cls.__name__ for cls in UNEXPORTED}
+RESULTS |= {"Diagnostics", "DiscretePrediction", "FunctionDraws", "Observations", "Summary"}
 
 
 HOOKS = {
@@ -82,7 +79,7 @@ import sys, jax
 before = dict(jax.config.values)
 import jaxkern
 assert all(jax.config.values[name] == value for name, value in before.items())
-assert not {"matplotlib", "sklearn", "pandas", "torch"} & set(sys.modules)
+assert not {"matplotlib", "sklearn", "pandas", "polars", "torch"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 2)  # refused once a backend has started
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -3,6 +3,7 @@ import types
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxkern as jk
@@ -55,3 +56,59 @@ def test_surface_puts_the_first_column_across(ax):
 def test_the_wrong_number_of_columns_is_refused(ax):
     with pytest.raises(ValueError, match=r"\(3, 2\).*surface"):
         plot.band(GP, np.ones((3, 2)), ax=ax)
+
+
+def test_band_shows_a_chosen_output_without_its_gaps(ax):
+    Y = np.c_[y, np.where(x < 0.5, 2 * y, np.nan)]
+    posterior = jk.condition(jk.MultiOutputGP(jk.RBF(), 2), x, Y, where=~np.isnan(Y))
+    points, mean = plot.band(posterior, x, data=(x, Y), output=1, ax=ax).lines
+    np.testing.assert_allclose(points.get_ydata(), 2 * y[:20])
+    np.testing.assert_allclose(mean.get_ydata(), jk.predict(posterior, x).mean[:, 1])
+    with pytest.raises(ValueError, match="output="):
+        plot.band(posterior, x, ax=ax)
+
+
+def test_axes_show_dates_and_names(ax):
+    series = pd.Series(y, pd.date_range("2020", periods=40, name="day"), name="sales in $ or $")
+    posterior = jk.condition(GP, series.index, series)
+    plot.band(posterior, series.index.to_numpy(), data=(series.index, series), ax=ax)
+    ax.figure.canvas.draw()
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("day", series.name)
+    assert "Feb" in [label.get_text() for label in ax.get_xticklabels()]
+    np.testing.assert_array_equal(ax.lines[1].get_xdata(), series.index)
+
+
+PLANE = jk.KernelFunction(
+    jk.Linear(), pd.DataFrame({"east": [1], "depth": [10], "north": [2]}), [1]
+)
+
+
+def test_surface_holds_other_columns_and_is_a_map(ax):
+    contours = plot.surface(PLANE, [[0, 1], [0, 2]], held={"depth": 3}, ax=ax).collections[0]
+    assert (contours.zmin, contours.zmax) == (30, 35)
+    assert (ax.get_xlabel(), ax.get_ylabel(), ax.get_aspect()) == ("east", "north", 1)
+    assert plot.surface(PLANE, [[0, 1], [0, 99]], held={1: 3}).get_aspect() == "auto"
+    with pytest.raises(ValueError, match="held="):
+        plot.surface(PLANE, [[0, 1], [0, 2]], ax=ax)
+
+
+def test_surface_takes_the_rows_of_a_grid_with_holes(ax):
+    rows = [[0, 1, 0], [1, 2, 0], [0, 3, 1]]
+    cells = plot.surface(PLANE, rows=rows, columns=["east", "north"], ax=ax).collections[0]
+    np.testing.assert_allclose(cells.get_array().filled(np.nan), [[10, 21], [32, np.nan]])
+
+
+def test_variogram_shows_the_residuals_semivariance_beside_the_models(ax):
+    t, values = np.arange(40.0), (-1.0) ** np.arange(40)
+    gp = jk.GP(jk.Matern12(2, 3), jk.LinearMean(5.0), 0.5)
+    data, model = plot.variogram(t, values + 5 * t, gp, bins=3, cutoff=3.3, ax=ax).lines
+    np.testing.assert_allclose(data.get_xydata(), [[1, 2], [2, 0], [3, 2]])
+    np.testing.assert_allclose(model.get_ydata(), 3.5 - 3 * np.exp(-np.array([1, 2, 3]) / 2))
+
+
+def test_diagnostics_shows_leave_one_out_residuals_and_their_coverage(ax):
+    residuals, coverage = (axes.lines[0] for axes in plot.diagnostics(GP, x, y))
+    expected = jk.leave_one_out(GP, x, y)
+    z = np.asarray((y - expected.mean) / expected.std)
+    np.testing.assert_allclose(residuals.get_ydata(), z)
+    assert coverage.get_ydata()[9] == np.mean(abs(z) <= 0.6745)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxkern.data.schema import Schema, read
 from jaxkern.inputs import as_floats, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.encoded.functionals import Rows
@@ -15,7 +16,7 @@ from jaxkern.kernels.encoded.observed import check_rows, in_precision, on_arrays
 from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.execution.tiles import count_rows, map_rows, on_cpu, split_rows, take
 from jaxkern.numerics.precision import matmul
-from jaxkern.parameters import cast, checked
+from jaxkern.parameters import cast, checked, modules_in
 from jaxkern.usercode.pinning import pinned
 
 
@@ -29,10 +30,20 @@ def rows_per_tile(columns: int) -> int:
     return max(32, 8 * tile_size() ** 2 // columns)
 
 
+def read_for(part: Any, X: Any, name: str = "X") -> tuple[Any, Schema]:
+    """`schema.read`, for a kernel or a model. A kernel on text gets no codes for tokens."""
+    rows, schema = read(X, name)
+    has_text = any(column.categories for column in schema.columns or ())
+    if has_text and any(getattr(module, "_reads_tokens", False) for module in modules_in(part)):
+        raise ValueError(f"{name} holds text, but the kernel takes tokens. Use encode_strings.")
+    return rows, schema
+
+
 def check_kernel(kernel: Kernel, X: Any, *, observations: bool = False) -> tuple[Kernel, Rows]:
     """A user's kernel and inputs, checked for a jitted core, which goes on to `cast` the kernel."""
     require_kernel(kernel)
     kernel = checked(kernel)
+    X = read_for(kernel, X)[0]
     X = check_rows(kernel, X) if observations else kernel.check_inputs(X)
     return pinned(kernel, X), X
 
@@ -130,6 +141,12 @@ def _run_diagonal(kernel: Kernel, X: Array) -> Array:
     return diagonal(cast(kernel, float_dtype(X)), X)
 
 
+def _check_both(kernel: Kernel, X: Any, Z: Any) -> tuple[Kernel, Rows, Rows]:
+    X, schema = read_for(kernel, X)
+    kernel, X = check_kernel(kernel, X, observations=True)
+    return kernel, X, check_like(kernel, schema.numbers(Z, "Z"), X, "Z", "X has shape")
+
+
 def gram(kernel: Kernel, X: Any, Z: Any = None) -> Float[Array, "n m"]:
     """The matrix of k(xᵢ, zⱼ), in the precision of `X`. `Z` defaults to `X`.
 
@@ -138,9 +155,9 @@ def gram(kernel: Kernel, X: Any, Z: Any = None) -> Float[Array, "n m"]:
         K = jk.gram(jk.RBF(), [0.0, 1.0, 2.0])  # shape (3, 3)
         ```
     """
-    kernel, X = check_kernel(kernel, X, observations=True)
-    Z = None if Z is None else check_like(kernel, Z, X, "Z", "X has shape")
-    return _run(kernel, X, Z, None)
+    if Z is None:
+        return _run(*check_kernel(kernel, X, observations=True), None, None)
+    return _run(*_check_both(kernel, X, Z), None)
 
 
 def gram_diagonal(kernel: Kernel, X: Any) -> Float[Array, " n"]:
@@ -153,8 +170,7 @@ def gram_matvec(kernel: Kernel, X: Any, Z: Any, V: Any) -> Float[Array, "n *p"]:
 
     `V` has shape `(m,)` or `(m, p)`, for the m rows of `Z`.
     """
-    kernel, X = check_kernel(kernel, X, observations=True)
-    Z = check_like(kernel, Z, X, "Z", "X has shape")
+    kernel, X, Z = _check_both(kernel, X, Z)
     V = as_floats(V, "V", float_dtype(X))
     if V.ndim not in (1, 2) or len(V) != len(Z):
         raise ValueError(

@@ -1,16 +1,22 @@
 """`fit`: hyperparameters by optax."""
 
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxkern.errors import ConvergenceWarning, is_traced
+from jaxkern.data.schema import read
+from jaxkern.display import describe, shown
+from jaxkern.errors import ConvergenceWarning, about_precision, is_traced
+from jaxkern.fitting.bounds import as_boxes
+from jaxkern.fitting.coordinates import Coordinates
 from jaxkern.fitting.descent import descend, traced_optimizer
 from jaxkern.fitting.multistart import from_starts
 from jaxkern.fitting.problem import Problem
@@ -27,7 +33,8 @@ from jaxkern.inputs import (
     without_gaps,
 )
 from jaxkern.numerics.optimise import lbfgs
-from jaxkern.parameters import Module, checked, trainable
+from jaxkern.numerics.optimise.implicit import constant
+from jaxkern.parameters import Frozen, Module, checked, replace, trainable
 from jaxkern.statics import require_callable
 from jaxkern.usercode.pinning import record
 from jaxkern.usercode.traces import Traced, abstract_in, trace
@@ -48,6 +55,12 @@ class FitResult(Module):
     losses: Float[Array, " steps"]
     steps: Int[Array, ""]
     converged: Bool[Array, ""]
+    _value: Float[Array, ""] | None = None  # of what was maximised, at `model`
+    _measure: str = eqx.field(static=True, default="objective")
+
+    def __repr__(self) -> str:
+        value = f"FitResult with a final {self._measure} of {shown(self._value, 8)}"
+        return describe(self).replace("FitResult", value, 1)
 
 
 def _scalar_function(
@@ -69,7 +82,8 @@ def _by_path(tree: Any) -> dict[Any, Any]:
     return dict(jax.tree.flatten_with_path(tree)[0])
 
 
-def _problem(model: Any, data: Data, frozen: Any, objective: Any, log_prior: Any) -> Problem:
+def as_problem(model: Any, data: Data, frozen: Any, objective: Any, log_prior: Any) -> Problem:
+    """What to minimise, for a checked model and data."""
     mask = trainable(model, frozen)
     if isinstance(model, Model) and (prepared := model._prepared(data.X)) is not model:
         # Whatever the method has added is held.
@@ -93,6 +107,15 @@ def _problem(model: Any, data: Data, frozen: Any, objective: Any, log_prior: Any
     )
 
 
+def _bounded(problem: Problem, bounds: Any) -> Problem:
+    with np.errstate(all="ignore"):
+        coordinates = Coordinates.of(to_host(constant(problem)))
+    found = iter(jax.tree.leaves(coordinates.unravel(coordinates.units)))
+    units = [next(found) if moves else None for moves in problem.mask]
+    boxes = as_boxes(bounds, problem.model, units)
+    return replace(problem, boxes=tuple(itertools.compress(boxes, problem.mask)))
+
+
 def _warn(path: lbfgs.Path, limit: int) -> None:
     if not np.isfinite(path.value):
         cause = (
@@ -109,7 +132,7 @@ def _warn(path: lbfgs.Path, limit: int) -> None:
             "noise_variance, or work in float64. With Iterative, raise rank or max_steps"
         )
     message = f"fit did not converge, and returns its best iterate: {cause}."
-    warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    warnings.warn(about_precision(message), ConvergenceWarning, stacklevel=3)
 
 
 def fit(
@@ -122,7 +145,8 @@ def fit(
     where: Any = None,
     optimizer: optax.GradientTransformation | None = None,
     steps: int | None = None,
-    frozen: Callable[[Any], Any] | None = None,
+    frozen: Frozen = None,
+    bounds: Mapping[str, tuple[Any, Any]] | None = None,
     log_prior: Callable[[Any], Any] | None = None,
     objective: Callable[..., Any] | None = None,
     key: PRNGKeyArray | None = None,
@@ -143,8 +167,10 @@ def fit(
         optimizer: Any optax optimizer. It takes exactly `steps` steps from the given values, on
             the leaves of `unconstrain(model)`.
         steps: The optimizer's steps, or the limit for each start of L-BFGS. By default 1,000.
-        frozen: Selects leaves or subtrees to hold, as `lambda gp: gp.kernel.period` does. They
-            come back bit-identical.
+        frozen: Leaves or subtrees to hold: a path such as `"kernel.period"`, a list of paths, or a
+            function such as `lambda gp: gp.kernel.period`. They come back bit-identical.
+        bounds: `{path: (lower, upper)}` in natural units, with None for no limit. A fit that ends
+            on a bound has converged.
         log_prior: `log_prior(model)`, in natural units, is added to the objective.
         objective: `objective(model, X, y)` is maximised in place of the likelihood. It gets
             `y_variance=` and `where=` when those are given.
@@ -164,7 +190,7 @@ def fit(
         data = check_problem(model, X, y, y_variance, where)[1]
         model = checked(model)
     else:
-        model, X = checked(model), as_inputs(X)
+        model, X = checked(model), as_inputs(read(X)[0])
         where = None if where is None else as_mask(where, (len(X),))
         y = as_targets(without_gaps(y, where), X)
         known = None if y_variance is None else as_nonnegative(y_variance, "y_variance", y.dtype)
@@ -172,18 +198,21 @@ def fit(
     if key is not None:
         require_key(key)
     steps = 1000 if steps is None else as_count(steps, "steps")
-    problem = _problem(model, data, frozen, objective, log_prior)
+    problem = as_problem(model, data, frozen, objective, log_prior)
+    problem = problem if bounds is None else _bounded(problem, bounds)
 
     options = {"rows": len(data.X), "steps": steps, "progress": progress}
     if optimizer is None:
         path = from_starts(problem, key, **options)
     else:
         path = descend(problem, traced_optimizer(optimizer, problem), **options)
-    trained, losses = _by_path(path.x), path.losses
+    trained, losses = _by_path(problem.snapped(path.x)), path.losses
     fitted = to_device(jax.tree.map_with_path(trained.get, model))
     if not is_traced(path):
         seen = to_host(path)
         losses = seen.losses[: max(1, seen.steps)]
         if not seen.converged:
             _warn(seen, steps)
-    return FitResult(fitted, *to_device((losses, path.steps, path.converged)))
+    measure = "objective" if objective or log_prior else "log marginal likelihood"
+    found = losses, path.steps, path.converged, -to_host(path.value)
+    return FitResult(fitted, *to_device(found), measure)

@@ -32,7 +32,8 @@ def rough_data(problem: Problem) -> tuple[Array, Float[Array, "n p"]]:
     return as_values(data.X, data.y.reshape(len(data.y), -1), data.where)
 
 
-def _ravel(tree: Any, like: Array) -> Float[Array, " k"]:
+def ravel(tree: Any, like: Array) -> Float[Array, " k"]:
+    """The leaves in a row, in the precision of `like`."""
     leaves = jax.tree.leaves(tree)
     pieces = [like[:0], *(leaf.ravel() for leaf in leaves)]
     return namespace(like, *leaves).concatenate(pieces).astype(like.dtype)
@@ -76,7 +77,7 @@ class Coordinates(eqx.Module):
         """`value(leaf, role)` for each coordinate."""
         full = namespace(self.centre).full
         tree = map_roles(lambda x, role: full(x.shape, value(x, role), x.dtype), self.template)
-        return _ravel(tree, self.centre)
+        return ravel(tree, self.centre)
 
     def _move_origin(self, raw: Any, sign: int) -> Any:
         """Measure intercepts at the data's centre, where they do not trade off with slopes."""
@@ -96,18 +97,22 @@ class Coordinates(eqx.Module):
     @property
     def _is_zero(self) -> Bool[Array, " k"]:
         """Where a positive leaf has a zero, such as a group with no noise. It stays so."""
-        return _ravel(self.template, self.centre) == -np.inf
+        return ravel(self.template, self.centre) == -np.inf
 
     def vector(self, raw: Any) -> Float[Array, " k"]:
         """The coordinates of unconstrained trained leaves."""
-        x = _ravel(self._move_origin(raw, 1), self.centre) / self.units
+        x = ravel(self._move_origin(raw, 1), self.centre) / self.units
         return namespace(x).where(self._is_zero, 0, x)
 
     def raw(self, x: Float[Array, " k"]) -> Any:
         """The inverse of `vector`."""
-        shapes, structure = jax.tree.flatten(self.template)
-        ends = itertools.accumulate(leaf.size for leaf in shapes)
         x = namespace(x, self.units).where(self._is_zero, -np.inf, x * self.units)
-        pairs = zip(shapes, ends, strict=True)
-        leaves = (x[end - leaf.size : end].reshape(leaf.shape) for leaf, end in pairs)
-        return self._move_origin(jax.tree.unflatten(structure, leaves), -1)
+        return self._move_origin(self.unravel(x), -1)
+
+    def unravel(self, values: Float[Array, " k"]) -> Any:
+        """A value for each coordinate, in the structure of the trained leaves."""
+        shapes, structure = jax.tree.flatten(self.template)
+        pairs = zip(shapes, itertools.accumulate(leaf.size for leaf in shapes), strict=True)
+        return jax.tree.unflatten(
+            structure, (values[end - leaf.size : end].reshape(leaf.shape) for leaf, end in pairs)
+        )

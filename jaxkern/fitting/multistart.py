@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxkern.errors import is_traced
 from jaxkern.fitting.coordinates import Coordinates
 from jaxkern.fitting.derivatives import with_derivatives
-from jaxkern.fitting.problem import Problem, natural
+from jaxkern.fitting.problem import Problem
 from jaxkern.fitting.starts import starting_points
 from jaxkern.gp.inference.base import TOO_LARGE
 from jaxkern.gp.verbs import evidence
@@ -26,7 +26,10 @@ from jaxkern.usercode.pinning import replaying, unpinned
 
 
 @program(mend=TOO_LARGE)
-def _loss(problem: Problem, coordinates: Coordinates, x: Array) -> tuple[Array, Array, Array]:
+def loss_and_gradient(
+    problem: Problem, coordinates: Coordinates, x: Array
+) -> tuple[Array, Array, Array]:
+    """The loss at these coordinates, its standard error and its gradient."""
     with_gradient = jax.value_and_grad(lambda x: problem.loss(coordinates.raw(x)), has_aux=True)
     (value, error), gradient = with_gradient(x)
     return value, error, gradient
@@ -51,7 +54,7 @@ def _inside(problem: Problem, coordinates: Coordinates, x: Array, retreat: Array
     """
     for step in [0, *np.logspace(-6, -1, 11, dtype=x.dtype)]:
         moved = x + step * retreat
-        trained = natural(coordinates.raw(moved))
+        trained = problem.natural(coordinates.raw(moved))
         model = replaying(to_device(eqx.combine(trained, problem.model)), problem.traces)
         if np.isfinite(evidence(model, problem.padded().data).value):
             return moved
@@ -62,11 +65,12 @@ def _lowest_frequencies(problem: Problem, trained: Any) -> Any:
     """The trained leaves, with the lowest of any frequencies that fit the data alike."""
     if not any(module._has_second_guess for module in modules_in(trained)):
         return trained
-    # An objective, a prior or a method's own points may tell the aliases apart.
+    # An objective, a prior, bounds or a method's own points may tell the aliases apart.
     method = getattr(problem.model, "inference", None)
     if (
         problem.objective
         or problem.log_prior
+        or problem.boxes
         or jax.tree.leaves(method)
         or slots_of(problem.data.X)
     ):
@@ -100,9 +104,11 @@ def from_starts(
     )
     fixed, starts = (padded, coordinates), starting_points(held, coordinates, key)
     if one_of_many:
-        path = lockstep.minimise(jax.tree_util.Partial(_loss, *fixed), starts, steps, limits)
-        return path._replace(x=natural(coordinates.raw(path.x)))
-    loss = for_loop(_loss, *fixed)
+        path = lockstep.minimise(
+            jax.tree_util.Partial(loss_and_gradient, *fixed), starts, steps, limits
+        )
+        return path._replace(x=problem.natural(coordinates.raw(path.x)))
+    loss = for_loop(loss_and_gradient, *fixed)
     with watching("fit", None, progress, starts) as watch:
         path = lbfgs.minimise(loss, starts, steps, limits, watch)
     if problem.dtype == np.float32:
@@ -113,4 +119,4 @@ def from_starts(
     x = path.x
     if not is_traced(x) and problem.objective is None and not path.converged and path.steps:
         x = _inside(problem, coordinates, x, limits.retreat)
-    return path._replace(x=_lowest_frequencies(problem, natural(coordinates.raw(x))))
+    return path._replace(x=_lowest_frequencies(problem, problem.natural(coordinates.raw(x))))

@@ -1,5 +1,6 @@
 """What `fit` minimises: a loss of the trainable leaves, with the positive ones in logarithms."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxkern.fitting.bounds import Box
 from jaxkern.gp.model import Data
 from jaxkern.gp.padding import padded_data
 from jaxkern.host import namespace
-from jaxkern.parameters import cast, map_roles, replace
+from jaxkern.parameters import Role, cast, map_roles, replace
 from jaxkern.usercode.pinning import Traces, replaying
 
 
@@ -25,6 +27,7 @@ class Problem(eqx.Module):
     log_prior: Any
     mask: tuple[bool, ...] = eqx.field(static=True)  # for each leaf, whether it is trained
     pads: bool = eqx.field(static=True)  # whether the loss allows `padded_data`
+    boxes: tuple[Box | None, ...] = ()  # the bounds of each trained leaf, if any has them
 
     @property
     def dtype(self) -> np.dtype:
@@ -40,7 +43,20 @@ class Problem(eqx.Module):
     def raw(self, model: Any) -> Any:
         """The trained leaves of a model, unconstrained."""
         model = cast(self.trained(model), self.dtype)
-        return map_roles(lambda x, role: namespace(x).log(x) if role.positive else x, model)
+        raw = map_roles(lambda x, role: namespace(x).log(x) if role.positive else x, model)
+        return self._in_boxes(lambda box, x, _: box.unfolded(x), raw)
+
+    def natural(self, raw: Any) -> Any:
+        """The inverse of `raw`: the trained leaves in natural units, and within their bounds."""
+        return natural(self._in_boxes(lambda box, x, _: box.folded(x), raw))
+
+    def snapped(self, trained: Any) -> Any:
+        """The trained leaves, exactly on any bounds that they have reached."""
+        return self._in_boxes(Box.snapped, trained)
+
+    def _in_boxes(self, fn: Callable[[Box, Array, Role], Array], tree: Any) -> Any:
+        boxes = iter(self.boxes)
+        return map_roles(lambda x, role: fn(b, x, role) if (b := next(boxes, None)) else x, tree)
 
     def padded(self) -> Self:
         """The same loss, on rows that other sizes share."""
@@ -48,7 +64,7 @@ class Problem(eqx.Module):
 
     def loss(self, raw: Any) -> tuple[Array, Array]:
         """The negative objective, and the standard error of it where it is an estimate."""
-        model = eqx.combine(natural(raw), cast(self.model, self.dtype))
+        model = eqx.combine(self.natural(raw), cast(self.model, self.dtype))
         if self.objective is None:
             value, error = replaying(model, self.traces)._evidence(self.data).for_fitting()
         else:

@@ -4,12 +4,14 @@ import abc
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.covariance.matrices import dense, diagonal
 from jaxkern.function import KernelFunction
 from jaxkern.gp.inference.base import Conditioned, Evidence
 from jaxkern.gp.trend import Coefficients
+from jaxkern.inputs import concrete
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.encoded.functionals import (
     Rows,
@@ -34,6 +36,12 @@ class Data(NamedTuple):
     y: Float[Array, "n *p"]
     y_variance: Array | None = None
     where: Any = None
+
+    @property
+    def rows(self) -> int | None:
+        """How many rows count, unless that is traced."""
+        kept = np.ones(len(self.X), bool) if self.where is None else concrete(self.where)
+        return None if kept is None else int(kept.reshape(len(kept), -1).any(axis=1).sum())
 
 
 class Model(Module):

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.covariance.matrices import check_like, product
 from jaxkern.covariance.paths import draw_paths, path_values
+from jaxkern.data.schema import Schema
 from jaxkern.errors import is_traced
 from jaxkern.gp.inference.base import Conditioned
 from jaxkern.gp.model import Model
@@ -32,7 +33,16 @@ from jaxkern.means import Mean, mean_values
 from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.poison import unless
 from jaxkern.parameters import cast, checked, replace
-from jaxkern.usercode.pinning import Result, Traces, pinned, restored, stored, traces_field
+from jaxkern.usercode.pinning import (
+    Result,
+    Traces,
+    pinned,
+    remembering,
+    restored,
+    schema_field,
+    stored,
+    traces_field,
+)
 
 _TOO_MANY = "Ask for fewer draws, or lower num_features."
 
@@ -51,13 +61,14 @@ class FunctionDraws(Result):
     _paths: tuple[Waves | Plane, ...]
     _output_shape: tuple[int, ...] = eqx.field(static=True)
     _traces: Traces | None = traces_field()
+    _schema: Schema = schema_field()
 
     def _pinned_at(self) -> tuple[Any, Any]:
         return (self._kernel, self._mean), self._centers
 
     def __call__(self, x: Any) -> Float[Array, "*draws_and_outputs"]:
         """The values at one point of shape `(d,)`, or at a scalar when d = 1."""
-        x = as_numbers(x, "x")
+        x = as_numbers(self._schema.point(x), "x")
         if (x.shape or (1,)) != self._centers.shape[1:]:
             raise ValueError(
                 f"x has shape {x.shape}, but the draws take one point, of shape "
@@ -68,7 +79,7 @@ class FunctionDraws(Result):
 
     def evaluate(self, X: Any) -> Float[Array, "*draws_rows_and_outputs"]:
         """The values at the rows of `X`, shaped as `sample` gives them, in tiles."""
-        return self._at(X, "X")
+        return self._at(self._schema.numbers(X), "X")
 
     def _at(self, X: Any, name: str) -> Array:
         known = "the training inputs" if len(self._centers) else "num_columns asks for rows like"
@@ -200,4 +211,6 @@ def sample_functions(
     require_posterior(posterior)
     if d not in (None, columns := posterior._inputs.shape[1]):
         raise ValueError(f"num_columns is {d}, but the posterior has {columns}. Leave it out.")
-    return stored(_from_posterior(key, restored(posterior), n, size))
+    return remembering(
+        stored(_from_posterior(key, restored(posterior), n, size)), posterior._schema
+    )

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxkern.data.schema import Schema
+from jaxkern.display import describe
 from jaxkern.function import KernelFunction
 from jaxkern.gp.inference.base import Conditioned
 from jaxkern.gp.model import Model
@@ -18,7 +20,14 @@ from jaxkern.means import FittedTrend, Trend
 from jaxkern.numerics.poison import unless
 from jaxkern.numerics.precision import matmul
 from jaxkern.prediction import Prediction, shaped
-from jaxkern.usercode.pinning import Result, Traces, restored, traces_field
+from jaxkern.usercode.pinning import (
+    Result,
+    Traces,
+    remembering,
+    restored,
+    schema_field,
+    traces_field,
+)
 
 
 class Posterior(Result):
@@ -36,6 +45,12 @@ class Posterior(Result):
     _traces: Traces | None = traces_field()
     _slots: Slots = eqx.field(static=True, default=())  # the layout of the state's functionals
     _trend: Coefficients | None = None
+    _schema: Schema = schema_field()
+
+    def __repr__(self) -> str:
+        method, rows = type(self.model.inference).__name__, self._schema.rows  # type: ignore[attr-defined]
+        size = f"{self._inputs.shape[-2]:,} centres" if rows is None else f"{rows:,} rows"
+        return describe(self).replace("Posterior", f"Posterior of {size}, by {method}", 1)
 
     @property
     def _inputs(self) -> jax.ShapeDtypeStruct:
@@ -98,7 +113,8 @@ class Posterior(Result):
         if model._block > 1:  # each row's weight on its output
             coefficients = coefficients * to_host(state.centers)[:, -model._block :].sum(1)[:, None]
         coefficients = to_device(coefficients.reshape(-1, *self._output_shape))
-        return model._function(model._unviewed(state.centers, self._slots), coefficients, mean)
+        f = model._function(model._unviewed(state.centers, self._slots), coefficients, mean)
+        return remembering(f, self._schema)
 
     @property
     def jitter(self) -> Float[Array, ""]:

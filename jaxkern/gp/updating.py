@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from jaxkern.covariance.matrices import conformed
+from jaxkern.data.schema import Schema
 from jaxkern.gp.gaussian import Gaussian
 from jaxkern.gp.inference.base import AFRESH, TOO_LARGE, Conditioned
 from jaxkern.gp.model import Data
@@ -62,7 +63,7 @@ def update(
         )
     if posterior._trend is not None:
         raise ValueError(f"update cannot move the coefficients of a Trend. {AFRESH}")
-    X = model._check_rows(X_new, "X_new")
+    X = model._check_rows(posterior._schema.numbers(X_new, "X_new"), "X_new")
     X = conformed(X, posterior._inputs, "X_new", "the training inputs")
     y, shape = as_array(y_new, "y_new"), (len(X), *posterior._output_shape)
     if y.shape[:1] != shape[:1] or y.size != math.prod(shape):
@@ -76,4 +77,6 @@ def update(
     pinned.model._check_problem(data)
     slots = joined(posterior._slots, slots_of(X))
     state = _update(pinned, data, slots=slots)
-    return replace(posterior, _state=unpinned(state).checked(), _slots=slots)
+    columns, rows = posterior._schema.columns, posterior._schema.rows
+    schema = Schema(columns, rows and data.rows and rows + data.rows)
+    return replace(posterior, _state=unpinned(state).checked(), _slots=slots, _schema=schema)

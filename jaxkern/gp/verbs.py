@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxkern.covariance.matrices import conformed
-from jaxkern.errors import is_traced
+from jaxkern.covariance.matrices import conformed, read_for
+from jaxkern.data.schema import Schema
+from jaxkern.errors import about_precision, is_traced
 from jaxkern.gp.inference.base import NOT_POSITIVE, TOO_LARGE, Evidence
 from jaxkern.gp.model import Data, Model
 from jaxkern.gp.padding import cropped_rows, padded_data, padded_queries
@@ -18,7 +19,7 @@ from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.linalg.cholesky import jitter_cap
 from jaxkern.parameters import cast, checked, replace
 from jaxkern.prediction import Prediction, shaped
-from jaxkern.usercode.pinning import pinned, restored, stored
+from jaxkern.usercode.pinning import pinned, remembering, restored, stored
 
 _TOO_MANY = "Ask for the joint distribution at fewer rows, or draw with sample_functions."
 
@@ -36,7 +37,7 @@ def check_problem(gp: Any, X: Any, y: Any, y_variance: Any, where: Any) -> tuple
     """A user's model and data, checked and pinned for a program."""
     require_model(gp)
     gp = checked(gp)
-    data = gp._check_targets(gp._check_rows(X), y, y_variance, where)
+    data = gp._check_targets(gp._check_rows(read_for(gp, X)[0]), y, y_variance, where)
     gp = pinned(gp, data.X)
     gp._check_problem(data)
     return gp, data
@@ -45,14 +46,14 @@ def check_problem(gp: Any, X: Any, y: Any, y_variance: Any, where: Any) -> tuple
 def check_queries(source: Any, X: Any) -> tuple[Any, Array]:
     """A user's model or posterior and the rows to ask it about, checked for a jitted core."""
     if isinstance(source, Posterior):
-        X = source.model._check_rows(X)
+        X = source.model._check_rows(source._schema.numbers(X))
         return restored(source), conformed(X, source._inputs, "X", "the training inputs")
     if not isinstance(source, Model):
         raise ValueError(
             f"Got a {type(source).__name__} where a model or a posterior is needed. After a fit, "
             "use condition(result.model, X, y)."
         )
-    source, X = checked(source), source._check_rows(X)
+    source, X = checked(source), source._check_rows(read_for(source, X)[0])
     return pinned(source, X), X
 
 
@@ -121,13 +122,14 @@ def condition(
         lower, upper = jk.predict(posterior, [0.5, 2.0]).interval(0.95)
         ```
     """
+    X, schema = read_for(gp, X)
     gp, data = check_problem(gp, X, y, y_variance, where)
     padded = padded_data(gp, data)
     posterior = conditioned(gp, padded)
     state: Any = posterior._state
     state = (state if padded is data else state._cropped(len(data.X))).checked()
     posterior.model._review(state, data)
-    return stored(replace(posterior, _state=state))
+    return remembering(stored(replace(posterior, _state=state)), Schema(schema.columns, data.rows))
 
 
 @program(mend=_TOO_MANY)
@@ -203,7 +205,7 @@ def sample(
     draws = _vouched(gp_or_posterior, draws)
     if _has_nan(draws):
         message = NOT_POSITIVE.format(cap=jitter_cap(draws.dtype))
-        raise ValueError(f"{message} With Iterative, raise max_steps or rank.")
+        raise ValueError(about_precision(f"{message} With Iterative, raise max_steps or rank."))
     return draws
 
 
@@ -237,8 +239,10 @@ def leave_one_out(
     prediction = _leave_one_out(*check_problem(gp, X, y, y_variance, where))
     if _has_nan(prediction.mean):
         raise ValueError(
-            f"The Gram matrix is singular in {prediction.mean.dtype}, so the leave-one-out "
-            "variances are lost in rounding. Use a larger noise_variance. For a LatentGP, "
-            "condition gives the cause."
+            about_precision(
+                f"The Gram matrix is singular in {prediction.mean.dtype}, so the leave-one-out "
+                "variances are lost in rounding. Use a larger noise_variance. For a LatentGP, "
+                "condition gives the cause."
+            )
         )
     return prediction

@@ -10,6 +10,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from jaxkern.data.columns import Column
+from jaxkern.data.schema import Schema
 from jaxkern.io.names import NAMES, current
 from jaxkern.statics import Static, StaticFloat, StaticInt, StaticStr
 from jaxkern.usercode.pinning import Result, Traces, renewed
@@ -38,6 +40,8 @@ def encode(node: Any, arrays: list[Any], code: Code) -> Any:
         return node
     if isinstance(node, jax.sharding.Mesh | Traces):  # they belong to a process
         return None
+    if type(node) is Schema:
+        return {"columns": node.columns, "rows": node.rows}
     if eqx.is_array(node):
         arrays.append(node)
         return {"array": len(arrays) - 1}
@@ -89,6 +93,9 @@ def decode(node: Any, archive: zipfile.ZipFile, code: Code, version: int) -> Any
     match node:
         case {"array": index}:
             return _read_array(archive, index)
+        case {"columns": columns, "rows": rows}:
+            found = (Column(name, kind, tuple(labels)) for name, kind, labels in columns or ())
+            return Schema(None if columns is None else tuple(found), rows)
         case {"static": kind, "value": value}:
             return _STATICS[kind](value)
         case {"held": value}:

@@ -9,7 +9,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxkern.data.schema import Schema
 from jaxkern.fitting.api import FitResult
+from jaxkern.fitting.summary import Summary
 from jaxkern.function import KernelFunction
 from jaxkern.gp.diagnostics import Diagnostics
 from jaxkern.gp.inference.exact import Exact, Factorised
@@ -108,6 +110,7 @@ CLASSES: dict[str, type] = {
     "Posterior": Posterior,
     "Prediction": Prediction,
     "Solution": Solution,
+    "Summary": Summary,
     # What results hold
     "AtMode": AtMode,
     "Coefficients": Coefficients,
@@ -130,15 +133,17 @@ NAMES = {cls: name for name, cls in CLASSES.items()}
 # For each format, the names that mean another class from the next format on, with their new names.
 RENAMED: dict[int, dict[str, str]] = {1: {"Laplace": "AtMode"}}
 
+_OF_RESULTS: Any = {"_traces": lambda old: None, "_schema": lambda old: Schema(())}
+
 # The fields that a class has gained, each as a function of the fields in an older file.
 GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
-    "FunctionDraws": {"_traces": lambda old: None},
-    "KernelFunction": {"_traces": lambda old: None},
-    "Posterior": {
-        "_traces": lambda old: None,
-        "_slots": lambda old: (),
-        "_trend": lambda old: None,
+    "FitResult": {
+        "_value": lambda old: -old["losses"].min(-1),
+        "_measure": lambda old: "objective",
     },
+    "FunctionDraws": _OF_RESULTS,
+    "KernelFunction": _OF_RESULTS,
+    "Posterior": _OF_RESULTS | {"_slots": lambda old: (), "_trend": lambda old: None},
     "Report": {"status": lambda old: jnp.where(old["converged"], CONVERGED, int32(OUT_OF_STEPS))},
 }
 

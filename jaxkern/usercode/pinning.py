@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxkern.data.schema import Schema
 from jaxkern.host import to_device
 from jaxkern.inputs import float_dtype
 from jaxkern.parameters import Module, Role, cast, declare, fixed, replace
@@ -101,8 +102,18 @@ class Result(Module):
 
 
 def traces_field() -> Any:
-    """The last field of a `Result`."""
+    """The field of a `Result` that keeps its traces."""
     return declare(Role(fixed=True), default=None, init=False, repr=False)
+
+
+def schema_field() -> Any:
+    """The field of a `Result` that remembers the columns of its training inputs."""
+    return declare(Role(fixed=True), default=Schema(), init=False, repr=False)
+
+
+def remembering(result: T, schema: Schema) -> T:
+    """The result with this schema. Call it last, since a program would forget it."""
+    return replace(result, _schema=schema)
 
 
 def is_ours(function: Any) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from jaxkern.covariance.matrices import dense, diagonal, jitter_scale, rows_per_tile, strips
-from jaxkern.errors import JitterWarning, is_traced
+from jaxkern.errors import JitterWarning, about_precision, is_traced
 from jaxkern.host import to_host
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
@@ -110,15 +110,16 @@ class Conditioned(Module):
         if is_traced(jitter := to_host(self.jitter)):
             return self
         if np.isnan(jitter):
-            raise ValueError(NOT_POSITIVE.format(cap=jitter_cap(self.jitter.dtype)))
+            raise ValueError(
+                about_precision(NOT_POSITIVE.format(cap=jitter_cap(self.jitter.dtype)))
+            )
         if jitter > 0:
-            warnings.warn(
+            message = (
                 f"The Gram matrix is singular in {self.jitter.dtype}, so a jitter of "
                 f"{jitter:.2g} was added to its diagonal; posterior.jitter holds it. A "
-                "larger noise_variance avoids that.",
-                JitterWarning,
-                stacklevel=3,
+                "larger noise_variance avoids that."
             )
+            warnings.warn(about_precision(message), JitterWarning, stacklevel=3)
         return self
 
     def vouched(self, values: Array) -> Array:

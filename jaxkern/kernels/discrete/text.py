@@ -102,6 +102,8 @@ class Spectrum(Kernel):
 
     _smoothness: ClassVar[int] = 0
 
+    _reads_tokens: ClassVar[bool] = True
+
     def check_inputs(self, X: Any, name: str = "X") -> Array:
         """Rows of token numbers, padded with −1."""
         if not isinstance(X, jax.Array) and any(

@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Shaped
 
 from jaxkern.host import namespace, to_host
 from jaxkern.kernels.derived.integrals import quadrature
-from jaxkern.parameters import Module, Role, declare, replace
+from jaxkern.parameters import Module, Role, replace
 
 INTEGRAL = -1  # the order of an integral's slot
 Slots: TypeAlias = tuple[int, ...]
@@ -109,7 +109,7 @@ class Observations(Module):
     It is a pytree with a `len`, and stands wherever `X` does.
     """
 
-    _rows: Array = declare(Role(fixed=True))
+    _rows: Array = eqx.field(metadata={"jaxkern": Role(fixed=True)})
     _slots: Slots = eqx.field(static=True)
     _sizes: tuple[int, ...] = eqx.field(static=True)  # of the groups of a stack
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkern.covariance.matrices import check_kernel, dense, diagonal, product
+from jaxkern.covariance.matrices import check_kernel, dense, diagonal, product, read_for
 from jaxkern.function import KernelFunction
 from jaxkern.inputs import as_nonnegative, as_numbers, concrete, float_dtype
 from jaxkern.kernels.base import Kernel
@@ -20,9 +20,10 @@ from jaxkern.numerics.optimise.implicit import constant
 from jaxkern.numerics.poison import smooth_unless, unless
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.status import Report
-from jaxkern.parameters import cast
+from jaxkern.parameters import cast, replace
 from jaxkern.rkhs.solution import Solution, checked_solution, reported
 from jaxkern.rkhs.statement import check_limits
+from jaxkern.usercode.pinning import remembering
 
 _MESSAGES = {
     status.NON_FINITE: (
@@ -187,6 +188,7 @@ def svm(
         jk.evaluate(f, [0.5, 3.5]) > 0
         ```
     """
+    X, schema = read_for(kernel, X)
     kernel, X = check_kernel(kernel, X)
     signs = _as_signs(y, X)
     C = _as_costs(C, signs)
@@ -200,4 +202,5 @@ def svm(
     kernel, box, limit = _state(kernel, X, signs, C, steps)
     found = _solution(kernel, X, box, _dual(kernel, X, signs, box, tol, limit), tol, limit)
     detail = f"The residual is {{residual:.2g}} after {{steps}} of {steps} steps in {signs.dtype}."
-    return checked_solution(found, _MESSAGES, throw, detail)
+    solution = checked_solution(found, _MESSAGES, throw, detail)
+    return replace(solution, value=remembering(solution.value, schema))

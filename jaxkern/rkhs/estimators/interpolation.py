@@ -11,6 +11,7 @@ from jaxkern.numerics.precision import default_tolerance
 from jaxkern.rkhs.estimators.regression import fit_dense
 from jaxkern.rkhs.estimators.trend import check_regression
 from jaxkern.rkhs.statement import check_scalar
+from jaxkern.usercode.pinning import remembering
 
 _MESSAGE = (
     "interpolate found no function that reproduces y to within tol: equal rows of X have different "
@@ -53,7 +54,8 @@ def interpolate(
     """
     f, y, parts = check_regression(kernel, X, y, mean, frozen)
     limits = (default_tolerance(y.dtype), 0.0) if tol is None else (0.0, check_scalar(tol, "tol"))
-    f, failed, miss = fit_dense(f, y, 0.0, *limits, parts=parts)
+    found, failed, miss = fit_dense(f, y, 0.0, *limits, parts=parts)
+    f = remembering(found, f._schema)
     if not throw:
         return f
     detail = lambda: f"The best one misses by {miss:.3g}."  # noqa: E731

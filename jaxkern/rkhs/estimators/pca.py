@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxkern.covariance.matrices import check_kernel, dense, diagonal
+from jaxkern.covariance.matrices import check_kernel, dense, diagonal, read_for
 from jaxkern.errors import is_traced
 from jaxkern.function import KernelFunction
 from jaxkern.inputs import as_count, float_dtype
@@ -15,6 +15,7 @@ from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.linalg.eigen import leading_eigenpairs
 from jaxkern.numerics.precision import matmul
 from jaxkern.parameters import cast
+from jaxkern.usercode.pinning import remembering
 
 
 def _signs(V: Array) -> Array:
@@ -63,6 +64,7 @@ def kernel_pca(kernel: Kernel, X: Any, n_components: int) -> KernelFunction:
         explained_variance = scores.var(axis=0)
         ```
     """
+    X, schema = read_for(kernel, X)
     kernel, X = check_kernel(kernel, X)
     k = as_count(n_components, "n_components")
     if k > len(X):
@@ -70,7 +72,7 @@ def kernel_pca(kernel: Kernel, X: Any, n_components: int) -> KernelFunction:
             f"n_components is {k} and X has shape {X.shape}, but there is at most one component "
             "for each row."
         )
-    f = _kernel_pca(kernel, X, k=k)
+    f = remembering(_kernel_pca(kernel, X, k=k), schema)
     if not is_traced(f) and not jnp.isfinite(f.coefficients).all():
         raise ValueError(
             f"kernel is not finite on the rows of X in {float_dtype(X)}. Standardise X, or check "

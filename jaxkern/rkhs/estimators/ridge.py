@@ -24,6 +24,7 @@ from jaxkern.rkhs.coordinates import Part, Parts, count
 from jaxkern.rkhs.estimators.regression import fit_dense, with_affine_mean
 from jaxkern.rkhs.estimators.trend import FreeMean, check_regression, padded
 from jaxkern.rkhs.statement import check_scalar
+from jaxkern.usercode.pinning import remembering
 
 _MESSAGE = (
     "kernel_ridge could not solve (K + ridge·I)α = y − m(X): the ridge is too small for working "
@@ -69,7 +70,8 @@ def kernel_ridge(
     if solver is not None:
         if not isinstance(solver, Solver):
             raise ValueError(f"solver is {solver!r}, but must be Iterative(...) or None.")
-        f, report = _matrix_free(f, y, ridge, solver, parts=parts)
+        found, report = _matrix_free(f, y, ridge, solver, parts=parts)
+        f = remembering(found, f._schema)
         return solver._checked(f, report) if throw else f
     return dense_ridge(f, y, ridge, parts, throw)
 
@@ -78,9 +80,9 @@ def dense_ridge(
     f: KernelFunction, y: Array, ridge: Any, parts: Parts, throw: bool
 ) -> KernelFunction:
     """`kernel_ridge` by Cholesky, for checked arguments and one ridge or one for each row."""
-    f, failed, miss = fit_dense(
-        f, y, ridge, float(jnp.finfo(y.dtype).eps) ** 0.25, 0.0, parts=parts
-    )
+    allowed = float(jnp.finfo(y.dtype).eps) ** 0.25
+    found, failed, miss = fit_dense(f, y, ridge, allowed, 0.0, parts=parts)
+    f = remembering(found, f._schema)
     if not throw:
         return f
     detail = lambda: f"The equations miss by {miss:.3g}."  # noqa: E731

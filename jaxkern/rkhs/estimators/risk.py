@@ -24,10 +24,12 @@ from jaxkern.numerics.optimise import damped_newton, implicit
 from jaxkern.numerics.optimise.runaway import unless_ran_away
 from jaxkern.numerics.precision import default_tolerance
 from jaxkern.numerics.status import Report
+from jaxkern.parameters import replace
 from jaxkern.rkhs.coordinates import Parts
 from jaxkern.rkhs.estimators.trend import FreeMean, check_regression, padded
 from jaxkern.rkhs.solution import RAN_AWAY, Solution, checked_solution, reported
 from jaxkern.rkhs.statement import check_limits, check_scalar, flattened, tolerance, traced_numbers
+from jaxkern.usercode.pinning import remembering
 from jaxkern.usercode.traces import Traced
 
 _TOO_LARGE = "Use fewer rows or outputs."
@@ -94,7 +96,8 @@ def erm(
     penalty = check_scalar(penalty, "penalty", y.dtype)
     require(penalty, lambda value: value > 0, "penalty", "positive; for none, use interpolate")
     found = _erm(f, y, function, penalty, *check_limits(tol, max_steps), rows=y.size, parts=parts)
-    return checked_solution(found, _MESSAGES, throw)
+    solution = checked_solution(found, _MESSAGES, throw)
+    return replace(solution, value=remembering(solution.value, f._schema))
 
 
 class _Risk(implicit.Optimum):

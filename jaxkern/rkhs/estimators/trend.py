@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxkern.covariance.matrices import read_for
 from jaxkern.function import KernelFunction
 from jaxkern.inputs import as_targets
 from jaxkern.kernels.base import Kernel, require_kernel
@@ -15,7 +16,7 @@ from jaxkern.kernels.encoded.observed import check_rows
 from jaxkern.means import Mean, mean_values
 from jaxkern.parameters import cast, checked, replace
 from jaxkern.rkhs.coordinates import Part, Parts, free_vector, parts_of, with_free
-from jaxkern.usercode.pinning import restored
+from jaxkern.usercode.pinning import remembering, restored
 
 
 def check_regression(
@@ -23,6 +24,7 @@ def check_regression(
 ) -> tuple[KernelFunction, Float[Array, "n *p"], Parts]:
     """The function to fit, with a centre at each row of X; the targets; and each leaf's part."""
     require_kernel(kernel)
+    X, schema = read_for(kernel, X)
     X = check_rows(kernel, X)
     y = as_targets(y, X)
     f = checked(KernelFunction(kernel, X, y, mean))
@@ -32,7 +34,7 @@ def check_regression(
             "frozen selects the coefficients, but may hold only the mean's parameters, as in "
             "frozen=lambda f: f.mean."
         )
-    return f, y, parts
+    return remembering(f, schema), y, parts
 
 
 class FreeMean(eqx.Module):

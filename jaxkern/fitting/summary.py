@@ -1,0 +1,158 @@
+"""`summary`: a fitted model's estimates and their standard errors, as a table."""
+
+import html
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxkern.covariance.matrices import read_for
+from jaxkern.data.schema import Schema
+from jaxkern.display import describe, shown
+from jaxkern.errors import is_traced
+from jaxkern.fitting.api import as_problem
+from jaxkern.fitting.information import standard_errors
+from jaxkern.gp.model import Model
+from jaxkern.gp.verbs import check_problem, condition
+from jaxkern.host import to_device
+from jaxkern.means import Trend
+from jaxkern.numerics.optimise.implicit import constant
+from jaxkern.parameters import Frozen, Module, checked, replace, roles
+from jaxkern.paths import leaf_paths
+from jaxkern.prediction import Prediction
+from jaxkern.usercode.pinning import remembering, schema_field
+
+_MOST = 500  # numbers to estimate: each costs two gradients
+_SHOWN = 24  # entries of one array
+_HEAD = "parameter", "estimate", "standard error"
+
+
+class Summary(Module):
+    """The result of `summary`. It prints as a table, in a terminal and in a notebook.
+
+    Attributes:
+        estimates: The model.
+        standard_errors: A pytree like it. An entry is NaN if it is held or not identified.
+        log_marginal_likelihood: That of the model.
+        trend: The distribution of a `Trend`'s coefficients, or None.
+    """
+
+    estimates: Any
+    standard_errors: Any
+    log_marginal_likelihood: Float[Array, ""]
+    trend: Prediction | None
+    _gain: Float[Array, ""]  # in nats, that a Newton step promises
+    _trained: tuple[bool, ...] = eqx.field(static=True)
+    _schema: Schema = schema_field()
+
+    def _arrays(self) -> Iterator[tuple[str, Any, Any, list[Any]]]:
+        """Each array's path, its values, its errors or None, and the names of its entries."""
+        model, names = self.estimates, [column.name for column in self._schema.columns or ()]
+        # A wrapper may hand its inner kernel other columns, so only the outer ones are named.
+        leaves = leaf_paths(model), jax.tree.leaves(model), jax.tree.leaves(self.standard_errors)
+        for path, value, error, role, trained in zip(
+            *leaves, roles(model), self._trained, strict=True
+        ):
+            if not role.fixed and not path.startswith("inference"):
+                by_column = role.units in ("x", "y/x") and ".kernel." not in path
+                named = by_column and value.shape == (len(names),) and all(names)
+                yield path, value, error if trained else None, names if named else []
+        if self.trend is not None:
+            yield "trend", self.trend.mean, self.trend.std, []
+
+    def _table(self) -> Iterator[tuple[str, str, str]]:
+        for path, values, errors, names in self._arrays():
+            if values.size > _SHOWN:
+                yield path, shown(values), "held" if errors is None else shown(errors)
+                continue
+            for index, value in np.ndenumerate(np.asarray(values)):
+                label = f"{path}{list(index) or ''}" + (f" ({names[index[0]]})" if names else "")
+                error = "held" if errors is None else f"{np.asarray(errors)[index]:.3g}"
+                yield label, f"{value:.6g}", error.replace("nan", "not identified")
+
+    def _notes(self) -> Iterator[str]:
+        rows = "" if self._schema.rows is None else f" on {self._schema.rows:,} rows"
+        value = shown(self.log_marginal_likelihood, 8)
+        yield f"{type(self.estimates).__name__}{rows}: log marginal likelihood {value}"
+        if not self._gain < 0.05:
+            yield (
+                "This is no free optimum, so the errors mean little. Fit the model, and pass what "
+                "was held or is on a bound as frozen=."
+            )
+
+    @property
+    def _is_one(self) -> bool:
+        return not is_traced(self._gain) and np.ndim(self._gain) == 0
+
+    def __repr__(self) -> str:
+        if not self._is_one:
+            return describe(self)
+        rows = [_HEAD, *self._table()]
+        a, b, c = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = (f"{name:<{a}}  {value:>{b}}  {error:>{c}}" for name, value, error in rows)
+        return "\n".join([*self._notes(), *lines])
+
+    def _repr_html_(self) -> str | None:
+        if not self._is_one:
+            return None
+
+        def row(cells: tuple[str, ...], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
+
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
+        body = "".join(row(cells, "td") for cells in self._table())
+        return f"{notes}<table><thead>{row(_HEAD, 'th')}</thead><tbody>{body}</tbody></table>"
+
+
+def summary(
+    model: Model,
+    /,
+    X: Any,
+    y: Any,
+    *,
+    y_variance: Any = None,
+    where: Any = None,
+    frozen: Frozen = None,
+) -> Summary:
+    """A fitted model's parameters, with standard errors from the observed information.
+
+    That is the Hessian of −log p(y | X), with positive parameters in logarithms and then the delta
+    method. A parameter is not identified if it trades off exactly with others, or has run off
+    towards zero or infinity. The arguments are those of `fit`. Inducing points are held.
+
+    Example:
+        ```python
+        X = jnp.linspace(0, 10, 30)
+        y = jnp.sin(X) + 0.1 * jax.random.normal(jax.random.key(0), (30,))
+        print(jk.summary(jk.fit(jk.GP(jk.RBF()), X, y).model, X, y))
+        ```
+    """
+    X, schema = read_for(model, X)
+    data = check_problem(model, X, y, y_variance, where)[1]
+    model = checked(model)
+    problem = as_problem(model, data, frozen, None, None)
+    paths = leaf_paths(problem.model)
+    mask = tuple(
+        m and not path.startswith("inference") for m, path in zip(problem.mask, paths, strict=True)
+    )
+    problem = replace(problem, mask=mask)
+    if (
+        count := sum(leaf.size for leaf in jax.tree.leaves(problem.trained(problem.model)))
+    ) > _MOST:
+        raise ValueError(
+            f"The model has {count:,} numbers to estimate, but summary takes up to {_MOST}. Hold "
+            "some, such as a network's weights, with frozen=."
+        )
+    loss, errors, gain = standard_errors(constant(problem), rows=len(data.X))
+    found = dict(zip(leaf_paths(errors), jax.tree.leaves(errors), strict=True))
+    leaves = dict(zip(leaf_paths(model), jax.tree.leaves(model), strict=True))
+    errors = [found.get(path, np.full(v.shape, np.nan, loss.dtype)) for path, v in leaves.items()]
+    trend = None
+    if isinstance(model.mean, Trend):
+        trend = condition(model, X, y, y_variance=y_variance, where=where).trend
+    parts = jax.tree.unflatten(jax.tree.structure(model), errors), -loss, trend, gain
+    table = Summary(model, *to_device(parts), tuple(path in found for path in leaves))
+    return remembering(table, Schema(schema.columns, data.rows))

@@ -1,0 +1,134 @@
+"""Pictures over two input columns."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from jaxkern.data.columns import NUMBERS, Column
+from jaxkern.data.schema import Schema
+from jaxkern.function import KernelFunction, evaluate
+from jaxkern.gp.verbs import predict
+from jaxkern.inputs import as_count
+from jaxkern.plot.axes import Table, new_unless, observations, one_output, table
+
+_UNLIKE = 4  # the ratio of spans past which two columns are not taken for a map's
+
+
+def _position(column: Any, columns: Sequence[Column], name: str) -> int:
+    names = [each.name for each in columns]
+    if column in names:
+        return names.index(column)
+    if column not in range(len(names)):
+        raise ValueError(
+            f"{name} has {column!r}, but the {len(names)} columns are counted from 0"
+            f"{f', or named {names}' if all(names) else ''}."
+        )
+    return int(column)
+
+
+def _grid(source: Any, bounds: Any, held: Mapping[Any, Any], side: int) -> tuple[Table, list[int]]:
+    """A grid's rows, with the held columns in their places, and which two columns vary."""
+    known = getattr(source, "_schema", Schema()).columns or [Column(None)] * (2 + len(held))
+    fixed = {_position(column, known, "held"): value for column, value in held.items()}
+    free = [j for j in range(len(known)) if j not in fixed]
+    if len(free) != 2:
+        raise ValueError(
+            f"There are {len(known)} columns and {len(fixed)} are held, but a surface shows two. "
+            "Give held={column: value} for the others, or give the grid's rows."
+        )
+    mend = f"bounds is {bounds!r}, but must be [[low, high], [low, high]]."
+    if np.shape(np.asarray(bounds, object)) != (2, 2):
+        raise ValueError(mend)
+    corners = [fixed | dict(zip(free, ends, strict=True)) for ends in zip(*bounds, strict=True)]
+    ends = table(source, [[row[j] for j in sorted(row)] for row in corners], "bounds")
+    low, high = ends.rows.astype(float)
+    if np.any(low[free] >= high[free]):
+        raise ValueError(mend)
+    rows = np.tile(low, (side * side, 1))
+    rows[:, free] = np.stack(np.meshgrid(*np.linspace(low, high, side).T[free]), -1).reshape(-1, 2)
+    return ends._replace(rows=rows), free
+
+
+def _at_rows(ax: Axes, X: Table, shown: list[int], heights: np.ndarray) -> Any:
+    """Cells, with holes where rows are missing; or if the rows lie on no grid, triangles."""
+    (xs, i), (ys, j) = (np.unique(X.rows[:, c], return_inverse=True) for c in shown)
+    if len(xs) * len(ys) > 10 * len(heights):
+        return ax.tripcolor(xs[i], ys[j], heights, shading="gouraud")
+    cells = np.full((len(ys), len(xs)), np.nan)
+    cells[j, i] = heights
+    return ax.pcolormesh(X.along(shown[0], xs), X.along(shown[1], ys), cells, shading="nearest")
+
+
+def _aspect(source: Any, X: Table, shown: list[int]) -> Any:
+    """Equal axes for what may be a map: two columns of numbers with spans of a like size."""
+    spans = np.ptp(X.rows[:, shown], axis=0)
+    if any(X.columns[j].kind != NUMBERS for j in shown) or spans.max() > _UNLIKE * spans.min():
+        return "auto"
+    return 1
+
+
+def surface(
+    source: Any,
+    /,
+    bounds: Any = None,
+    *,
+    data: tuple[Any, Any] | None = None,
+    statistic: str = "mean",
+    noisy: bool = False,
+    resolution: int = 80,
+    held: Mapping[Any, Any] | None = None,
+    rows: Any = None,
+    columns: Sequence[Any] = (0, 1),
+    output: int | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Colours over two input columns, with a colour bar. Columns of like spans get equal axes.
+
+    Args:
+        source: A posterior, a model or a `KernelFunction`.
+        bounds: The lower and upper limit of each column shown, of shape `(2, 2)`.
+        data: A pair `(X, y)` to show as points, coloured by y on the scale of a mean.
+        statistic: `"mean"` or, for a posterior or a model, `"std"`.
+        noisy: Describe an observation rather than f: for a classifier, the probability.
+        resolution: With `bounds`, the number of grid points along each side.
+        held: With `bounds`, the value of each further column, by its name or number.
+        rows: In place of `bounds`, the rows of a grid of your own, with all their columns.
+        columns: With `rows`, the two to show, by name or number.
+        output: Which of several outputs to show.
+        ax: The axes to draw on.
+    """
+    is_function = isinstance(source, KernelFunction)
+    if statistic not in (("mean",) if is_function else ("mean", "std")):
+        raise ValueError(f"statistic is {statistic!r}, but must be 'mean', or 'std' for a GP.")
+    if (bounds is None) == (rows is None):
+        raise ValueError("surface takes either bounds, or the rows of a grid as rows=.")
+    side = as_count(resolution, "resolution", 2)
+    if rows is None:
+        X, shown = _grid(source, bounds, held or {}, side)
+    else:
+        X = table(source, rows, "rows")
+        shown = [_position(column, X.columns, "columns") for column in columns]
+    if is_function:
+        values = evaluate(source, X.rows)
+    else:
+        values = getattr(predict(source, X.rows, noisy=noisy), statistic)
+    heights = one_output(values, output, "The prediction")
+    points = None if data is None else observations(source, data, X.rows.shape[1], output)
+    ax = new_unless(ax)
+    if rows is None:
+        grid = (a.reshape(side, side) for a in (*map(X.along, shown), heights))
+        colours = ax.contourf(*grid, levels=20)
+    else:
+        colours = _at_rows(ax, X, shown, heights)
+    ax.figure.colorbar(colours, ax=ax, label=statistic)
+    if points is not None:
+        fill: Any = {"c": points[1].along(0), "norm": colours.norm}
+        fill = fill if statistic == "mean" else {"c": "black"}
+        x, y = (X.along(j, points[0].rows[:, j]) for j in shown)
+        ax.scatter(x, y, s=18, edgecolors="white", linewidths=0.6, **fill)
+    for axis, j in zip((ax.xaxis, ax.yaxis), shown, strict=True):
+        X.label(axis, j)
+    ax.set_aspect(_aspect(source, X, shown))
+    return ax
