@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxkern.data.columns import without_times
 from jaxkern.errors import is_traced
 from jaxkern.host import namespace, to_host
 from jaxkern.inputs import as_count, as_inputs, as_numbers, as_rows, float_dtype, require
@@ -75,8 +76,16 @@ def gradients(X: Any) -> Observations:
     return _single(points, 1, [points, np.tile(axes, (len(X), 1))])
 
 
+def _in_days(limits: Any, name: str) -> Any:
+    if np.iterable(limits) or is_traced(limits):
+        return without_times(limits, name)
+    return np.reshape(without_times([limits], name), ())
+
+
 def integrals(a: Any, b: Any) -> Observations:
     """∫ₐᵇ f(t) dt, for an f of one column. The limits are vectors of one length, or scalars.
+
+    Between dates, the integral is over days.
 
     Example:
         ```python
@@ -85,7 +94,7 @@ def integrals(a: Any, b: Any) -> Observations:
         months = jk.predict(posterior, jnp.linspace(0, 3, 36))
         ```
     """
-    a, b = as_numbers(a, "a"), as_numbers(b, "b")
+    a, b = (as_numbers(_in_days(t, name), name) for t, name in [(a, "a"), (b, "b")])
     columns = [t.reshape(-1, 1) for t in (a, b) if t.shape[1:] in ((), (1,)) and t.size]
     if len(columns) < 2 or a.ndim and b.ndim and a.size != b.size:
         raise ValueError(

@@ -276,6 +276,8 @@ def test_bad_inputs_are_refused_with_the_cause(name):
 @pytest.mark.parametrize("name", TAKE_PAIRS)
 def test_bad_targets_are_refused_with_the_cause(name):
     for y, cause in [*BAD.values(), ([0, 1], r"(shape )?\(2,\)")]:
+        if name == "plot data" and "nan" in cause:
+            continue  # a picture leaves gaps out
         with pytest.raises(ValueError, match=rf"(y|y_new|V|coefficients) (has )?{cause}"):
             TAKE_PAIRS[name](GOOD, y)
 

@@ -131,6 +131,8 @@ def test_a_function_of_dates_takes_dates_as_points_and_limits():
     dates = pd.date_range("1970-01-02", periods=3)
     f, plain = (jk.KernelFunction(jk.RBF(), X, [1, 2, 3]) for X in (dates, [1, 2, 3]))
     assert f(dates[1]) == plain(2) and f.integral(*dates[:2]) == plain.integral(1, 2)
+    totals = jk.evaluate(f, jk.observe.integrals(dates[0], dates[1:]))
+    assert_allclose(totals, [plain.integral(1, 2), plain.integral(1, 3)])
 
 
 def test_a_duration_is_a_lengthscale_in_days():

@@ -10,9 +10,10 @@ from jaxkern.gp.inference.base import Inference
 from jaxkern.gp.inference.exact import Exact
 from jaxkern.gp.model import Data
 from jaxkern.gp.noise import as_known_noise, by_group, group_variances, noise_field
+from jaxkern.host import namespace
 from jaxkern.inputs import as_mask, as_targets, without_gaps
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.encoded.functionals import Rows
+from jaxkern.kernels.encoded.functionals import Rows, slots_of
 from jaxkern.means import Mean, ZeroMean
 from jaxkern.parameters import Parameter, Scales
 
@@ -56,9 +57,13 @@ class GP(Gaussian):
         return self.inference._pads
 
     def _start_on(self, data: Data, scales: Scales) -> Self:
-        model = self._start(scales)
-        if eqx.is_array(self.noise_variance) and self.noise_variance.ndim:
-            variance = group_variances(data.X, data.y.reshape(len(data.y), -1), data.where)
-        else:
-            variance = model._residual(scales).var(axis=0).mean()
-        return model._with_noise(scales.noise * variance, scales)
+        model, noise = self._start(scales), self.noise_variance
+        is_grouped = eqx.is_array(noise) and noise.ndim > 0
+        if not is_grouped and not slots_of(data.X):
+            return model._with_noise(
+                scales.noise * model._residual(scales).var(axis=0).mean(), scales
+            )
+        # Noise is in the units of the observations, and not in those of f.
+        each = group_variances(data.X, data.y.reshape(len(data.y), -1), data.where)
+        least = namespace(each).where(each > 0, each, each.max()).min()
+        return model._with_noise(scales.noise * (each if is_grouped else least), scales)

@@ -73,10 +73,14 @@ def observations(
     """A pair `(X, y)` as two tables of the same rows, without those where y is missing."""
     X, y = table(source, data[0], "The data's X", count), as_array(data[1], "The data's y")
     if y.ndim not in (1, 2) or len(y) != len(X.rows):
-        raise ValueError(f"The data's X has shape {X.rows.shape} and y {y.shape}; rows must agree.")
+        raise ValueError(
+            f"The data's y has shape {y.shape} and X has shape {X.rows.shape}; rows must agree."
+        )
     names = [column.name for column, _ in split(data[1])]
     output = None if y.size == len(y) else output
     y = one_output(y, output, "The data's y")
     kept = np.array([not is_missing(value) for value in y.tolist()])
-    y = np.asarray(as_numbers(np.where(kept, y, 0), "The data's y"), float)[kept, None]
+    y = np.asarray(as_numbers(y if kept.all() else np.where(kept, y, 0), "The data's y"), float)[
+        kept, None
+    ]
     return X._replace(rows=X.rows[kept]), Table(y, (Column(names[output or 0] if names else None),))

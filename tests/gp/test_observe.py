@@ -225,6 +225,13 @@ def test_a_fit_of_values_and_slopes_does_not_depend_on_the_units():
     assert_allclose(fitted(1e7, 1e4), fitted(1, 1), rtol=0.01)
 
 
+@pytest.mark.slow
+def test_slopes_alone_start_their_noise_in_their_own_units():
+    x, e = np.linspace(0, 10, 30), np.random.default_rng(0).normal(size=30)
+    gp = jk.fit(jk.GP(jk.RBF()), observe.derivatives(1e4 * x), (np.cos(x) + 0.1 * e) / 100).model
+    assert_allclose(gp.noise_variance**0.5, 0.001, rtol=0.3)
+
+
 def test_jitter_is_relative_to_each_row():
     x = 1e6 * np.array([0, 0, 1, 2])
     rows, y = observe.stack(x, observe.derivatives(x)), np.r_[1, 1, 2, 0, 1e-6 * np.r_[1, 1, 0, 2]]
