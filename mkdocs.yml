@@ -5,11 +5,15 @@ theme:
 nav:
   - index.md
   - guide.md
+  - data.md
   - kernels.md
   - fitting.md
-  - rkhs.md
-  - scaling.md
+  - observations.md
   - latent.md
+  - kriging.md
+  - scaling.md
+  - combinations.md
+  - rkhs.md
   - posteriors.md
   - svm_pca.md
   - structured_kernels.md
@@ -20,6 +24,7 @@ nav:
   - precision.md
   - performance.md
   - migrating.md
+  - changes.md
   - reference.md
 markdown_extensions:
   - pymdownx.superfences
