@@ -10,10 +10,12 @@ from jaxkern.function import KernelFunction, evaluate, rkhs_norm
 from jaxkern.gp.components import component
 from jaxkern.gp.diagnostics import Diagnostics, diagnose
 from jaxkern.gp.inference import Conditioned, Evidence, Inference
+from jaxkern.gp.inference.approximate.laplace import Laplace
+from jaxkern.gp.inference.approximate.variational import Variational
 from jaxkern.gp.inference.exact import Exact
 from jaxkern.gp.inference.iterative.method import Iterative
 from jaxkern.gp.inference.sparse.method import Sparse
-from jaxkern.gp.inference.sparse.selection import select_inducing_points
+from jaxkern.gp.inference.sparse.selection import select_inducing_points, select_patches
 from jaxkern.gp.inference.state_space import StateSpace
 from jaxkern.gp.latent import LatentGP
 from jaxkern.gp.multi_output import MultiOutputGP
@@ -27,6 +29,7 @@ from jaxkern.kernels.algebra import Exponentiated, Power, Product, Scaled, Sum
 from jaxkern.kernels.arc_cosine import ArcCosine
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.brownian import Brownian
+from jaxkern.kernels.convolutional import Convolutional
 from jaxkern.kernels.discrete.categorical import Categorical
 from jaxkern.kernels.discrete.coregional import Coregional
 from jaxkern.kernels.discrete.graph import GraphDiffusion, GraphMatern
@@ -42,8 +45,12 @@ from jaxkern.kernels.stationary import (
     RationalQuadratic,
 )
 from jaxkern.kernels.wrappers import Columns, FunctionKernel, Warped
+from jaxkern.likelihoods.base import DiscretePrediction, Likelihood, NoisyPrediction
 from jaxkern.likelihoods.bernoulli import Bernoulli
-from jaxkern.likelihoods.poisson import Poisson
+from jaxkern.likelihoods.heteroscedastic import Heteroscedastic
+from jaxkern.likelihoods.poisson import NegativeBinomial, Poisson
+from jaxkern.likelihoods.softmax import Softmax
+from jaxkern.likelihoods.student_t import StudentT
 from jaxkern.means import ConstantMean, LinearMean, Trend, ZeroMean
 from jaxkern.parameters import Scales, constrain, fixed, log_jacobian, positive, unconstrain
 from jaxkern.prediction import Prediction
@@ -68,8 +75,10 @@ __all__ = [
     "ConstantMean",
     "ConvergenceError",
     "ConvergenceWarning",
+    "Convolutional",
     "Coregional",
     "Diagnostics",
+    "DiscretePrediction",
     "Evidence",
     "Exact",
     "Exponentiated",
@@ -79,18 +88,23 @@ __all__ = [
     "GP",
     "GraphDiffusion",
     "GraphMatern",
+    "Heteroscedastic",
     "Inference",
     "Iterative",
     "JitterWarning",
     "Kernel",
     "KernelFunction",
+    "Laplace",
     "LatentGP",
+    "Likelihood",
     "Linear",
     "LinearMean",
     "Matern12",
     "Matern32",
     "Matern52",
     "MultiOutputGP",
+    "NegativeBinomial",
+    "NoisyPrediction",
     "Periodic",
     "Poisson",
     "Polynomial",
@@ -102,14 +116,17 @@ __all__ = [
     "RationalQuadratic",
     "Scaled",
     "Scales",
+    "Softmax",
     "Solution",
     "Sparse",
     "SpectralMixture",
     "Spectrum",
     "StateSpace",
+    "StudentT",
     "Sum",
     "Summary",
     "Trend",
+    "Variational",
     "Warped",
     "ZeroMean",
     "component",
@@ -143,6 +160,7 @@ __all__ = [
     "sample_functions",
     "save",
     "select_inducing_points",
+    "select_patches",
     "summary",
     "svm",
     "unconstrain",

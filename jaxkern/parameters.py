@@ -39,6 +39,7 @@ class Role(NamedTuple):
     units: str | None = None
     max_ndim: int | None = None
     may_be_zero: bool = False  # a concrete zero is then structure, and no leaf
+    may_be_none: bool = False
     may_be_function: bool = False  # whose leaves then have roles of their own
     is_length: bool = False  # in the units of x, though not started from their spread
     integer: bool = False  # annotated `int`, so a Python integer is structure
@@ -137,7 +138,7 @@ def hold(tree: T) -> T:
 
 
 def _as_declared(value: Any, role: Role) -> Any:
-    if role.may_be_zero and isinstance(value, StaticFloat):
+    if role.may_be_zero and isinstance(value, StaticFloat) or role.may_be_none and value is None:
         return value
     is_length = role.units == "x" or role.is_length
     array = as_numbers(durations_in_days(value) if is_length else value, role.name)

@@ -40,11 +40,14 @@ class Prediction(Module):
 
     def interval(self, level: Any = 0.95) -> tuple[Float[Array, "m *p"], Float[Array, "m *p"]]:
         """The lower and upper ends of the central interval with probability `level`."""
+        return self._interval(self._level(level))
+
+    def _level(self, level: Any) -> Float[Array, ""]:
         level = as_floats(level, "level", self.mean.dtype)
         if level.ndim:
             raise ValueError(f"level has shape {level.shape}, but must be one number.")
         require(level, lambda v: (v > 0) & (v < 1), "level", "between 0 and 1, such as 0.95")
-        return self._interval(jnp.where(level > 0, level, jnp.nan) if is_traced(level) else level)
+        return jnp.where(level > 0, level, jnp.nan) if is_traced(level) else level
 
     def log_density(self, y: Any) -> Float[Array, "m *p"]:
         """The log density of each entry of `y` under its own marginal, shaped like `y`."""
@@ -55,6 +58,11 @@ class Prediction(Module):
                 f"y has shape {y.shape}, but must have the prediction's shape, {self.mean.shape}."
             )
         return self._log_density(y.reshape(self.mean.shape)).reshape(y.shape)
+
+    @property
+    def _known(self) -> "Prediction":
+        """A prediction of the same rows that has its moments."""
+        return self
 
     def _map_rows(self, fn: Callable[..., Array], *others: Self) -> Self:
         """`jax.tree.map` over the arrays that have a row for each point."""

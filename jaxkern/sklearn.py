@@ -20,6 +20,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxkern.fitting.api import fit
 from jaxkern.function import evaluate
+from jaxkern.gp.inference.approximate.laplace import Laplace
 from jaxkern.gp.inference.exact import Exact
 from jaxkern.gp.latent import LatentGP
 from jaxkern.gp.posterior import Posterior
@@ -29,6 +30,7 @@ from jaxkern.inputs import as_nonnegative, unmasked
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.stationary import RBF
 from jaxkern.likelihoods.bernoulli import Bernoulli
+from jaxkern.likelihoods.softmax import Softmax
 from jaxkern.means import ConstantMean, ZeroMean
 from jaxkern.parameters import Module, Scales
 from jaxkern.rkhs.estimators.classifier import svm
@@ -191,34 +193,42 @@ class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
 
 
 class GPClassifier(base.ClassifierMixin, _Estimator):
-    """Gaussian-process classification by the Laplace approximation; each class against the rest.
+    """Gaussian-process classification.
 
     Args:
         kernel: The kernel to start from.
         optimize: Whether to fit the hyperparameters, or to use them as they are.
+        inference: By default `Laplace()`, which sets each of several classes against the rest.
+            `Variational()` takes them all in one `Softmax` model, whose probabilities are better.
 
     Attributes:
-        posteriors_: One `Posterior` for two classes, otherwise one for each class.
+        posteriors_: One `Posterior`; or under `Laplace`, one for each of several classes.
     """
 
-    def __init__(self, kernel: Kernel | None = None, *, optimize: bool = True):
-        self.kernel, self.optimize = kernel, optimize
+    def __init__(
+        self, kernel: Kernel | None = None, *, optimize: bool = True, inference: Any = None
+    ):
+        self.kernel, self.optimize, self.inference = kernel, optimize, inference
 
     @_in_float64
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to labels of any type."""
         X, codes = self._labelled(X, y)
-        given, self.posteriors_ = LatentGP(self._kernel(), Bernoulli()), []
-        for code in [1] if len(self.classes_) == 2 else range(len(self.classes_)):
-            model = fit(given, X, codes == code).model if self.optimize else given
-            self.posteriors_.append(_numpy(condition(model, X, codes == code)))
+        count, inference = len(self.classes_), self.inference or Laplace()
+        is_joint = count > 2 and not isinstance(inference, Laplace)
+        likelihood = Softmax(count) if is_joint else Bernoulli()
+        given = LatentGP(self._kernel(), likelihood, inference=inference)
+        self.posteriors_ = []
+        for labels in [codes] if is_joint or count == 2 else codes == np.arange(count)[:, None]:
+            model = fit(given, X, labels).model if self.optimize else given
+            self.posteriors_.append(_numpy(condition(model, X, labels)))
         return self
 
     @_in_float64
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each class, of shape `(m, classes)`."""
         X = self._rows(X)
-        P = np.stack([predict(each, X, noisy=True).mean for each in self.posteriors_], axis=1)
+        P = np.column_stack([predict(each, X, noisy=True).mean for each in self.posteriors_])
         return np.hstack([1 - P, P]) if P.shape[1] == 1 else P / P.sum(axis=1, keepdims=True)
 
     def predict(self, X: Any) -> np.ndarray:

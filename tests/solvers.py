@@ -33,10 +33,20 @@ def iterative(scale, starved, throw, mesh=None):
     )
 
 
-def laplace(scale, starved, throw):
+def laplace(scale, starved, throw, inference=jk.Laplace()):
     x, y = _rows(scale)
-    gp = jk.LatentGP(jk.Matern32(scale), jk.Poisson(), max_steps=2 if starved else 100, throw=throw)
+    gp = jk.LatentGP(
+        jk.Matern32(scale),
+        jk.Poisson(),
+        max_steps=2 if starved else 100,
+        throw=throw,
+        inference=inference,
+    )
     return _posterior_results(gp, x, np.round(9 + 9 * y))
+
+
+def variational(scale, starved, throw):
+    return laplace(scale, starved, throw, jk.Variational([0.0, 0.5, 1.0]))
 
 
 def _negative(method):
@@ -107,5 +117,5 @@ FLAGGED = {solve.__name__: solve for solve in (min_norm, least_squares, erm, svm
 SOLVERS = (
     DIRECT
     | FLAGGED
-    | {f.__name__: f for f in (iterative, laplace, ridge_by_iteration, interpolate)}
+    | {f.__name__: f for f in (iterative, laplace, variational, ridge_by_iteration, interpolate)}
 )

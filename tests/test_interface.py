@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from jaxkern.likelihoods.base import DiscretePrediction
-
 MODULES = ["jaxkern", "jaxkern.bayesopt", "jaxkern.observe", "jaxkern.plot", "jaxkern.sklearn"]
 
 
@@ -28,18 +26,16 @@ def interface():
                 yield f"{name}: {public.__base__.__name__}"
             else:
                 yield from _class(name, public)
-    for cls in UNEXPORTED:
-        yield from _class(cls.__name__, cls)
 
 
 # Users get these from the library and never build them.
-UNEXPORTED = [DiscretePrediction]
-RESULTS = {"FitResult", "Posterior", "Prediction", "SearchResult", "Solution"}
+RESULTS = {"NoisyPrediction", "FitResult", "Posterior", "Prediction", "SearchResult", "Solution"}
 RESULTS |= {"Diagnostics", "DiscretePrediction", "FunctionDraws", "Observations", "Summary"}
 
 
 HOOKS = {
     "Kernel": ["__call__", "_features", "_block", "_diagonal", "_start", "_smoothness"],
+    "Likelihood": ["_allows", "_guess", "_conditional_moments", "_cdf"],
     "Inference": [
         "_evidence",
         "_condition",

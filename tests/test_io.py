@@ -118,6 +118,7 @@ def test_every_exported_class_is_in_the_table_of_saved_names():
     exported = {getattr(jk, name) for name in jk.__all__} - {
         jk.Kernel,
         jk.Inference,
+        jk.Likelihood,
         jk.Conditioned,
         jk.Evidence,
     }

@@ -18,6 +18,7 @@ from jaxkern.errors import ConvergenceWarning, about_precision, is_traced
 from jaxkern.fitting.bounds import as_boxes
 from jaxkern.fitting.coordinates import Coordinates
 from jaxkern.fitting.descent import descend, traced_optimizer
+from jaxkern.fitting.minibatch import in_batches, require_batches
 from jaxkern.fitting.multistart import from_starts
 from jaxkern.fitting.problem import Problem
 from jaxkern.gp.model import Data, Model
@@ -44,7 +45,8 @@ class FitResult(Module):
     """What `fit` found.
 
     Attributes:
-        model: The best finite iterate, in natural units and the structure that was given.
+        model: The best finite iterate, or with batches the last, in natural units and the structure
+            that was given.
         losses: The negative objective at the beginning of each step from the winning start. Under
             `jit` its length is the limit on steps, and its last value fills the rest.
         steps: How many steps that start took.
@@ -116,6 +118,16 @@ def _bounded(problem: Problem, bounds: Any) -> Problem:
     return replace(problem, boxes=tuple(itertools.compress(boxes, problem.mask)))
 
 
+def _as_data(model: Any, objective: Any, X: Any, y: Any, y_variance: Any, where: Any) -> Data:
+    if objective is None or isinstance(model, Model):
+        return check_problem(model, X, y, y_variance, where)[1]
+    X = as_inputs(read(X)[0])
+    where = None if where is None else as_mask(where, (len(X),))
+    y = as_targets(without_gaps(y, where), X)
+    known = None if y_variance is None else as_nonnegative(y_variance, "y_variance", y.dtype)
+    return Data(X, y, known, where)
+
+
 def _warn(path: lbfgs.Path, limit: int) -> None:
     if not np.isfinite(path.value):
         cause = (
@@ -150,6 +162,7 @@ def fit(
     log_prior: Callable[[Any], Any] | None = None,
     objective: Callable[..., Any] | None = None,
     key: PRNGKeyArray | None = None,
+    batch_size: int | None = None,
     progress: bool | None = None,
 ) -> FitResult:
     """Maximise the log marginal likelihood, or another objective, over a model's leaves.
@@ -174,7 +187,9 @@ def fit(
         log_prior: `log_prior(model)`, in natural units, is added to the objective.
         objective: `objective(model, X, y)` is maximised in place of the likelihood. It gets
             `y_variance=` and `where=` when those are given.
-        key: Adds five random starts to those of L-BFGS.
+        key: Adds five random starts to those of L-BFGS, or draws the batches.
+        batch_size: With `Sparse` or `Variational` on inducing points, the rows that each step of
+            `optimizer` sees. Large NumPy arrays and memory maps then stay where they are.
         progress: Force the progress bar on or off. By default a long fit shows it in a terminal
             or a notebook.
 
@@ -186,26 +201,27 @@ def fit(
         posterior = jk.condition(result.model, X, y)
         ```
     """
-    if objective is None or isinstance(model, Model):
-        data = check_problem(model, X, y, y_variance, where)[1]
-        model = checked(model)
-    else:
-        model, X = checked(model), as_inputs(read(X)[0])
-        where = None if where is None else as_mask(where, (len(X),))
-        y = as_targets(without_gaps(y, where), X)
-        known = None if y_variance is None else as_nonnegative(y_variance, "y_variance", y.dtype)
-        data = Data(X, y, known, where)
     if key is not None:
         require_key(key)
     steps = 1000 if steps is None else as_count(steps, "steps")
-    problem = as_problem(model, data, frozen, objective, log_prior)
-    problem = problem if bounds is None else _bounded(problem, bounds)
+    model, arrays = checked(model), (X, y, y_variance, where)
 
-    options = {"rows": len(data.X), "steps": steps, "progress": progress}
-    if optimizer is None:
-        path = from_starts(problem, key, **options)
+    def problem_of(data: Data) -> Problem:
+        problem = as_problem(model, data, frozen, objective, log_prior)
+        return problem if bounds is None else _bounded(problem, bounds)
+
+    if batch_size is not None:
+        require_batches(model, optimizer, objective, key)
+        problem, path = in_batches(
+            model, arrays, problem_of, batch_size, optimizer, key, steps=steps, progress=progress
+        )
     else:
-        path = descend(problem, traced_optimizer(optimizer, problem), **options)
+        problem = problem_of(_as_data(model, objective, *arrays))
+        options = {"rows": len(problem.data.X), "steps": steps, "progress": progress}
+        if optimizer is None:
+            path = from_starts(problem, key, **options)
+        else:
+            path = descend(problem, traced_optimizer(optimizer, problem), **options)
     trained, losses = _by_path(problem.snapped(path.x)), path.losses
     fitted = to_device(jax.tree.map_with_path(trained.get, model))
     if not is_traced(path):

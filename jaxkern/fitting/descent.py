@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array
 
 from jaxkern.fitting.coordinates import Coordinates
-from jaxkern.fitting.problem import Problem, natural
+from jaxkern.fitting.problem import Problem
 from jaxkern.gp.inference.base import TOO_LARGE
 from jaxkern.host import namespace, repeat_for, select, to_device, to_host
 from jaxkern.inputs import float_dtype
@@ -26,22 +26,34 @@ class Optimizer(NamedTuple):
     update: Traced
 
 
-def _in(raw: Any, dtype: Any) -> Any:
+def in_dtype(raw: Any, dtype: Any) -> Any:
+    """The leaves in this dtype."""
     return jax.tree.map(lambda leaf: leaf.astype(dtype), raw)
 
 
 def _loss(problem: Problem, raw: Any) -> Array:
-    return problem.loss(_in(raw, problem.dtype))[0].astype(float_dtype())
+    return problem.loss(in_dtype(raw, problem.dtype))[0].astype(float_dtype())
 
 
-def traced_optimizer(optimizer: Any, problem: Problem) -> Optimizer:
-    """The optimizer for this problem. It works in JAX's default precision, like its own state."""
+def _no_line_search(*_: Any) -> Array:
+    raise ValueError(
+        "optimizer searches along the loss, but with batch_size each step sees another. Use one "
+        "that needs only gradients, such as optax.adam(0.03)."
+    )
+
+
+def traced_optimizer(optimizer: Any, problem: Problem, *, whole: bool = True) -> Optimizer:
+    """The optimizer for this problem. It works in JAX's default precision, like its own state.
+
+    Unless it sees the `whole` loss, it has no function to search along, and takes None for one.
+    """
     if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise ValueError(f"optimizer is {optimizer!r}, but must be optax's, as optax.adam(0.1) is.")
     optimizer = optax.with_extra_args_support(optimizer)
 
     def update(problem: Problem, raw: Any, memory: Any, value: Array, gradient: Any) -> Any:
-        extra = {"value": value, "grad": gradient, "value_fn": functools.partial(_loss, problem)}
+        loss = functools.partial(_loss, problem) if whole else _no_line_search
+        extra = {"value": value, "grad": gradient, "value_fn": loss}
         changes, memory = optimizer.update(gradient, memory, raw, **extra)
         return optax.apply_updates(raw, changes), memory
 
@@ -50,24 +62,26 @@ def traced_optimizer(optimizer: Any, problem: Problem) -> Optimizer:
         trace(optimizer.init, raw, origin=optimizer),
         jax.ShapeDtypeStruct((), float_dtype()),
     )
-    arguments = problem.padded(), raw, init.shapes, value, raw
+    arguments = problem.padded() if whole else None, raw, init.shapes, value, raw
     return Optimizer(init, trace(update, *arguments, origin=optimizer))
 
 
-def _like(tree: Any, shapes: Any) -> Any:
-    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), tree, shapes)
+def like(tree: Any, shapes: Any) -> Any:
+    """The leaves in the dtypes of these."""
+    return jax.tree.map(lambda leaf, other: jnp.asarray(leaf, other.dtype), tree, shapes)
 
 
 @program
-def _begin(init: Traced, raw: Any) -> Any:
-    return _like(init(raw), init.shapes)
+def begin(init: Traced, raw: Any) -> Any:
+    """The first memory of an optimizer."""
+    return like(init(raw), init.shapes)
 
 
 @program(mend=TOO_LARGE)
 def _step(problem: Problem, update: Traced, raw: Any, memory: Any) -> tuple[Array, Any, Any]:
     """The loss and its gradient at `raw`, and the next iterate and memory."""
     value, gradient = jax.value_and_grad(_loss, 1)(problem, raw)
-    following = _like(update(problem, raw, memory, value, gradient), (raw, memory))
+    following = like(update(problem, raw, memory, value, gradient), (raw, memory))
     return value.astype(problem.dtype), gradient, following
 
 
@@ -75,7 +89,7 @@ def _step(problem: Problem, update: Traced, raw: Any, memory: Any) -> tuple[Arra
 def _score(coordinates: Coordinates, gradient: Any) -> Array:
     """The largest entry of a gradient, in coordinates that take the data's units out."""
     pull_back = jax.vjp(coordinates.raw, jnp.zeros_like(coordinates.units))[1]
-    return jnp.max(jnp.abs(pull_back(_like(gradient, coordinates.template))[0]), initial=0)
+    return jnp.max(jnp.abs(pull_back(like(gradient, coordinates.template))[0]), initial=0)
 
 
 class _State(NamedTuple):
@@ -88,7 +102,7 @@ class _State(NamedTuple):
 def descend(problem: Problem, optimizer: Optimizer, *, steps: int, progress: bool | None) -> Path:
     """The losses of all steps, and the lowest iterate's trained leaves in natural units."""
     coordinates, padded = Coordinates.of(to_host(problem)), to_device(problem.padded())
-    raw = _in(problem.raw(to_host(problem).model), float_dtype())
+    raw = in_dtype(problem.raw(to_host(problem).model), float_dtype())
     xp, path = namespace(coordinates.units), Path.at(None, steps + 1, problem.dtype)
 
     with watching("fit", steps + 1, progress, problem) as watch:
@@ -103,7 +117,7 @@ def descend(problem: Problem, optimizer: Optimizer, *, steps: int, progress: boo
             return _State(following, state.path.to(None, value), best)
 
         # One more evaluation than there are steps judges the last iterate.
-        first = _State((raw, _begin(optimizer.init, raw)), path, (raw, path.value, raw))
+        first = _State((raw, begin(optimizer.init, raw)), path, (raw, path.value, raw))
         # Under `grad`, each step's matrices are computed again rather than kept.
         step = jax.checkpoint(advance) if xp is jnp else advance
         _, path, (raw, lowest, gradient) = repeat_for(steps + 1, step, first)
@@ -111,5 +125,5 @@ def descend(problem: Problem, optimizer: Optimizer, *, steps: int, progress: boo
     # Converged: the score is within a tenth of its sampling error, which grows as √n.
     enough = 0.1 * path._replace(value=lowest).unit * problem.data.y.size**0.5
     converged = (to_host(_score(coordinates, gradient)) <= enough) & xp.isfinite(path.value)
-    found = natural(_in(to_host(raw), problem.dtype))
+    found = to_host(problem).natural(in_dtype(to_host(raw), problem.dtype))
     return Path(found, lowest, path.losses[:-1], path.steps - 1, converged)

@@ -12,6 +12,7 @@ from jaxkern.errors import is_traced
 from jaxkern.fitting.coordinates import Coordinates
 from jaxkern.fitting.derivatives import with_derivatives
 from jaxkern.fitting.problem import Problem
+from jaxkern.fitting.resuming import resuming
 from jaxkern.fitting.starts import starting_points
 from jaxkern.gp.inference.base import TOO_LARGE
 from jaxkern.gp.verbs import evidence
@@ -108,7 +109,7 @@ def from_starts(
             jax.tree_util.Partial(loss_and_gradient, *fixed), starts, steps, limits
         )
         return path._replace(x=problem.natural(coordinates.raw(path.x)))
-    loss = for_loop(loss_and_gradient, *fixed)
+    loss = resuming(*fixed) or for_loop(loss_and_gradient, *fixed)
     with watching("fit", None, progress, starts) as watch:
         path = lbfgs.minimise(loss, starts, steps, limits, watch)
     if problem.dtype == np.float32:

@@ -48,7 +48,8 @@ class Problem(eqx.Module):
 
     def natural(self, raw: Any) -> Any:
         """The inverse of `raw`: the trained leaves in natural units, and within their bounds."""
-        return natural(self._in_boxes(lambda box, x, _: box.folded(x), raw))
+        raw = self._in_boxes(lambda box, x, _: box.folded(x), raw)
+        return map_roles(lambda x, role: namespace(x).exp(x) if role.positive else x, raw)
 
     def snapped(self, trained: Any) -> Any:
         """The trained leaves, exactly on any bounds that they have reached."""
@@ -62,18 +63,22 @@ class Problem(eqx.Module):
         """The same loss, on rows that other sizes share."""
         return replace(self, data=padded_data(self.model, self.data)) if self.pads else self
 
+    def model_at(self, raw: Any) -> Any:
+        """The whole model, with these unconstrained values for its trained leaves."""
+        return eqx.combine(self.natural(raw), cast(self.model, self.dtype))
+
     def loss(self, raw: Any) -> tuple[Array, Array]:
         """The negative objective, and the standard error of it where it is an estimate."""
-        model = eqx.combine(self.natural(raw), cast(self.model, self.dtype))
+        return self.resumed(raw, None)[:2]
+
+    def resumed(self, raw: Any, hint: Any) -> tuple[Array, Array, Any]:
+        """`loss`, given a hint from the evidence at other values, and its own hint."""
+        model = self.model_at(raw)
         if self.objective is None:
-            value, error = replaying(model, self.traces)._evidence(self.data).for_fitting()
+            evidence = replaying(model, self.traces)._resumed(self.data, hint)
+            (value, error), hint = evidence.for_fitting(), evidence._hint()
         else:
             value, error = self.objective(model, self.data), jnp.zeros(())
         if self.log_prior is not None:
             value += self.log_prior(model)
-        return -jnp.asarray(value, self.dtype), error.astype(self.dtype)
-
-
-def natural(raw: Any) -> Any:
-    """`constrain`, on the host too."""
-    return map_roles(lambda x, role: namespace(x).exp(x) if role.positive else x, raw)
+        return -jnp.asarray(value, self.dtype), error.astype(self.dtype), hint

@@ -12,6 +12,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxkern.covariance.matrices import diagonal
 from jaxkern.gp import trend
+from jaxkern.gp.inference.approximate.base import Latents
+from jaxkern.gp.inference.approximate.stochastic import Normal
 from jaxkern.gp.inference.base import Conditioned, Evidence, Inference, vast
 from jaxkern.gp.model import Data, Model
 from jaxkern.gp.noise import as_known_noise, check_function, noise_function
@@ -191,6 +193,18 @@ class Gaussian(Model):
         if isinstance(system.offset, int):
             return evidence
         return evidence._affine(1, system.residual.shape[1] * system.offset)
+
+    def _latents(self, data: Data) -> Latents:
+        if isinstance(self.mean, Trend):
+            raise ValueError(
+                "A Trend ties all the rows together, so it cannot be fitted in batches. Use "
+                "LinearMean or ConstantMean, or leave out batch_size."
+            )
+        _, kernel, X, residual, noise, _, unit, _ = self._system(data._replace(where=None))
+        weight = jnp.ones_like(noise) if data.where is None else jnp.ravel(data.where) + 0 * noise
+        # A row that is left out may have no noise at all.
+        y = residual, jnp.where(weight > 0, noise, 1), jnp.log(unit + 0 * noise)
+        return Latents((kernel,), X, jnp.zeros_like(residual), Normal(residual.shape[1]), y, weight)
 
     def _condition(self, data: Data) -> tuple[Conditioned, Coefficients | None]:
         system, beta = self._system(data).with_trend()

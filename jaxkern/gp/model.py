@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.covariance.matrices import dense, diagonal
 from jaxkern.function import KernelFunction
+from jaxkern.gp.inference.approximate.base import Latents
 from jaxkern.gp.inference.base import Conditioned, Evidence
 from jaxkern.gp.trend import Coefficients
 from jaxkern.inputs import concrete
@@ -125,6 +126,17 @@ class Model(Module):
     def _evidence(self, data: Data) -> Evidence:
         """The log marginal likelihood."""
 
+    def _first_hint(self, data: Data) -> Any:
+        """Something like an evidence's `_hint`, that says nothing. None if there will be none."""
+
+    def _resumed(self, data: Data, hint: Any) -> Evidence:
+        """`_evidence`, found sooner from the hint of a similar model."""
+        return self._evidence(data)
+
+    @abc.abstractmethod
+    def _latents(self, data: Data) -> Latents:
+        """The problem as a sum over rows, as approximations and batches see it."""
+
     @abc.abstractmethod
     def _condition(self, data: Data) -> tuple[Conditioned, Coefficients | None]:
         """The posterior of f − m, and that of a `Trend`'s coefficients."""
@@ -140,10 +152,6 @@ class Model(Module):
     @abc.abstractmethod
     def _sample_prior(self, key: PRNGKeyArray, X: Rows, count: int, p: int) -> Array:
         """Joint draws of f − m, of shape `(count, m, p)`."""
-
-    def _latent_targets(self, y: Array) -> Array:
-        """Rough values of f at the observations, from which `fit` takes its scales."""
-        return y
 
     @property
     def _pads(self) -> bool:
@@ -161,8 +169,7 @@ class Model(Module):
 
     def _rough(self, data: Data) -> tuple[Array, Float[Array, "n p"]]:
         """Plain points and rough values of f there, from which `fit` takes its scales."""
-        X, y = as_values(data.X, data.y.reshape(len(data.y), -1), data.where)
-        return X, self._latent_targets(y)
+        return as_values(data.X, data.y.reshape(len(data.y), -1), data.where)
 
     def _spreads(self, spreads: Float[Array, " p"]) -> Any:
         """For each leaf, the spreads of those columns of `_rough` that it is about."""

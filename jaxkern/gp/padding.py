@@ -54,6 +54,6 @@ def padded_queries(source: Any, X: Rows, y_variance: Any) -> tuple[Any, ...]:
 
 def cropped_rows(prediction: Prediction, m: int) -> Prediction:
     """The first m rows of a prediction that has no covariance."""
-    if len(prediction.mean) == m:
+    if len(prediction._known.mean) == m:
         return prediction
     return to_device(to_host(prediction)._map_rows(lambda rows: rows[:m]))

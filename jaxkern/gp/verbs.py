@@ -173,6 +173,8 @@ def predict(
         (source, X, y_variance) if full_covariance else padded_queries(source, X, y_variance)
     )
     prediction = cropped_rows(_predict(*arguments, **options), len(X))
+    if prediction._known is not prediction:
+        return prediction
     return replace(prediction, variance=_vouched(source, prediction.variance))
 
 
@@ -237,10 +239,10 @@ def leave_one_out(
         ```
     """
     prediction = _leave_one_out(*check_problem(gp, X, y, y_variance, where))
-    if _has_nan(prediction.mean):
+    if _has_nan(mean := prediction._known.mean):
         raise ValueError(
             about_precision(
-                f"The Gram matrix is singular in {prediction.mean.dtype}, so the leave-one-out "
+                f"The Gram matrix is singular in {mean.dtype}, so the leave-one-out "
                 "variances are lost in rounding. Use a larger noise_variance. For a LatentGP, "
                 "condition gives the cause."
             )

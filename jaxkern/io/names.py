@@ -14,12 +14,14 @@ from jaxkern.fitting.api import FitResult
 from jaxkern.fitting.summary import Summary
 from jaxkern.function import KernelFunction
 from jaxkern.gp.diagnostics import Diagnostics
+from jaxkern.gp.inference.approximate.laplace import AtMode, Laplace
+from jaxkern.gp.inference.approximate.variational import Bounded, Independent, Variational
 from jaxkern.gp.inference.exact import Exact, Factorised
 from jaxkern.gp.inference.iterative.method import Iterative, Solved
 from jaxkern.gp.inference.kronecker import Decomposed
 from jaxkern.gp.inference.sparse.method import Induced, Sparse
 from jaxkern.gp.inference.state_space import Smoothed, StateSpace
-from jaxkern.gp.latent import AtMode, LatentGP
+from jaxkern.gp.latent import LatentGP, Stacked
 from jaxkern.gp.multi_output import MultiOutputGP
 from jaxkern.gp.pathwise import FunctionDraws
 from jaxkern.gp.posterior import Posterior
@@ -29,6 +31,7 @@ from jaxkern.host import int32
 from jaxkern.kernels.algebra import Exponentiated, Power, Product, Scaled, Sum
 from jaxkern.kernels.arc_cosine import ArcCosine
 from jaxkern.kernels.brownian import Brownian
+from jaxkern.kernels.convolutional import Convolutional
 from jaxkern.kernels.derived.waves import Plane, Waves
 from jaxkern.kernels.discrete.categorical import Categorical
 from jaxkern.kernels.discrete.coregional import Coregional
@@ -48,9 +51,12 @@ from jaxkern.kernels.stationary import (
     RationalQuadratic,
 )
 from jaxkern.kernels.wrappers import Columns, FunctionKernel, Warped
-from jaxkern.likelihoods.base import DiscretePrediction
+from jaxkern.likelihoods.base import Density, DiscretePrediction, NoisyPrediction
 from jaxkern.likelihoods.bernoulli import Bernoulli
-from jaxkern.likelihoods.poisson import Poisson
+from jaxkern.likelihoods.heteroscedastic import Heteroscedastic
+from jaxkern.likelihoods.poisson import NegativeBinomial, Poisson
+from jaxkern.likelihoods.softmax import Softmax
+from jaxkern.likelihoods.student_t import StudentT
 from jaxkern.means import ConstantMean, FittedTrend, LinearMean, Silenced, Trend, ZeroMean
 from jaxkern.numerics.markov import MaternProcess
 from jaxkern.numerics.status import CONVERGED, OUT_OF_STEPS, Report
@@ -66,6 +72,7 @@ CLASSES: dict[str, type] = {
     "Categorical": Categorical,
     "Columns": Columns,
     "Constant": Constant,
+    "Convolutional": Convolutional,
     "Coregional": Coregional,
     "Exponentiated": Exponentiated,
     "FunctionKernel": FunctionKernel,
@@ -91,32 +98,42 @@ CLASSES: dict[str, type] = {
     "ConstantMean": ConstantMean,
     "Exact": Exact,
     "GP": GP,
+    "Heteroscedastic": Heteroscedastic,
     "Iterative": Iterative,
+    "Laplace": Laplace,
     "LatentGP": LatentGP,
     "LinearMean": LinearMean,
     "MultiOutputGP": MultiOutputGP,
+    "NegativeBinomial": NegativeBinomial,
     "Observations": Observations,
     "Poisson": Poisson,
+    "Softmax": Softmax,
     "Sparse": Sparse,
     "StateSpace": StateSpace,
+    "StudentT": StudentT,
     "Trend": Trend,
+    "Variational": Variational,
     "ZeroMean": ZeroMean,
     # Results
+    "Density": Density,
     "Diagnostics": Diagnostics,
     "DiscretePrediction": DiscretePrediction,
     "FitResult": FitResult,
     "FunctionDraws": FunctionDraws,
     "KernelFunction": KernelFunction,
+    "NoisyPrediction": NoisyPrediction,
     "Posterior": Posterior,
     "Prediction": Prediction,
     "Solution": Solution,
     "Summary": Summary,
     # What results hold
     "AtMode": AtMode,
+    "Bounded": Bounded,
     "Coefficients": Coefficients,
     "Decomposed": Decomposed,
     "Factorised": Factorised,
     "FittedTrend": FittedTrend,
+    "Independent": Independent,
     "Induced": Induced,
     "MaternProcess": MaternProcess,
     "Observed": Observed,
@@ -126,6 +143,7 @@ CLASSES: dict[str, type] = {
     "Silenced": Silenced,
     "Smoothed": Smoothed,
     "Solved": Solved,
+    "Stacked": Stacked,
     "Waves": Waves,
 }
 NAMES = {cls: name for name, cls in CLASSES.items()}
@@ -143,6 +161,7 @@ GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     },
     "FunctionDraws": _OF_RESULTS,
     "KernelFunction": _OF_RESULTS,
+    "LatentGP": {"inference": lambda old: Laplace()},
     "Posterior": _OF_RESULTS | {"_slots": lambda old: (), "_trend": lambda old: None},
     "Report": {"status": lambda old: jnp.where(old["converged"], CONVERGED, int32(OUT_OF_STEPS))},
 }

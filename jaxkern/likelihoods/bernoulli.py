@@ -1,5 +1,6 @@
 """Labels of two classes."""
 
+import functools
 from typing import ClassVar
 
 import jax
@@ -7,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxkern.likelihoods.base import Likelihood
-from jaxkern.numerics.execution.programs import program
+from jaxkern.numerics.expectations import expected_softplus
+from jaxkern.numerics.mixtures import log_marginal
 from jaxkern.prediction import Prediction
 
 
@@ -18,21 +20,31 @@ class Bernoulli(Likelihood):
         "0 or 1 (or False or True) for Bernoulli. For other labels, such as -1 and 1, pass "
         "y == positive_label"
     )
+    _is_log_concave: ClassVar[bool] = True
+    _is_discrete: ClassVar[bool] = True
+
+    def log_density(self, y: Array, f: Array) -> Array:
+        """log p(y | f)."""
+        return jax.nn.log_sigmoid((2 * y - 1) * f)
 
     def _allows(self, y: Array) -> Array:
         return (y == 0) | (y == 1)
 
-    def _log_density(self, y: Array, f: Array) -> Array:
-        return y * jax.nn.log_sigmoid(f) + (1 - y) * jax.nn.log_sigmoid(-f)
+    def _guess(self, y: Array) -> Array:
+        return 2 * y - 1
 
     def _slope(self, y: Array, f: Array) -> Array:
         return y * jax.nn.sigmoid(-f) - (1 - y) * jax.nn.sigmoid(f)
 
-    def _log_curvature(self, f: Array) -> Array:
+    def _log_curvature(self, y: Array, f: Array) -> Array:
         return jax.nn.log_sigmoid(f) + jax.nn.log_sigmoid(-f)
 
-    def _guess(self, y: Array) -> Array:
-        return 2 * y - 1
+    def _expected(self, y: Array, mean: Array, variance: Array) -> Array:
+        return -expected_softplus((1 - 2 * y) * mean, variance)
+
+    def _log_average(self, y: Array, mean: Array, variance: Array, std: Array) -> Array:
+        log_p = functools.partial(self.log_density, y)
+        return log_marginal(log_p, mean, std, self._guess(y), jax.lax.rsqrt(1 + y))
 
     def _chances(self, latent: Prediction) -> tuple[Array, Array]:
         """P(y = 0) and P(y = 1). The rarer is integrated, so that both keep their digits."""
@@ -41,15 +53,10 @@ class Bernoulli(Likelihood):
         return jnp.where(negative, 1 - rare, rare), jnp.where(negative, rare, 1 - rare)
 
     def _moments(self, latent: Prediction) -> tuple[Array, Array, None]:
-        if latent.covariance is not None:
-            raise ValueError(
-                "full_covariance=True with noisy=True has no closed form for Bernoulli labels. "
-                "Leave out one of them, or take jax.nn.sigmoid of joint draws from sample."
-            )
+        self._refuse_covariance(latent)
         zero, one = self._chances(latent)
         return one, zero * one, None
 
-    @program
     def _ends(self, latent: Prediction, tail: Array) -> tuple[Array, Array]:
         zero, one = self._chances(latent)
         unknown = 0 * (one + tail)  # carries a NaN through the comparisons

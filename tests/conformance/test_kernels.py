@@ -53,6 +53,7 @@ KERNELS = {
     "GraphDiffusion": (jk.GraphDiffusion(RING, 2), CODES),
     "GraphMatern": (jk.GraphMatern(RING, 2, normalized=True), CODES),
     "Spectrum": (jk.Spectrum(2, normalized=True), WORDS),
+    "Convolutional": (jk.Convolutional(jk.RBF(2), (1, 3), POINTS[:3, None, 1:] / 2), POINTS),
     "Sum": (jk.RBF() + jk.Linear(), POINTS),
     "Product": (jk.RBF() * jk.Linear(), POINTS),
     "Scaled": (3 * jk.RBF() ** 2, POINTS),

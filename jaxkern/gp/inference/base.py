@@ -50,6 +50,9 @@ class Evidence(Module):
         """The value, −inf where it is unusable, and the standard error of its estimate."""
         return self.value, jnp.zeros_like(self.value)
 
+    def _hint(self) -> Any:
+        """What an inner search has found, from which that of a similar model may start."""
+
     def _affine(self, factor: float, shift: Any) -> Self:
         """The evidence whose value is factor·value + shift."""
         return replace(self, value=or_impossible(factor * self.value + shift))

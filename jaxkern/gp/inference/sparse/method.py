@@ -34,6 +34,16 @@ _DRAW_STEPS = 2000
 _LOST_BOUND, _LOST_POSTERIOR = 0.05, 1.0
 
 
+def as_inducing_points(points: Any) -> Any:
+    """A user's `inducing_points`, as rows."""
+    if isinstance(points, int):
+        raise ValueError(
+            f"inducing_points is {points}, but must be an array of points. To pick that many, use "
+            f"select_inducing_points(kernel, X, {points})."
+        )
+    return as_rows(points, "inducing_points")
+
+
 def _rounding(problem: Problem) -> Float[Array, ""]:
     """A row's terms (r² + k(x, x)) / noise all but cancel in the bound, unlike their rounding."""
     kernel, _, X, r, noise = jax.lax.stop_gradient(problem)
@@ -83,12 +93,7 @@ class Sparse(Inference):
     mesh: Mesh | None = eqx.field(static=True, default=None)
 
     def __init__(self, inducing_points: Any, *, mesh: Mesh | None = None):
-        if isinstance(inducing_points, int):
-            raise ValueError(
-                f"inducing_points is {inducing_points}, but must be an array of points. To pick "
-                f"that many, use select_inducing_points(kernel, X, {inducing_points})."
-            )
-        self.inducing_points = as_rows(inducing_points, "inducing_points")
+        self.inducing_points = as_inducing_points(inducing_points)
         self.mesh = as_mesh(mesh)
 
     def _check_problem(self, kernel: Kernel, X: Array, noise: Callable[[], Any]) -> None:

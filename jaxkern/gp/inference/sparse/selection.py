@@ -4,12 +4,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Shaped
+import numpy as np
+from jaxtyping import Array, Float, Shaped
 
 from jaxkern.covariance.matrices import check_kernel
 from jaxkern.covariance.nystrom import nugget, spread_rows
-from jaxkern.inputs import as_count, float_dtype
+from jaxkern.inputs import as_count, concrete, float_dtype
 from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.convolutional import as_images, as_shape, pixels_of_patches
 from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.execution.tiles import take
 from jaxkern.numerics.precision import matmul
@@ -64,3 +66,38 @@ def select_inducing_points(
             f"which has shape {X.shape}. Ask for fewer points, or give more candidates."
         )
     return _select(kernel, X, count=count, candidates=candidates)
+
+
+def select_patches(
+    kernel: Kernel,
+    X: Any,
+    image_shape: Any,
+    patch_shape: Any,
+    count: int,
+    *,
+    candidates: int = 20_000,
+) -> Float[Array, "count *patch_shape"]:
+    """References for `Convolutional`: `select_inducing_points` among the images' patches.
+
+    Args:
+        kernel: The kernel on flattened patches, with a lengthscale that roughly suits them.
+        X: Flattened images, one in each row. They must not be traced.
+        image_shape: `(height, width)`, or `(height, width, channels)`.
+        patch_shape: Like it, and with the same channels.
+        count: How many patches to pick.
+        candidates: The most different patches to choose from. They are spread through `X`.
+    """
+    image_shape, shape = as_shape(image_shape, "image_shape"), as_shape(patch_shape, "patch_shape")
+    places, count = pixels_of_patches(image_shape, shape), as_count(count, "count")
+    if (X := concrete(as_images(X, image_shape, "X"))) is None:
+        raise ValueError("X is traced, but select_patches needs its values. Call it outside jit.")
+    images = X[spread_rows(len(X), 1 + 20 * as_count(candidates, "candidates") // len(places), 0)]
+    patches = np.unique(images[:, places].reshape(-1, places.shape[1]), axis=0)
+    if count > len(patches):
+        raise ValueError(
+            f"count is {count}, but the images have only {len(patches)} different patches of shape "
+            f"{shape}. Ask for fewer."
+        )
+    return select_inducing_points(kernel, patches, count, candidates=candidates).reshape(
+        count, *shape
+    )

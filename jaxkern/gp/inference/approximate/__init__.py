@@ -1,0 +1,1 @@
+"""Gaussian approximations to a posterior whose likelihood is not Gaussian."""
