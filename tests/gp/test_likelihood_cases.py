@@ -78,7 +78,8 @@ def test_banana_agrees_with_gpytorch(dataset):
     gp = jk.LatentGP(jk.RBF(0.8, 6.0), jk.Bernoulli(), inference=method)
     found = jk.predict(jk.condition(gp, table[:, :2], table[:, 2]), [[0.0, 0.0], [1.0, -1.0]])
     bound = jk.log_marginal_likelihood(gp, table[:, :2], table[:, 2])
-    assert_allclose(np.hstack([bound, *jax.tree.leaves(found)]), [0], atol=1e-3)
+    expected = [-141.86886, 5.66517, 2.44607, 1.53772, 0.35643]
+    assert_allclose(np.hstack([bound, *jax.tree.leaves(found)]), expected, atol=2e-5)
 
 
 @pytest.mark.parametrize("count", [pytest.param(50_000, marks=pytest.mark.release), 2000])
