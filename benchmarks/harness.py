@@ -37,14 +37,20 @@ def _with_peak(function, args):
     return result | {"peak MB": peak / (1e6 if sys.platform == "darwin" else 1e3)}
 
 
-def isolated(function, *args):
+def isolated(function, *args, limit=None):
     """`function(*args)`, a dict, from a fresh process, with that process's peak memory added.
 
     The function imports its library itself, and jaxkern's turn on `jax_enable_x64` themselves.
+    After `limit` seconds it is stopped, so that its time is a lower bound.
     """
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, mp_context=context) as pool:
-        return pool.submit(_with_peak, function, args).result()
+        try:
+            return pool.submit(_with_peak, function, args).result(limit)
+        except TimeoutError:
+            for child in multiprocessing.active_children():
+                child.kill()
+            return {"seconds": limit, "stopped": True}
 
 
 def report(title, results, rtol=None):

@@ -89,11 +89,14 @@ def accuracy():
     solving = time.perf_counter()
     mean = np.asarray(jk.evaluate(posterior.mean_function, X[-8000:]))
     ended, found = time.perf_counter(), jk.diagnose(posterior)
+    std = np.asarray(jk.predict(posterior, X[-8000:], noisy=True).std)
     return {
         "seconds": ended - began,
         "fit": fitting - began,
         "condition": solving - fitting,
         "means": ended - solving,
+        "variances": time.perf_counter() - ended,
+        "coverage": np.mean(abs(mean - y[-8000:]) < 1.96 * std),
         "steps": int(found.steps),
         "residual": float(found.residual),
         "test RMSE": np.sqrt(np.mean((mean - y[-8000:]) ** 2)),

@@ -17,6 +17,7 @@ from jaxkern.gp.inference.iterative.method import Iterative
 from jaxkern.gp.inference.sparse.method import Sparse
 from jaxkern.gp.inference.sparse.selection import select_inducing_points, select_patches
 from jaxkern.gp.inference.state_space import StateSpace
+from jaxkern.gp.inference.vecchia.method import Vecchia
 from jaxkern.gp.latent import LatentGP
 from jaxkern.gp.multi_output import MultiOutputGP
 from jaxkern.gp.pathwise import FunctionDraws, sample_functions
@@ -35,6 +36,9 @@ from jaxkern.kernels.discrete.coregional import Coregional
 from jaxkern.kernels.discrete.graph import GraphDiffusion, GraphMatern
 from jaxkern.kernels.discrete.text import Spectrum, encode_strings
 from jaxkern.kernels.dot_product import Constant, Linear, Polynomial
+from jaxkern.kernels.spatial.geographic import Geographic
+from jaxkern.kernels.spatial.matern import Matern
+from jaxkern.kernels.spatial.spherical import Spherical
 from jaxkern.kernels.spectral_mixture import SpectralMixture
 from jaxkern.kernels.stationary import (
     RBF,
@@ -86,6 +90,7 @@ __all__ = [
     "FunctionDraws",
     "FunctionKernel",
     "GP",
+    "Geographic",
     "GraphDiffusion",
     "GraphMatern",
     "Heteroscedastic",
@@ -99,6 +104,7 @@ __all__ = [
     "Likelihood",
     "Linear",
     "LinearMean",
+    "Matern",
     "Matern12",
     "Matern32",
     "Matern52",
@@ -121,12 +127,14 @@ __all__ = [
     "Sparse",
     "SpectralMixture",
     "Spectrum",
+    "Spherical",
     "StateSpace",
     "StudentT",
     "Sum",
     "Summary",
     "Trend",
     "Variational",
+    "Vecchia",
     "Warped",
     "ZeroMean",
     "component",

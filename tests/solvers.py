@@ -110,6 +110,7 @@ def svm(scale, starved, throw):
 DIRECT = {
     "Exact": _negative(jk.Exact()),
     "Sparse": _negative(jk.Sparse([0.0, 0.5, 1.0])),
+    "Vecchia": _negative(jk.Vecchia(3)),
     "StateSpace": _negative(jk.StateSpace()),
 }
 # These hand back their last point beside a flag, so their values stay numbers with throw=False.

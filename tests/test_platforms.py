@@ -31,6 +31,9 @@ VERBS = {
     "leave_one_out": lambda s: jk.leave_one_out(model(s), X, y).mean,
     "update": lambda s: jk.predict(jk.update(posterior(s), X[:2], y[:2]), X).interval(),
     "sample_functions": lambda s: jk.sample_functions(KEY, posterior(s), 1).evaluate(X),
+    "seasons": lambda s: jk.log_marginal_likelihood(
+        jk.GP(jk.Matern12(s) * jk.Periodic(), inference=jk.StateSpace()), X, y
+    ),
     "labels": lambda s: jk.predict(jk.LatentGP(jk.RBF(s), jk.Poisson()), X, noisy=True).interval(),
     "diagnose": lambda s: jk.diagnose(model(s, jk.Iterative(throw=False)), X, y).value,
     "inducing points": lambda s: jk.select_inducing_points(jk.RBF(s), X, 5),
@@ -43,6 +46,7 @@ VERBS = {
 } | {
     name: lambda s, solve=solve: solve(s, starved=False, throw=False)
     for name, solve in SOLVERS.items()
+    if name != "Vecchia"  # whose neighbours come from the host
 }
 
 

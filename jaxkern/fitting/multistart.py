@@ -1,5 +1,6 @@
 """The default fit: L-BFGS from several starts."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -13,13 +14,14 @@ from jaxkern.fitting.coordinates import Coordinates
 from jaxkern.fitting.derivatives import with_derivatives
 from jaxkern.fitting.problem import Problem
 from jaxkern.fitting.resuming import resuming
+from jaxkern.fitting.sketches import from_sketch
 from jaxkern.fitting.starts import starting_points
 from jaxkern.gp.inference.base import TOO_LARGE
 from jaxkern.gp.verbs import evidence
-from jaxkern.host import namespace, to_device, to_host
+from jaxkern.host import namespace, on_host, to_device, to_host
 from jaxkern.kernels.encoded.functionals import points_of, slots_of
 from jaxkern.numerics.execution.programs import driver, for_loop, program
-from jaxkern.numerics.optimise import lbfgs, lockstep
+from jaxkern.numerics.optimise import lbfgs
 from jaxkern.numerics.optimise.implicit import constant
 from jaxkern.parameters import cast, modules_in, replace
 from jaxkern.progress import watching
@@ -34,6 +36,16 @@ def loss_and_gradient(
     with_gradient = jax.value_and_grad(lambda x: problem.loss(coordinates.raw(x)), has_aux=True)
     (value, error), gradient = with_gradient(x)
     return value, error, gradient
+
+
+def _sketch(problem: Problem) -> lbfgs.Loss | None:
+    """The loss of a model's cheap likeness, if it has one, for a loop on the host."""
+    if problem.objective is not None or not on_host(problem):
+        return None
+    if (model := problem.model._sketched(len(problem.data.X))) is None:
+        return None
+    problem = replace(problem, model=model)
+    return for_loop(loss_and_gradient, problem, Coordinates.of(to_host(problem)))
 
 
 def _is_rounding(loss: lbfgs.Loss, path: lbfgs.Path, n: int) -> Array:
@@ -88,12 +100,8 @@ def from_starts(
     *,
     steps: int,
     progress: bool | None,
-    one_of_many: bool = False,
 ) -> lbfgs.Path:
-    """The best path from any start. It ends at the trained leaves, in natural units.
-
-    `one_of_many` says that small fits like this will follow, which repay more compilation.
-    """
+    """The best path from any start. It ends at the trained leaves, in natural units."""
     # The loss reads the data where they are. Only the starts and the result are the host's.
     padded, problem = constant(problem).padded(), to_host(problem)
     held = constant(problem)
@@ -104,14 +112,11 @@ def from_starts(
         coordinates.each(lambda _, role: -1 if role.positive and role.units == "x" else 0),
     )
     fixed, starts = (padded, coordinates), starting_points(held, coordinates, key)
-    if one_of_many:
-        path = lockstep.minimise(
-            jax.tree_util.Partial(loss_and_gradient, *fixed), starts, steps, limits
-        )
-        return path._replace(x=problem.natural(coordinates.raw(path.x)))
     loss = resuming(*fixed) or for_loop(loss_and_gradient, *fixed)
+    sketch = _sketch(padded)
+    search = lbfgs.minimise if sketch is None else functools.partial(from_sketch, sketch)
     with watching("fit", None, progress, starts) as watch:
-        path = lbfgs.minimise(loss, starts, steps, limits, watch)
+        path = search(loss, starts, steps, limits, watch)
     if problem.dtype == np.float32:
         path = path._replace(
             converged=path.converged & ~_is_rounding(loss, path, problem.data.y.size)

@@ -20,7 +20,8 @@ from jaxkern.gp.inference.exact import Exact, Factorised
 from jaxkern.gp.inference.iterative.method import Iterative, Solved
 from jaxkern.gp.inference.kronecker import Decomposed
 from jaxkern.gp.inference.sparse.method import Induced, Sparse
-from jaxkern.gp.inference.state_space import Smoothed, StateSpace
+from jaxkern.gp.inference.state_space import Smoothed, StateSpace, Swept
+from jaxkern.gp.inference.vecchia.method import Neighboured, Vecchia
 from jaxkern.gp.latent import LatentGP, Stacked
 from jaxkern.gp.multi_output import MultiOutputGP
 from jaxkern.gp.pathwise import FunctionDraws
@@ -41,6 +42,9 @@ from jaxkern.kernels.dot_product import Constant, Linear, Polynomial
 from jaxkern.kernels.encoded.functionals import Observations
 from jaxkern.kernels.encoded.observed import Observed
 from jaxkern.kernels.encoded.outputs import Outputs
+from jaxkern.kernels.spatial.geographic import Geographic
+from jaxkern.kernels.spatial.matern import Matern
+from jaxkern.kernels.spatial.spherical import Spherical
 from jaxkern.kernels.spectral_mixture import SpectralMixture
 from jaxkern.kernels.stationary import (
     RBF,
@@ -76,9 +80,11 @@ CLASSES: dict[str, type] = {
     "Coregional": Coregional,
     "Exponentiated": Exponentiated,
     "FunctionKernel": FunctionKernel,
+    "Geographic": Geographic,
     "GraphDiffusion": GraphDiffusion,
     "GraphMatern": GraphMatern,
     "Linear": Linear,
+    "Matern": Matern,
     "Matern12": Matern12,
     "Matern32": Matern32,
     "Matern52": Matern52,
@@ -91,6 +97,7 @@ CLASSES: dict[str, type] = {
     "Scaled": Scaled,
     "SpectralMixture": SpectralMixture,
     "Spectrum": Spectrum,
+    "Spherical": Spherical,
     "Sum": Sum,
     "Warped": Warped,
     # Models and their parts
@@ -113,6 +120,7 @@ CLASSES: dict[str, type] = {
     "StudentT": StudentT,
     "Trend": Trend,
     "Variational": Variational,
+    "Vecchia": Vecchia,
     "ZeroMean": ZeroMean,
     # Results
     "Density": Density,
@@ -136,6 +144,7 @@ CLASSES: dict[str, type] = {
     "Independent": Independent,
     "Induced": Induced,
     "MaternProcess": MaternProcess,
+    "Neighboured": Neighboured,
     "Observed": Observed,
     "Outputs": Outputs,
     "Plane": Plane,
@@ -144,6 +153,7 @@ CLASSES: dict[str, type] = {
     "Smoothed": Smoothed,
     "Solved": Solved,
     "Stacked": Stacked,
+    "Swept": Swept,
     "Waves": Waves,
 }
 NAMES = {cls: name for name, cls in CLASSES.items()}
@@ -160,9 +170,12 @@ GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
         "_measure": lambda old: "objective",
     },
     "FunctionDraws": _OF_RESULTS,
+    "Iterative": {"cache": lambda old: None},
     "KernelFunction": _OF_RESULTS,
     "LatentGP": {"inference": lambda old: Laplace()},
     "Posterior": _OF_RESULTS | {"_slots": lambda old: (), "_trend": lambda old: None},
+    "Solved": {"factor": lambda old: None},
+    "StateSpace": {"harmonics": lambda old: StateSpace().harmonics, "tol": lambda old: None},
     "Report": {"status": lambda old: jnp.where(old["converged"], CONVERGED, int32(OUT_OF_STEPS))},
 }
 

@@ -2,17 +2,21 @@
 
 import abc
 import functools
+import operator
+from collections.abc import Hashable
 from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxkern.errors import is_traced
 from jaxkern.host import namespace, select
 from jaxkern.inputs import as_count
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.derived.spectra import Frequencies, of_product
 from jaxkern.kernels.derived.waves import Term
+from jaxkern.numerics.series.chains import Chain, multiplied
 from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Parameter, Scales, replace, scalar
 
@@ -55,8 +59,12 @@ class _Combination(Kernel):
         return replace(self, kernels=tuple(k._without_aliases(X) for k in self.kernels))
 
     @property
-    def _smoothness(self) -> int | None:  # type: ignore[override]
-        return min((k._smoothness for k in self.kernels if k._smoothness is not None), default=None)
+    def _smoothness(self) -> Any:  # type: ignore[override]
+        finite = [k._smoothness for k in self.kernels if k._smoothness is not None]
+        return jnp.min(jnp.asarray(finite)) if is_traced(finite) else min(finite, default=None)
+
+    def _coordinates(self, X: Array, names: tuple[Hashable, ...]) -> dict[Hashable, Array]:
+        return functools.reduce(operator.or_, (k._coordinates(X, names) for k in self.kernels))
 
     def _smoothness_along(self, d: int) -> Array:
         parts = [k._smoothness_along(d) for k in self.kernels]
@@ -78,8 +86,8 @@ class Sum(_Combination):
     def _terms(self, X: Array) -> list[Term]:
         return [term for part in self.kernels for term in part._terms(X)]
 
-    def _markov(self) -> list[tuple[Array, Array, int]]:
-        return [process for part in self.kernels for process in part._markov()]
+    def _markov(self) -> list[Chain]:
+        return [chain for part in self.kernels for chain in part._markov()]
 
     def _integrals(self, centers: Array, a: Array, b: Array) -> Array:
         return functools.reduce(jnp.add, (k._integrals(centers, a, b) for k in self.kernels))
@@ -105,6 +113,9 @@ class Product(_Combination):
 
     def _spectrum(self, source: Source, d: int) -> Frequencies:
         return of_product(self.kernels, source, d)
+
+    def _markov(self) -> list[Chain]:
+        return multiplied([part._markov() for part in self.kernels])
 
     def _start(self, scales: Scales) -> Self:
         return super()._start(scales._replace(variance=scales.variance ** (1 / len(self.kernels))))
@@ -147,6 +158,9 @@ class _Transformed(Kernel):
     def _smoothness_along(self, d: int) -> Array:
         return self.kernel._smoothness_along(d)
 
+    def _coordinates(self, X: Array, names: tuple[Hashable, ...]) -> dict[Hashable, Array]:
+        return self.kernel._coordinates(X, names)
+
 
 class Scaled(_Transformed):
     """`c * k`, whose `.variance` c is trained."""
@@ -163,8 +177,8 @@ class Scaled(_Transformed):
     def _terms(self, X: Array) -> list[Term]:
         return [Term(k, rows, self.variance * v) for k, rows, v in self.kernel._terms(X)]
 
-    def _markov(self) -> list[tuple[Array, Array, int]]:
-        return [(rate, self.variance * v, order) for rate, v, order in self.kernel._markov()]
+    def _markov(self) -> list[Chain]:
+        return multiplied([[Chain(self.variance)], self.kernel._markov()])
 
     def _integrals(self, centers: Array, a: Array, b: Array) -> Array:
         return self.variance * self.kernel._integrals(centers, a, b)
@@ -189,6 +203,9 @@ class Power(_Transformed):
 
     def _spectrum(self, source: Source, d: int) -> Frequencies:
         return of_product([self.kernel] * self.exponent, source, d)
+
+    def _markov(self) -> list[Chain]:
+        return multiplied([self.kernel._markov()] * self.exponent)
 
     def _start(self, scales: Scales) -> Self:
         return super()._start(scales._replace(variance=scales.variance ** (1 / self.exponent)))

@@ -3,7 +3,7 @@
 import abc
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
+from jaxkern.errors import is_traced
 from jaxkern.host import select
 from jaxkern.inputs import as_inputs, as_point, float_dtype
 from jaxkern.kernels.derived.integrals import by_quadrature, twice_by_quadrature
@@ -19,6 +20,7 @@ from jaxkern.kernels.derived.waves import Plane, Term, Waves, random_waves
 from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.execution.tiles import on_rows
 from jaxkern.numerics.poison import corner
+from jaxkern.numerics.series.chains import Chain
 from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Module, Scales, cast, replace, reset_hooks
 
@@ -30,6 +32,7 @@ _CLOSED_FORMS = (
     "_terms",
     "_draw",
     "_markov",
+    "_coordinates",
     "_integrals",
     "_double_integral",
     "_without_aliases",
@@ -76,6 +79,7 @@ class Kernel(Module):
     __array_ufunc__ = None
 
     # How many mean-square derivatives f has: ⌈ν⌉ − 1 for a Matérn kernel, and None for any number.
+    # Where ν is traced, so is this.
     _smoothness: ClassVar[int | None] = None
 
     # Whether a model has put functionals or outputs in further columns, which this kernel reads.
@@ -133,7 +137,7 @@ class Kernel(Module):
         """`source.count` random frequencies in d columns, and their amplitudes."""
         raise ValueError(
             f"The kernel holds a {self._name} where a known spectrum is needed. "
-            "sample_functions takes RBF, Matern12, Matern32, Matern52, RationalQuadratic, "
+            "sample_functions takes RBF, the Matern kernels, RationalQuadratic, "
             "Periodic, SpectralMixture and Constant, with their sums, scalings, products and "
             "Columns, and also Linear and Warped outside a product. For any other, use sample."
         )
@@ -146,13 +150,21 @@ class Kernel(Module):
         """A random function of d columns whose covariance is `variance` times this kernel."""
         return random_waves(source, self._spectrum(source, d), variance)
 
-    def _markov(self) -> list[tuple[Array, Array, int]]:
-        """On one column, the rate, variance and order of the Matérn processes that f adds up."""
+    def _markov(self) -> list[Chain]:
+        """On one column, the independent processes with a finite state that f adds up."""
         raise ValueError(
-            f"The kernel holds a {self._name}, but StateSpace takes only Matern12, "
-            "Matern32 and Matern52, their sums (k1 + k2) and their scalings (c * k). For any "
-            "other, use inference=Exact(), Iterative() or Sparse(points)."
+            f"The kernel holds a {self._name}, but StateSpace takes only Matern12, Matern32 and "
+            "Matern52, Periodic, Constant, Linear and Polynomial, with their sums, scalings and "
+            "products. For any other, use inference=Exact(), Vecchia(), Iterative() or "
+            "Sparse(points)."
         )
+
+    def _coordinates(self, X: Array, names: tuple[Hashable, ...]) -> dict[Hashable, Array]:
+        """The coordinates in which rows are near or far, given a name for each column of X.
+
+        They depend on no trained leaf. Parts that read the same one give it the same name.
+        """
+        return dict(zip(names, X.T, strict=True))
 
     def _integrals(self, centers: Float[Array, "n 1"], a: Array, b: Array) -> Float[Array, " n"]:
         """∫ₐᵇ k(t, cᵢ) dt for each centre, with the limits in either order."""
@@ -249,7 +261,7 @@ def per_column(value: Array, d: int, name: str) -> Float[Array, " d"]:
     return jnp.broadcast_to(value, (d,))
 
 
-def corners(X: Float[Array, "n d"], Z: Float[Array, "m d"], smoothness: int | None) -> Any:
+def corners(X: Float[Array, "n d"], Z: Float[Array, "m d"], smoothness: Any) -> Any:
     """Zeros to add to a kernel that is rough where points meet. They spoil what it lacks there.
 
     Its first odd derivative that jumps is taken as the mean of both sides, and the next is NaN.
@@ -259,4 +271,7 @@ def corners(X: Float[Array, "n d"], Z: Float[Array, "m d"], smoothness: int | No
     # Any direction in which two points part moves this sum of their differences.
     weights = np.sqrt(np.arange(2, X.shape[1] + 2)).astype(X.dtype) ** np.pi
     apart = X[:, None] - Z
-    return corner(2 * smoothness + 2, jnp.sum(apart * weights, axis=-1), jnp.all(apart == 0, -1))
+    u, meet = jnp.sum(apart * weights, axis=-1), jnp.all(apart == 0, -1)
+    if is_traced(smoothness):  # then up to the eighth derivative
+        return sum(corner(2 * s + 2, u, meet & (smoothness == s)) for s in range(4))
+    return corner(2 * smoothness + 2, u, meet)

@@ -1,5 +1,6 @@
 """Kernels that are polynomials in x·z."""
 
+from collections.abc import Hashable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -13,6 +14,7 @@ from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.derived.spectra import Frequencies
 from jaxkern.kernels.derived.waves import Plane
 from jaxkern.numerics.precision import matmul
+from jaxkern.numerics.series.chains import Chain, Powers
 from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Parameter, Scales, amount, replace, scalar
 
@@ -35,6 +37,12 @@ class Constant(Kernel):
         amplitude = jnp.full(source.count, jnp.sqrt(self.variance))
         return jnp.zeros((source.count, d), amplitude.dtype), amplitude
 
+    def _markov(self) -> list[Chain]:
+        return [Chain(self.variance)]
+
+    def _coordinates(self, X: Array, names: tuple[Hashable, ...]) -> dict[Hashable, Array]:
+        return {}
+
 
 class Linear(Kernel):
     """variance · x·z: a random plane through the origin."""
@@ -55,6 +63,9 @@ class Linear(Kernel):
     def _draw(self, source: Source, d: int, variance: Any) -> Plane:
         return Plane(jnp.sqrt(variance * self.variance) * source.normal(d)[0])
 
+    def _markov(self) -> list[Chain]:
+        return [Chain(self.variance, bases=(Powers(1, None),))]
+
     def _start(self, scales: Scales) -> Self:
         return _far_from_zero(self._with_variance(scales), scales, 1)
 
@@ -73,6 +84,10 @@ class Polynomial(Kernel):
 
     def __call__(self, x: Array, z: Array) -> Array:
         return self.variance * jnp.power(matmul(x, z) + amount(self.offset), self.degree)
+
+    def _markov(self) -> list[Chain]:
+        offset = self.offset if eqx.is_array(self.offset) else None
+        return [Chain(self.variance, bases=(Powers(self.degree, offset),))]
 
     def _start(self, scales: Scales) -> Self:
         return _far_from_zero(super()._start(scales)._with_variance(scales), scales, self.degree)

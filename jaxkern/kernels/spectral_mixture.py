@@ -71,7 +71,7 @@ class SpectralMixture(Kernel):
     """
 
     frequency: Parameter = declare(Role(positive=True))
-    lengthscale: Parameter = declare(Role(positive=True), default=1.0)
+    lengthscale: Parameter = declare(Role(positive=True, is_length=True), default=1.0)
     variance: Parameter = declare(Role(positive=True, max_ndim=1), default=1.0)
 
     _has_second_guess: ClassVar[bool] = True

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxkern.errors import is_traced
 from jaxkern.host import namespace, select
 from jaxkern.inputs import require
 from jaxkern.kernels.base import Kernel, corners, per_column
@@ -23,6 +24,7 @@ from jaxkern.kernels.derived.spectra import (
 )
 from jaxkern.numerics.linalg.distance import squared_distances
 from jaxkern.numerics.periodogram import lowest_alias, periodogram
+from jaxkern.numerics.series.chains import Chain, Harmonics, Lag
 from jaxkern.numerics.uniforms import Source
 from jaxkern.parameters import Parameter, Role, Scales, declare, replace, scalar
 
@@ -45,7 +47,8 @@ class Radial(Kernel):
         return value + jnp.sum(corners(x[None], z[None], self._smoothness))
 
     def _block(self, F: Array, G: Array) -> Array:
-        r2 = squared_distances(F, G, self._scale(F.shape[1]), self._smoothness != 0)
+        smooth = not is_traced(self._smoothness) and self._smoothness != 0
+        r2 = squared_distances(F, G, self._scale(F.shape[1]), smooth)
         # Functions are differentiated at one point. A whole Gram matrix would pay for its corners.
         return self.variance * self._profile(r2) + (len(F) == 1 and corners(F, G, self._smoothness))
 
@@ -141,8 +144,9 @@ class _HalfInteger(Radial):
         nu = jnp.asarray(self._order + 0.5, self.variance.dtype)
         return self._in_units(scale_mixture(source, d, nu, -0.5))
 
-    def _markov(self) -> list[tuple[Array, Array, int]]:
-        return [(math.sqrt(2 * self._order + 1) * self._scale(1)[0], self.variance, self._order)]
+    def _markov(self) -> list[Chain]:
+        rate = math.sqrt(2 * self._order + 1) * self._scale(1)[0]
+        return [Chain(self.variance, lags=(Lag(rate, self._order),))]
 
 
 class Matern12(_HalfInteger):
@@ -189,7 +193,7 @@ class Periodic(Kernel):
 
     lengthscale: Parameter = declare(Role(positive=True, max_ndim=1), default=1.0)
     variance: Parameter = scalar(units="y2")
-    period: Parameter = declare(Role(positive=True, max_ndim=1), default=1.0)
+    period: Parameter = declare(Role(positive=True, max_ndim=1, is_length=True), default=1.0)
 
     _has_second_guess: ClassVar[bool] = True
 
@@ -217,6 +221,10 @@ class Periodic(Kernel):
         frequency, scale = self._rates(d)
         harmonic, amplitude = periodic_harmonics(source, scale)
         return 2 * frequency * harmonic, amplitude * jnp.sqrt(self.variance)
+
+    def _markov(self) -> list[Chain]:
+        (frequency,), (scale,) = self._rates(1)
+        return [Chain(self.variance, bases=(Harmonics(2 * frequency, scale**2),))]
 
     def _start(self, scales: Scales) -> Self:
         X, attempt = scales.X.astype(self.period.dtype), scales.attempt

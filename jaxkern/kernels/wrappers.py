@@ -1,7 +1,7 @@
 """Kernels made from a user's columns, feature map or function."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 import equinox as eqx
@@ -22,7 +22,7 @@ from jaxkern.parameters import Scales, replace
 from jaxkern.statics import require_callable
 
 
-class _Mapped(Kernel):
+class Mapped(Kernel):
     """Another kernel, on mapped points."""
 
     kernel: Kernel
@@ -61,7 +61,7 @@ class _Mapped(Kernel):
 
 
 @program
-def _mapped_rows(kernel: _Mapped, X: Array) -> Array:
+def _mapped_rows(kernel: Mapped, X: Array) -> Array:
     return kernel.kernel.check_inputs(kernel._map(X))
 
 
@@ -72,7 +72,7 @@ def _as_indices(indices: Any) -> tuple[int, ...]:
     return tuple(array.tolist())
 
 
-class Columns(_Mapped):
+class Columns(Mapped):
     """A kernel on some of the columns, which are given by number.
 
     Example:
@@ -101,6 +101,9 @@ class Columns(_Mapped):
         omega, amplitude = self.kernel._spectrum(source, len(columns))
         return jnp.zeros((source.count, d), omega.dtype).at[:, columns].add(omega), amplitude
 
+    def _coordinates(self, X: Array, names: tuple[Hashable, ...]) -> dict[Hashable, Array]:
+        return self.kernel._coordinates(self._map(X), tuple(names[i] for i in self.indices))
+
     def check_inputs(self, X: Any, name: str = "X") -> Array:
         """The inner kernel checks its own columns, and integers stay so if it keeps them."""
         X = as_rows(X, name)
@@ -110,7 +113,7 @@ class Columns(_Mapped):
         return on_device(X, X.dtype)
 
 
-class Warped(_Mapped):
+class Warped(Mapped):
     """k(φ(x), φ(z)), where φ maps one point to a scalar or a vector.
 
     φ is any callable. The arrays of an equinox module are trained with the kernel's. It runs

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkern.numerics.linalg.recursions import linear_recursion, times
 from jaxkern.numerics.precision import matmul, safe_sqrt
+from jaxkern.numerics.series.recursions import linear_recursion, times
 from jaxkern.parameters import Module
 
 _FAR = 800.0  # e⁻ᵃ is zero from here on, and a⁵ is still finite
@@ -48,6 +48,22 @@ def _gamma(x: Array, count: int) -> list[Array]:
 def _gamma_jvp(count: int, primals: Any, tangents: Any) -> Any:
     (x,), (dx,) = primals, tangents
     return _gamma(x, count), [term * dx for term in _poisson(x, count)]
+
+
+def _scaled(rate: Array, gaps: Array) -> Array:
+    """rate·gaps, for gaps up to infinity."""
+    far = jnp.isinf(gaps)
+    return jnp.where(far, _FAR, jnp.minimum(jnp.where(far, 0, gaps) * rate, _FAR))
+
+
+def decays(rate: Array, gaps: Array, order: int) -> list[Array]:
+    """How much of each of a part's coordinates passes into its value, over these gaps."""
+    return _poisson(_scaled(rate, gaps), order + 1)
+
+
+def stationary_covariance(order: int) -> np.ndarray:
+    """That of the coordinates of one part with unit variance."""
+    return _patterns((order,))[1].sum(axis=0)
 
 
 def _patterns(orders: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
@@ -112,9 +128,9 @@ class MaternProcess(Module):
         return jnp.asarray(row @ np.linalg.inv(self._basis()), self.rates.dtype)
 
     def _steps(self, gaps: Array, basis: np.ndarray) -> tuple[Array, Array]:
-        moves, spreads, far = [], [], jnp.isinf(gaps)
+        moves, spreads = [], []
         for i, q in enumerate(self.orders):
-            a = jnp.where(far, _FAR, jnp.minimum(jnp.where(far, 0, gaps) * self.rates[i], _FAR))
+            a = _scaled(self.rates[i], gaps)
             moves += _poisson(a, q + 1)
             spreads += [self.variances[i] * share for share in _gamma(2 * a, 2 * q + 1)]
         A, Q = _patterns(self.orders)

@@ -35,12 +35,17 @@ def losses(result: Any, /, *, ax: Axes | None = None) -> Axes:
 
 
 def search(result: Any, /, *, ax: Axes | None = None) -> Axes:
-    """Each value that `bayesopt.minimize` saw, and the best so far."""
+    """Each value that `bayesopt.minimize` saw, and the best feasible one so far."""
     y = np.asarray(result.y, float)
     y, count = np.where(np.isfinite(y), y, np.nan), np.arange(1, len(y) + 1)
     ax = new_unless(ax)
     ax.plot(count, y, ".", color="black", label="value")
-    ax.step(count, np.fmin.accumulate(y), where="post", label="best so far")
+    ax.step(
+        count,
+        np.fmin.accumulate(np.where(result.feasible, y, np.nan)),
+        where="post",
+        label="best so far",
+    )
     ax.set(xlabel="evaluation", ylabel="objective")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.legend()

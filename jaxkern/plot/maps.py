@@ -11,6 +11,8 @@ from jaxkern.data.schema import Schema
 from jaxkern.function import KernelFunction, evaluate
 from jaxkern.gp.verbs import predict
 from jaxkern.inputs import as_count
+from jaxkern.kernels.spatial.geographic import Geographic
+from jaxkern.parameters import modules_in
 from jaxkern.plot.axes import Table, new_unless, observations, one_output, table
 
 _UNLIKE = 4  # the ratio of spans past which two columns are not taken for a map's
@@ -63,6 +65,10 @@ def _at_rows(ax: Axes, X: Table, shown: list[int], heights: np.ndarray) -> Any:
 
 def _aspect(source: Any, X: Table, shown: list[int]) -> Any:
     """Equal axes for what may be a map: two columns of numbers with spans of a like size."""
+    if any(isinstance(part, Geographic) for part in modules_in(source)):
+        latitude = np.mean(X.rows[:, shown[1]])  # a degree of longitude shrinks towards the poles
+        if abs(latitude) < 85 and all(X.columns[j].kind == NUMBERS for j in shown):
+            return 1 / np.cos(np.radians(latitude))
     spans = np.ptp(X.rows[:, shown], axis=0)
     if any(X.columns[j].kind != NUMBERS for j in shown) or spans.max() > _UNLIKE * spans.min():
         return "auto"

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from scipy.spatial.distance import pdist, squareform
 
 from jaxkern.covariance.matrices import dense
+from jaxkern.gp.inference.vecchia.graphs import sites_of
 from jaxkern.gp.regression import GP
 from jaxkern.gp.verbs import check_problem
 from jaxkern.host import to_host
@@ -29,8 +30,8 @@ def _binned(distances: np.ndarray, values: np.ndarray, edges: np.ndarray) -> lis
 
 
 @program
-def _under(model: GP, X: Array, y: Array) -> tuple[Array, Array]:
-    """y less the mean or a least-squares trend, and each pair's expected semivariance."""
+def _under(model: GP, X: Array, y: Array) -> tuple[Array, Array, Array]:
+    """The kernel's sites, y less the mean or a fitted trend, and each pair's semivariance."""
     model = cast(model, y.dtype)
     residual, H = y - model._mean_at(X, y.shape), model._design(X)
     if H is not None:
@@ -38,7 +39,7 @@ def _under(model: GP, X: Array, y: Array) -> tuple[Array, Array]:
         residual -= Q @ (Q.T @ residual)
     K = dense(model.kernel, X)
     total = jnp.diagonal(K) + model._noise(X, None)
-    return residual, (total[:, None] + total) / 2 - K
+    return sites_of(model.kernel, X), residual, (total[:, None] + total) / 2 - K
 
 
 def variogram(
@@ -68,7 +69,7 @@ def variogram(
     sites, y, expected = X[rows], y[rows], None
     if model is not None:
         model, data = check_problem(model, sites, y, None, None)
-        y, expected = to_host(_under(model, data.X, data.y))
+        sites, y, expected = to_host(_under(model, data.X, data.y))
     cutoff = np.linalg.norm(np.ptp(sites, axis=0)) / 3 if cutoff is None else cutoff
     if not 0 < cutoff < np.inf:
         raise ValueError(f"cutoff is {cutoff}, but must be a positive distance between sites.")

@@ -48,6 +48,7 @@ METHODS = {
     "Iterative": jk.Iterative(),
     "Sparse": jk.Sparse(X),
     "StateSpace": jk.StateSpace(),
+    "Vecchia": jk.Vecchia(6),
     "a user's": ByInverse(),
 }
 each_method = pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)

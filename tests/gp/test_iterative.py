@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 
 import jaxkern as jk
+from jaxkern.gp.inference.iterative import cache
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(601, 2))  # two tiles, one of them padded
@@ -276,3 +277,17 @@ def test_diagnose_refuses_other_methods_and_missing_data():
         jk.diagnose(model(jk.Exact()), X, Y)
     with pytest.raises(ValueError, match="both X and y"):
         jk.diagnose(model(METHOD), X)
+
+
+@pytest.mark.parametrize("kept", [None, pytest.param(True, marks=pytest.mark.slow)])
+def test_many_variances_come_from_a_cache_and_are_exact(kept, monkeypatch):
+    monkeypatch.setattr(cache, "SIDE", 48)
+    rows = np.random.default_rng(0).uniform(0, 5, (430, 2))
+    exact, ours = (
+        jk.condition(
+            jk.GP(jk.Matern32(), noise_variance=0.01, inference=m), rows[:130], rows[:130, 0]
+        )
+        for m in (jk.Exact(), jk.Iterative(rank=20, cache=kept))
+    )
+    found, expected = (jk.predict(p, rows[130:]).variance for p in (ours, exact))
+    np.testing.assert_allclose(found, expected, rtol=1e-9)

@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
+from scipy import special
 
 import jaxkern as jk
+from jaxkern.gp.inference.state_space import blockwise
 
 rng = np.random.default_rng(0)
 T = rng.permutation(np.r_[rng.uniform(0, 5, 19), 1.0, 1.0, 1.0, 2.5, 2.5])
@@ -195,3 +197,55 @@ def test_several_columns_and_several_lengthscales_are_refused():
         jk.condition(both(jk.Matern32())[0], Y, T)
     with pytest.raises(ValueError, match=r"lengthscale has shape \(2,\)"):
         jk.condition(both(jk.Matern32([1.0, 2.0]))[0], T, Y)
+
+
+SEASONAL = jk.Linear(0.1) + jk.Constant(0.5) + jk.Matern32(4.0) * jk.Periodic(1.2, 0.7, 1.5)
+
+
+@pytest.fixture
+def short_blocks(monkeypatch):
+    monkeypatch.setattr(blockwise, "_block_length", lambda: 7)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        SEASONAL,
+        pytest.param(jk.Matern12(2) * jk.Matern52() + jk.Polynomial(2), marks=pytest.mark.slow),
+    ],
+    ids=["seasonal", "products"],
+)
+def test_seasons_trends_and_products_have_the_exact_likelihood_and_gradients(kernel, short_blocks):
+    assert_same(likelihood_and_gradients, kernel, 1e-8)
+
+
+@pytest.mark.slow
+def test_a_season_its_component_and_leave_one_out_are_exact(short_blocks):
+    def answers(gp):
+        posterior = jk.condition(gp, T, Y)
+        parts = posterior, jk.component(posterior, 2)
+        found = [jk.predict(part, QUERIES[:-1], full_covariance=True) for part in parts]
+        return found, jk.leave_one_out(gp, T, Y), posterior.mean_function.coefficients
+
+    assert_same(answers, SEASONAL, 1e-8)
+
+
+@pytest.mark.slow
+def test_a_season_is_saved_and_its_draws_have_the_exact_moments(short_blocks, tmp_path):
+    ours, exact = (jk.condition(gp, T, Y[:, 0]) for gp in both(SEASONAL))
+    jk.save(tmp_path / "season.jk", ours)
+    draws = jk.sample(jax.random.key(0), jk.load(tmp_path / "season.jk"), QUERIES[:-1], 20_000)
+    expected = jk.predict(exact, QUERIES[:-1], full_covariance=True)
+    errors = (np.asarray(draws) - expected.mean) / expected.std
+    assert_allclose(errors.mean(axis=0), 0, atol=0.03)
+    assert_allclose(
+        np.cov(errors.T), expected.covariance / np.outer(*[expected.std] * 2), atol=0.04
+    )
+
+
+def test_too_few_harmonics_are_refused_with_their_error():
+    lost = 1 - special.ive(0, 4) - 2 * special.ive([1, 2, 3], 4).sum()
+    gp = jk.GP(jk.Periodic(0.5), inference=jk.StateSpace(harmonics=3))
+    with pytest.raises(ValueError, match=f"harmonics is 3, which leaves out {lost:.2g}"):
+        jk.log_marginal_likelihood(gp, T, Y)
+    assert jax.jit(jk.log_marginal_likelihood)(gp, T, Y) == -np.inf

@@ -27,8 +27,9 @@ from jaxkern.parameters import Module, replace, reset_hooks
 
 AFRESH = "Call condition(posterior.model, X, y) on all the rows."
 TOO_LARGE = (
-    "Use fewer rows, or inference=Iterative(), which never stores the matrix, or Sparse(points). "
-    "With those, lower rank or the number of inducing_points, or give a mesh."
+    "Use fewer rows, or inference=Iterative(), which never stores the matrix, or Sparse(points), "
+    "Vecchia() or Variational(points). With those, lower rank or the number of inducing_points, "
+    "or give a mesh."
 )
 NOT_POSITIVE = (
     "The covariance matrix does not factorise, even with a jitter of {cap:g} times the prior "
@@ -170,7 +171,7 @@ class Inference(Module):
         super().__init_subclass__(**kwargs)
         # Another posterior must not inherit the shortcuts of the old one.
         reset_hooks(cls, Inference, "_condition", ("_update", "_pads", "_is_exact"))
-        reset_hooks(cls, Inference, "_evidence", ("_pads", "_solved", "_is_exact"))
+        reset_hooks(cls, Inference, "_evidence", ("_pads", "_solved", "_is_exact", "_sketch"))
 
     def _check_problem(self, kernel: Kernel, X: Array, noise: Callable[[], Any]) -> None:
         """Refuse what this method cannot do, given the model's own kernel and its points.
@@ -185,6 +186,9 @@ class Inference(Module):
         fitted model keeps the method as it was given.
         """
         return self
+
+    def _sketch(self, rows: int) -> "Inference | None":
+        """A much cheaper method with the same leaves, on which `fit` may compare its starts."""
 
     @abc.abstractmethod
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
@@ -203,8 +207,9 @@ class Inference(Module):
     ) -> Conditioned:
         """`_condition` on all the rows, given its `state` for the earlier ones and the new rows."""
         raise ValueError(
-            "update extends the factorisation of Exact, Sparse or StateSpace, but this posterior's "
-            f"inference method keeps none: {type(self).__name__} has no _update. {AFRESH}"
+            "update extends the factorisation of Exact, Sparse, StateSpace or Vecchia, but this "
+            f"posterior's inference method keeps none: {type(self).__name__} has no _update. "
+            + AFRESH
         )
 
     def _sample_prior(

@@ -1,6 +1,7 @@
 """The covariance of linear functionals of f, by differentiating and integrating its kernel."""
 
 import itertools
+from collections.abc import Hashable
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -101,6 +102,9 @@ class Observed(Kernel):
             total = jax.lax.cond(present, add, lambda total, *_: total, total, left, right)
         return total
 
+    def _coordinates(self, X: Array, names: tuple[Hashable, ...]) -> dict[Hashable, Array]:
+        return self.kernel._coordinates(X[:, : self.columns], names[: self.columns])
+
     def _lifted(self, Z: Array) -> Array:
         return laid_out(Z, self.slots)
 
@@ -110,7 +114,7 @@ class Observed(Kernel):
     def _markov(self) -> Any:
         raise ValueError(
             "StateSpace takes values of f, and no derivatives, integrals or operators. Use "
-            "inference=Exact(), Iterative() or Sparse(points)."
+            "inference=Exact(), Vecchia(), Iterative() or Sparse(points)."
         )
 
 

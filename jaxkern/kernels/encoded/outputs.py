@@ -1,6 +1,8 @@
 """The covariance of several correlated outputs."""
 
 import functools
+import operator
+from collections.abc import Hashable
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -56,6 +58,10 @@ class Outputs(Kernel):
     def points(self, X: Array) -> Array:
         """The inverse of `each_output`."""
         return X[:: self.count, : -self.count]
+
+    def _coordinates(self, X: Array, names: tuple[Hashable, ...]) -> dict[Hashable, Array]:
+        points = X[:, : -self.count], names[: -self.count]
+        return functools.reduce(operator.or_, (k._coordinates(*points) for k in self.kernels))
 
     def _lifted(self, Z: Array) -> Array:
         return self.each_output(self.kernels[0]._lifted(Z))

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
@@ -47,11 +48,29 @@ def squared_distances(
     return _by_columns(X, Z, scale)
 
 
+def _few_columns_tangent(primals: Any, tangents: Any) -> Array:
+    """The tangent by hand. Its transpose has one plain sum for each entry of the scale."""
+    (X, Z, scale), (dX, dZ, dscale) = primals, tangents
+    # XLA's sums are slow on an array that has an axis of length one.
+    left, right = (0, 0) if len(X) == len(Z) == 1 else (np.s_[:, None], np.s_[:])
+    terms = []
+    for j in range(len(scale)):
+        difference = X[:, j][left] - Z[:, j][right]
+        slope = 2 * difference * scale[j]
+        if not isinstance(dscale, SymbolicZero):
+            terms.append(slope * difference * dscale[j])
+        if not isinstance(dX, SymbolicZero):
+            terms.append(slope * scale[j] * dX[:, j][left])
+        if not isinstance(dZ, SymbolicZero):
+            terms.append(-slope * scale[j] * dZ[:, j][right])
+    return functools.reduce(jnp.add, terms).reshape(len(X), len(Z))
+
+
 def _squared_distances_jvp(smooth: bool, primals: Any, tangents: Any) -> Any:
     X, Z, scale = primals
-    if X.shape[1] <= 2:
-        form = jax.checkpoint(_by_columns, prevent_cse=False)
-    elif smooth and X.dtype == jnp.float64:
+    if X.shape[1] <= 3:
+        return squared_distances(X, Z, scale, smooth), _few_columns_tangent(primals, tangents)
+    if smooth and X.dtype == jnp.float64:
         form = _by_products
     else:
         form = jax.checkpoint(_by_differences, prevent_cse=False)

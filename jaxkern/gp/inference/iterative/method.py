@@ -7,6 +7,7 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.covariance.draws import as_draws, completed_draws
@@ -23,6 +24,7 @@ from jaxkern.gp.inference.base import (
     correlated_normals,
     with_noise,
 )
+from jaxkern.gp.inference.iterative.cache import SIDE, Tiles, factorise, pays, variances
 from jaxkern.gp.inference.iterative.lanczos import log_density
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.execution.programs import program
@@ -39,13 +41,19 @@ _DENSE_PRIOR = 4096
 _DENSE_POSTERIOR = 256
 
 
+def _as_choice(cache: Any) -> bool | None:
+    if cache is not None and not isinstance(cache, bool | np.bool_):
+        raise ValueError(f"cache is {cache!r}, but must be True, False, or None to decide by size.")
+    return None if cache is None else bool(cache)
+
+
 class Iterative(Solver, Inference):
     """Inference that never stores the Gram matrix: O(n²) time a step, and O(n·rank) memory.
 
     Systems in C = K + noise are solved by conjugate gradients, preconditioned by a Nyström
     approximation. The likelihood's log det C and its gradient are unbiased estimates from random
-    probes; `diagnose` gives the standard error. Each predictive variance takes a solve of its
-    own, so for means alone at many rows use `evaluate(posterior.mean_function, X)`.
+    probes; `diagnose` gives the standard error. Each of a few predictive variances takes a solve
+    of its own, and many share a `cache`. For means alone, evaluate `posterior.mean_function`.
 
     All arguments are keyword-only and static. It is also the `solver` of `kernel_ridge`.
 
@@ -63,6 +71,10 @@ class Iterative(Solver, Inference):
         variance_tol: A predictive variance is never too small, and too large by at most this
             share. The covariance of draws at many rows is right to within this share of a new
             observation's variance, or under the prior, of a tenth of the mean variance.
+        cache: Whether variances come from a Cholesky factor of n²/2 numbers, exact to rounding.
+            By default `predict` builds one for its own call, if it has more than 256 and n/100
+            rows, no mesh, and four times that memory. With True, `condition` builds it and the
+            posterior keeps it. With False, memory is always linear.
 
     Example:
         ```python
@@ -79,6 +91,7 @@ class Iterative(Solver, Inference):
         kw_only=True,
         converter=functools.partial(as_share, name="variance_tol"),
     )
+    cache: bool | None = eqx.field(static=True, default=None, kw_only=True, converter=_as_choice)
 
     def _check_problem(self, kernel: Kernel, X: Array, noise: Callable[[], Any]) -> None:
         require_automatic(X, self.mesh)
@@ -89,7 +102,8 @@ class Iterative(Solver, Inference):
 
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> "Solved":
         alpha, report = self._solve(kernel, X, noise, residual)
-        return Solved(X, alpha, jnp.zeros((), noise.dtype), kernel, noise, report, self)
+        factor = factorise(Covariance(kernel, kernel._features(X), noise)) if self.cache else None
+        return Solved(X, alpha, jnp.zeros((), noise.dtype), kernel, noise, report, self, factor)
 
     def _solved(self, kernel: Kernel, X: Array, B: Array, noise: Array) -> Array:
         A, report = self._solve(kernel, X, noise, B)
@@ -142,12 +156,13 @@ class Estimate(Evidence):
 
 
 class Solved(Conditioned):
-    """The posterior of `Iterative`. It holds O(n) numbers, and solves again for each variance."""
+    """The posterior of `Iterative`. It holds O(n) numbers, unless it keeps a `factor`."""
 
     kernel: Kernel
     noise: Float[Array, " n"]
     report: Report
     method: Iterative
+    factor: Tiles | None = None
 
     @property
     def converged(self) -> Array:
@@ -164,14 +179,21 @@ class Solved(Conditioned):
     def _explained(self, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
         return self.solve(with_noise(key, values, self.noise + self.jitter))
 
-    def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
+    def _solved_variances(self, kernel: Kernel, X: Array) -> Array:
         (C, P), centers = self._system(), kernel._features(self.centers)
 
         def tile(rows: Any) -> Array:
             problem = C, kernel._block(centers, rows), kernel._diagonal(rows)
             return _variance(problem, P, method=self.method)
 
-        variance = map_rows(tile, kernel._features(X), tile_size() // 4)
+        return map_rows(tile, kernel._features(X), tile_size() // 4)
+
+    def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
+        may_build = self.method.cache is None and self.method.mesh is None
+        if self.factor is not None or may_build and pays(len(self.noise), len(X), self.noise.dtype):
+            variance = _cached_variances(self, kernel, X)
+        else:
+            variance = self._solved_variances(kernel, X)
         return product(kernel, X, self.centers, self.coefficients), variance
 
     def covariance(self, kernel: Kernel, X: Array) -> Array:
@@ -254,3 +276,22 @@ def _variance_jvp(primals: Any, tangents: Any, *, method: Iterative) -> tuple[Ar
         return prior - jnp.sum(cross * _solve(C, primals[1], cross, method), axis=0)
 
     return _variance(*primals, method=method), eqx.filter_jvp(plain, primals[:1], tangents[:1])[1]
+
+
+@eqx.filter_custom_jvp
+def _cached_variances(state: Solved, kernel: Kernel, X: Array) -> Array:
+    """`_solved_variances` by a factor. Where there is none, as without noise, it solves."""
+    L = factorise(state._system()[0]) if state.factor is None else state.factor
+    tile = functools.partial(variances, L, kernel, kernel._features(state.centers))
+    return jax.lax.cond(
+        jnp.isnan(L[-1, -1, -1]),
+        lambda: state._solved_variances(kernel, X),
+        lambda: map_rows(tile, kernel._features(X), SIDE),
+    )
+
+
+@_cached_variances.def_jvp
+def _cached_variances_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    change = eqx.filter_jvp(Solved._solved_variances, primals, tangents)[1]
+    value = _cached_variances(*primals)
+    return value, jnp.zeros_like(value) if change is None else change

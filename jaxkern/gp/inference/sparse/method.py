@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxkern.covariance.draws import as_draws, completed_draws
 from jaxkern.covariance.matrices import check_like, dense, diagonal, rows_per_tile
 from jaxkern.covariance.nystrom import as_landmarks, nugget, whitener
-from jaxkern.errors import is_traced
+from jaxkern.errors import about_precision, is_traced
 from jaxkern.gp.inference.base import Conditioned, Evidence, Inference, with_noise
 from jaxkern.gp.inference.sparse.collapsed import Problem, bound, summarise
 from jaxkern.inputs import as_rows, concrete
@@ -59,10 +59,12 @@ class Bound(Evidence):
     def checked(self) -> Array:
         if not is_traced(self.swamped) and self.swamped:
             raise ValueError(
-                f"Sparse's bound is lost in the rounding of {self.value.dtype}: the kernel's "
-                "variance or the squared targets are too many times the noise variance. Take an "
-                "offset out of y with ConstantMean, use a larger noise_variance, or work in "
-                "float64."
+                about_precision(
+                    f"Sparse's bound is lost in the rounding of {self.value.dtype}: the kernel's "
+                    "variance or the squared targets are too many times the noise variance. Take an "
+                    "offset out of y with ConstantMean, use a larger noise_variance, or work in "
+                    "float64."
+                )
             )
         return self.value
 
@@ -199,8 +201,10 @@ class Induced(Conditioned):
     def checked(self) -> "Induced":
         if not is_traced(self.jitter) and np.isnan(self.jitter):
             raise ValueError(
-                f"The inducing points' posterior does not factorise in {self.jitter.dtype}, or is "
-                "lost in its rounding. Check that the kernel is finite and positive semi-definite "
-                "on these inputs, use a larger noise_variance, or work in float64."
+                about_precision(
+                    f"The inducing points' posterior does not factorise in {self.jitter.dtype}, or is "
+                    "lost in its rounding. Check that the kernel is finite and positive semi-definite "
+                    "on these inputs, use a larger noise_variance, or work in float64."
+                )
             )
         return self

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxkern.numerics.linalg.cholesky import pivots_hold
-from jaxkern.numerics.linalg.recursions import (
+from jaxkern.numerics.series.recursions import (
     linear_recursion,
     observe,
     quadratic_recursion,

@@ -1,4 +1,4 @@
-"""Exact inference in linear time for Matérn kernels on one column, by Kalman filtering."""
+"""The filter for sums of Matérn processes, whose state is small, a time at a step."""
 
 from typing import Any, Self
 
@@ -10,45 +10,29 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.covariance.draws import as_draws
 from jaxkern.gp.inference.base import Conditioned, Evidence, Inference, with_noise
+from jaxkern.gp.inference.state_space.common import among, by_time, times_of, unsort
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.execution.tiles import map_rows
-from jaxkern.numerics.linalg.cholesky import jitter_cap, next_share
-from jaxkern.numerics.linalg.kalman import Filter, following, kalman_filter, log_density
-from jaxkern.numerics.linalg.recursions import linear_recursion, times
+from jaxkern.numerics.linalg.jitter import least_jitter
 from jaxkern.numerics.markov import MaternProcess, gaps
 from jaxkern.numerics.precision import safe_sqrt
+from jaxkern.numerics.series.kalman import Filter, following, kalman_filter, log_density
+from jaxkern.numerics.series.recursions import linear_recursion, times
 from jaxkern.parameters import replace
 
 _TILE = 16384
 
 
 def _process(kernel: Kernel, X: Array) -> MaternProcess:
-    rates, variances, orders = zip(*kernel._markov(), strict=True)
-    if X.shape[1] != 1:
-        raise ValueError(
-            f"X has shape {X.shape}, but StateSpace needs one input column. For several, use "
-            "inference=Exact(), Iterative() or Sparse(points)."
-        )
+    rates, orders = zip(*(chain.lags[0] for chain in kernel._markov()), strict=True)
+    variances = [chain.variance for chain in kernel._markov()]
+    times_of(X)
     return MaternProcess(jnp.stack(rates), jnp.stack(variances), orders)
 
 
-def _order(t: Array, noise: Array) -> Array:
-    """The rows by time. Among ties the least noisy is first, which an accelerator's scan needs."""
-    t, noise = jax.lax.stop_gradient((t, noise))
-    rows = jnp.arange(len(t))
-    rising = jnp.where(t[1:] == t[:-1], noise[1:] >= noise[:-1], t[1:] > t[:-1])
-    return jax.lax.cond(
-        rising.all(), lambda: rows, lambda: jax.lax.sort((t, noise, rows), 0, True, 2)[2]
-    )
-
-
-def _unsort(values: Array, order: Array) -> Array:
-    return jnp.zeros_like(values).at[order].set(values, unique_indices=True)
-
-
 def _one_way(process: MaternProcess, t: Array, residual: Array, noise: Array) -> Array:
-    order = _order(t, noise)
+    order = by_time(t, noise)
     return log_density(*process.steps(gaps(t[order])), noise[order], residual[order])
 
 
@@ -72,21 +56,12 @@ _both_ways.defjvp(_both_ways_jvp, symbolic_zeros=True)
 
 
 def _least_jitter(A: Array, Q: Array, noise: Array) -> Array:
-    """The steps of `jittered_cholesky`: none if the filter holds, and NaN if the cap fails."""
     A, Q, noise = jax.lax.stop_gradient((A, Q, noise))
-    cap, scale = jitter_cap(Q.dtype), Q[0, 0, 0]
-
-    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        share = next_share(state[1])
-        return kalman_filter(A, Q, noise + share * scale).factorises, share
-
-    first = jnp.asarray(False), jnp.asarray(-1, Q.dtype)
-    holds, share = jax.lax.while_loop(lambda s: ~s[0] & (s[1] < cap), attempt, first)
-    return jnp.where(holds, share * scale, jnp.nan)
+    return least_jitter(lambda jitter: kalman_filter(A, Q, noise + jitter).factorises, Q[0, 0, 0])
 
 
 class Smoothed(Conditioned):
-    """The posterior of `StateSpace`: for each sorted time, what its past and its future say."""
+    """The posterior of `Stepwise`: for each sorted time, what its past and its future say."""
 
     process: MaternProcess
     order: Array  # the rows of `centers`, by time
@@ -106,9 +81,7 @@ class Smoothed(Conditioned):
         return kalman_filter(*self.process.steps(gaps(t)), noise)
 
     def restricted(self, kernel: Sum, indices: tuple[int, ...]) -> Self:
-        owners = [i for i, part in enumerate(kernel.kernels) for _ in part._markov()]
-        pairs = zip(self.parts, owners, strict=True)
-        return replace(self, parts=tuple(part for part, owner in pairs if owner in indices))
+        return replace(self, parts=among(self.parts, kernel, indices))
 
     def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
         _process(kernel, X)
@@ -133,7 +106,7 @@ class Smoothed(Conditioned):
         """The order of the data and then the queries by time, with those times and their noise."""
         t = jnp.concatenate([self.centers[:, 0], X[:, 0]])
         noise = jnp.pad(self.noise + self.jitter, (0, len(X)), constant_values=jnp.inf)
-        order = _order(t, noise)
+        order = by_time(t, noise)
         return order, t[order], noise[order]
 
     def covariance(self, kernel: Kernel, X: Array) -> Array:
@@ -158,7 +131,7 @@ class Smoothed(Conditioned):
         _process(kernel, X)
         (order, t, _), (n, p) = self._merged(X), self.residual.shape
         prior_key, noise_key = jax.random.split(key)
-        states = _unsort(self.process.simulate(prior_key, t, count * p), order)
+        states = unsort(self.process.simulate(prior_key, t, count * p), order)
         normals = jax.random.normal(noise_key, (n, count * p), t.dtype)
         errors = safe_sqrt(self.noise + self.jitter)[:, None] * normals
         missed = jnp.tile(self.residual, count) - states[:n, 0] - errors
@@ -171,28 +144,14 @@ class Smoothed(Conditioned):
     def solve(self, B: Float[Array, "n k"]) -> Float[Array, "n k"]:
         """(K + noise + jitter)⁻¹B."""
         f = self._filter()
-        return _unsort(f.backward(f.forward(B[self.order])[1])[1], self.order)
+        return unsort(f.backward(f.forward(B[self.order])[1])[1], self.order)
 
     def _explained(self, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
         return self.solve(with_noise(key, values, self.noise + self.jitter))
 
 
-class StateSpace(Inference):
-    """Exact inference on one input column, in time and memory that are linear in the rows.
-
-    The kernel is `Matern12`, `Matern32` or `Matern52`, or any sum or scaling of them. Such a
-    process is Markov in a state of 1, 2 or 3 numbers for each part, so a Kalman filter gives what
-    `Exact` gives. Times may be unsorted and tied. A prediction costs O(log n) for each row, and
-    draws and `leave_one_out` are linear too.
-
-    Example:
-        ```python
-        t = jnp.linspace(0.0, 1000.0, 100_000)
-        kernel = jk.Matern52(30.0) + 0.1 * jk.Matern12(2.0)
-        gp = jk.GP(kernel, noise_variance=0.01, inference=jk.StateSpace())
-        jk.predict(jk.condition(gp, t, jnp.sin(t / 20)), [500.0, 1010.0]).mean
-        ```
-    """
+class Stepwise(Inference):
+    """`StateSpace` for sums of Matérn kernels. It keeps its digits at tiny gaps without noise."""
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
         process = _process(kernel, X)
@@ -200,7 +159,7 @@ class StateSpace(Inference):
         return Evidence(density(process, X[:, 0], residual, noise))
 
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Smoothed:
-        process, order = _process(kernel, X), _order(X[:, 0], noise)
+        process, order = _process(kernel, X), by_time(X[:, 0], noise)
         A, Q = process.steps(gaps(X[order, 0]))
         jitter = _least_jitter(A, Q, noise[order])
         f = kalman_filter(A, Q, noise[order] + jitter)
@@ -208,27 +167,21 @@ class StateSpace(Inference):
         (r, alpha), N = f.backward(v), f.information()[0]
         parts = tuple(range(len(process.orders)))
         return Smoothed(
-            X, _unsort(alpha, order), jitter, process, order, residual, noise, m, f.P, r, N, parts
+            X, unsort(alpha, order), jitter, process, order, residual, noise, m, f.P, r, N, parts
         )
-
-    def _update(
-        self, state: Smoothed, kernel: Kernel, X: Array, residual: Array, noise: Array
-    ) -> Smoothed:
-        old, new = (state.centers, state.residual, state.noise), (X, residual, noise)
-        return self._condition(kernel, *map(jnp.concatenate, zip(old, new, strict=True)))
 
     def _sample_prior(
         self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int
     ) -> Array:
         process, order = _process(kernel, X), jnp.argsort(X[:, 0])
-        draws = _unsort(process.simulate(key, X[order, 0], count * p)[:, 0], order)
+        draws = unsort(process.simulate(key, X[order, 0], count * p)[:, 0], order)
         return as_draws(draws, count)
 
     def _leave_one_out(
         self, kernel: Kernel, X: Array, residual: Array, noise: Array
     ) -> tuple[Array, Array]:
-        process, order = _process(kernel, X), _order(X[:, 0], noise)
+        process, order = _process(kernel, X), by_time(X[:, 0], noise)
         f = kalman_filter(*process.steps(gaps(X[order, 0])), noise[order])
         variance = jnp.where(f.factorises, 1 / f.information()[1], jnp.nan)
         error = f.backward(f.forward(residual[order])[1])[1] * variance[:, None]
-        return _unsort(error, order), _unsort(variance, order)
+        return unsort(error, order), unsort(variance, order)

@@ -1,0 +1,1 @@
+"""Inference in which each row depends on a few neighbours."""

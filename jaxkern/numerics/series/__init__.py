@@ -1,0 +1,1 @@
+"""Gaussian processes on a line, in linear time: their states, and the recursions on those."""
