@@ -1,5 +1,7 @@
 """Bayesian optimisation: the minimum of a costly function, from few evaluations."""
 
-from jaxkern.bayesopt.search import SearchResult, minimize, suggest
+from jaxkern.bayesopt.result import SearchResult
+from jaxkern.bayesopt.search import minimize, suggest
+from jaxkern.bayesopt.variables import Choice, Integer, Real
 
-__all__ = ["SearchResult", "minimize", "suggest"]
+__all__ = ["Choice", "Integer", "Real", "SearchResult", "minimize", "suggest"]

@@ -1,72 +1,94 @@
-"""Points in the unit cube: a Sobol sequence to start with, then the minimum of an acquisition."""
+"""The next places in the unit cube, one after another: each takes the earlier ones as pending."""
 
-import jax
-import jax.numpy as jnp
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, UInt32
-from scipy.stats import qmc
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxkern.bayesopt.acquisitions import ACQUISITIONS, Loss
-from jaxkern.bayesopt.surrogate import Surrogate
-from jaxkern.host import namespace, to_host
+from jaxkern.bayesopt.acquisitions import loss_of
+from jaxkern.bayesopt.candidates import explore, random_bits, sobol
+from jaxkern.bayesopt.cube import Cube
+from jaxkern.bayesopt.surrogate import Learnt, expecting, learn
+from jaxkern.bayesopt.targets import Evaluations
+from jaxkern.host import int32, namespace, repeat_for, to_host
 from jaxkern.inputs import float_dtype
-from jaxkern.numerics.execution.programs import driver, program
-from jaxkern.numerics.optimise import lbfgs, lockstep
+from jaxkern.numerics.execution.programs import driver
 
-_BITS = 23  # all exact in float32
-_GLOBAL, _LOCAL = 1024, 256  # candidates across the cube, and around the best point
-_STARTS = 8
+_SAME = 1e-5  # places that differ by less than this in every variable are one
+_AHEAD = 64  # how far along Sobol's sequence to look for a new place
 
-
-def sobol_digits(d: int, count: int) -> UInt32[np.ndarray, "count d"]:
-    """The first points of Sobol's sequence, as binary fractions."""
-    points = qmc.Sobol(d, scramble=False, bits=_BITS).random_base2((count - 1).bit_length())
-    return (points[:count] * 2**_BITS).astype(np.uint32)
+Ranked = tuple[Float[Array, "m d"], Float[Array, " m"]]  # places, and their losses
 
 
-@program
-def shifted(key: PRNGKeyArray, digits: UInt32[Array, "*n d"]) -> Float[Array, "*n d"]:
-    """Flip the same random digits of every point: each is uniform, and they stay evenly spread."""
-    flips = jax.random.bits(key, digits.shape[-1:], jnp.uint32) >> (32 - _BITS)
-    return ((digits ^ flips).astype(float_dtype()) + 0.5) / 2**_BITS
+def _choose(cube: Cube, ranked: Ranked, U: Array, shunned: Array) -> Array:
+    """The best of the places that repeat the least. Each row of U is `shunned` by some weight."""
+    xp, spare = namespace(U, *ranked), cube.unvisited(U, shunned > 0)
+    places = xp.vstack([ranked[0], spare])
+    worst = xp.where(xp.isfinite(ranked[1]), ranked[1], -np.inf).max()
+    losses = xp.append(ranked[1], worst + 1 + np.zeros(len(spare)))
+    same = True
+    for new, old in zip(places.T, U.T, strict=True):
+        same &= abs(new[:, None] - old) < _SAME
+    repeats = xp.where(xp.isfinite(losses), (same * shunned).sum(axis=1), np.inf)
+    best = xp.argmin(xp.where(repeats == repeats.min(), losses, np.inf))
+    return xp.where(xp.isfinite(losses[best]), places[best], np.nan)
 
 
-def _in_angles(loss: Loss, u: Float[Array, " d"]) -> tuple[Array, Array, Array]:
-    value, gradient = jax.value_and_grad(lambda u: loss(jnp.sin(u)[None] ** 2)[0])(u)
-    return value, jnp.zeros_like(value), gradient
+def _fill(
+    cube: Cube, U: Array, rows: range, n: int, may_repeat: Any, rank: Callable[..., Ranked]
+) -> Array:
+    """Choose these rows of U in turn. The first n are evaluated, and those between are pending."""
+    xp, index = namespace(U), np.arange(len(U))
 
+    def add(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        step, U = state
+        pending = (index >= n) & (index < step)
+        # Where something must be repeated, that is a finished point before a running one.
+        shunned = ((index < n) & ~may_repeat) + len(U) * pending
+        u = _choose(cube, rank(step, U, pending), U[: rows.stop], shunned[: rows.stop])
+        return step + 1, xp.where((index == step)[:, None], u, U)
 
-def _descend(loss: Loss, starts: Float[Array, "s d"]) -> Float[Array, " d"]:
-    """L-BFGS from each start, in angles u with x = sin²u, so that the faces can be reached."""
-    xp = namespace(starts)
-    # On a face the slope in u is zero, so a start there could never leave it.
-    angles = xp.arcsin(xp.sqrt(xp.clip(starts, 1e-3, 1 - 1e-3)))
-    limits = lbfgs.Limits(xp.full_like(angles[0], 0.2), xp.zeros_like(angles[0]))
-    best = lockstep.minimise(jax.tree_util.Partial(_in_angles, loss), angles, 50, limits)
-    x = xp.where(xp.isfinite(best.value), xp.sin(best.x) ** 2, np.nan)
-    return xp.where(xp.minimum(x, 1 - x) < 1e-6, xp.round(x), x)
-
-
-@program
-def _candidates(
-    key: PRNGKeyArray, step: int, surrogate: Surrogate, *, acquisition: str
-) -> tuple[Loss, Array, Array]:
-    """The acquisition, points near the best so far and across the cube, and its values there."""
-    keys = jax.random.split(jax.random.fold_in(key, step), 3)
-    loss, best = ACQUISITIONS[acquisition](keys[0], surrogate), surrogate.best_x
-    radii = np.geomspace(1e-3, 0.3, _LOCAL, dtype=best.dtype)[:, None]
-    near = best + radii * jax.random.normal(keys[1], (_LOCAL, len(best)), best.dtype)
-    candidates = jnp.vstack(
-        [jnp.clip(near, 0, 1), shifted(keys[2], sobol_digits(len(best), _GLOBAL))]
-    )
-    return loss, candidates, loss(candidates)
+    return repeat_for(len(rows), add, (int32(rows.start), U))[1][rows.start : rows.stop]
 
 
 @driver
-def propose(key: PRNGKeyArray, step: int, surrogate: Surrogate, *, acquisition: str) -> Array:
-    """The minimum of the acquisition, by gradient descent from the best of many candidates."""
-    loss, *found = _candidates(key, step, surrogate, acquisition=acquisition)
-    (candidates, values), xp = to_host(found), namespace(to_host(found[1]))
-    # Ranked together, the local candidates would take every start, and all reach one minimum.
-    local, wide = (xp.argsort(part, stable=True) for part in (values[:_LOCAL], values[_LOCAL:]))
-    return _descend(loss, candidates[xp.concatenate([local[:2], _LOCAL + wide[: _STARTS - 2]])])
+def spread_out(key: PRNGKeyArray, U: Array, *, cube: Cube, n: int, new: range) -> Array:
+    """The `new` rows of U from Sobol's sequence, without repeats."""
+    places = cube.snapped(sobol(to_host(random_bits(key, d=U.shape[1])), new.stop + _AHEAD))
+    ahead = np.arange(_AHEAD)
+    return _fill(cube, U, new, n, np.False_, lambda step, *_: (places[step + ahead], 1.0 * ahead))
+
+
+def _features(cube: Cube, U: Array) -> Array:
+    return cube.features(U).astype(float_dtype())
+
+
+@driver
+def learnt_from(U: Array, data: Evaluations, noisy: Array, *, cube: Cube, n: int) -> Learnt:
+    """The models of the first n rows of U. Pending points have no say in them."""
+    return learn(_features(cube, U[np.arange(len(U)) % n]), data, noisy, U.shape[1])
+
+
+@driver
+def guided(
+    key: PRNGKeyArray,
+    U: Float[Array, "size d"],
+    data: Evaluations,
+    noisy: Array,
+    *,
+    cube: Cube,
+    n: int,
+    new: range,
+    acquisition: str,
+) -> Array:
+    """The `new` rows of U at minima of the acquisition, given what its first n rows measured."""
+    learnt = learnt_from(U, data, noisy, rows=len(U), cube=cube, n=n)
+    bits = to_host(random_bits(key, d=U.shape[1]))
+
+    def rank(step: Array, U: Array, pending: Array) -> Ranked:
+        surrogate = expecting(learnt, _features(cube, U), pending if new.stop > n + 1 else None)
+        loss = loss_of(acquisition, key, step, surrogate)
+        return explore(cube, loss, bits, step, U[learnt.best_row])
+
+    return _fill(cube, U, new, n, noisy, rank)

@@ -1,124 +1,182 @@
-"""The Gaussian process that stands in for the objective, on the unit cube."""
+"""The Gaussian processes that stand in for the objective and the constraints."""
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
-from jaxkern.fitting.multistart import from_starts
-from jaxkern.fitting.problem import Problem
+from jaxkern.bayesopt.targets import Evaluations, Targets, warped
 from jaxkern.gp.model import Data
 from jaxkern.gp.posterior import Posterior
 from jaxkern.gp.regression import GP
-from jaxkern.gp.verbs import conditioned, predict
+from jaxkern.gp.verbs import conditioned
 from jaxkern.host import namespace, to_host
-from jaxkern.inputs import float_dtype
 from jaxkern.kernels.stationary import Matern52
 from jaxkern.means import ConstantMean
-from jaxkern.numerics.execution.programs import driver, program
-from jaxkern.parameters import trainable
+from jaxkern.numerics.execution.programs import program
+from jaxkern.numerics.optimise import lbfgs, lockstep
 
 _IGNORED = 1e15  # the noise variance of a row that must have no effect
+_QUIET = 1e-6  # the noise variance that is expected of exact values
+# Pairs of a lengthscale, as a share of the expected one, and a noise variance.
+_STARTS = ((1.4, 1e-3), (0.8, 0.1), (0.2, 0.02))
+_LENGTH, _VAR = 0.25, (0, 1.5)
 
 
-class Evaluations(NamedTuple):
-    """Standardised evaluations, padded to a power of two so that few shapes are compiled."""
+class Fitted(NamedTuple):
+    """A model of one quantity, with its values. Those of failures are made up."""
 
-    X: Float[Array, "size d"]
+    theta: Float[Array, " k"]  # as `_model` takes it
     y: Float[Array, " size"]
-    observed: Bool[Array, " size"]
-    failed: Bool[Array, " size"]  # padding is neither observed nor failed
+    counted: Bool[Array, " size"]
+    limit: Float[Array, ""]
+
+    @property
+    def noise(self) -> Float[Array, ""]:
+        """The variance of a new value."""
+        return namespace(self.theta).exp(self.theta[1])
+
+
+class Learnt(NamedTuple):
+    """All that the finished evaluations say."""
+
+    fits: tuple[Fitted, ...]  # the objective's, then the constraints'
+    means: Float[Array, "fits size"]  # at the evaluated points
+    feasible: Bool[Array, " size"]
+
+    @property
+    def best_row(self) -> Array:
+        """The feasible row with the lowest mean, or else the row that is nearest to feasible."""
+        xp = namespace(self.means)
+        limits = xp.stack([fit.limit for fit in self.fits])
+        violation = xp.maximum(self.means - limits[:, None], 0)[1:].sum(axis=0)
+        feasible = xp.argmin(xp.where(self.feasible, self.means[0], np.inf))
+        nearest = xp.argmin(xp.where(self.fits[0].counted, violation, np.inf))
+        return xp.where(self.feasible.any(), feasible, nearest)
 
 
 class Surrogate(NamedTuple):
-    """A posterior, and the observed row at which its mean is lowest."""
+    """What an acquisition asks of.
+
+    Attributes:
+        posterior: Of the objective.
+        noise: The variance of a new value.
+        best_mean: The value to beat.
+        constraints: Their posteriors and upper limits, stacked; or None.
+        any_feasible: Whether the value to beat is that of a feasible point.
+    """
 
     posterior: Posterior
-    best_row: Array
-    best_x: Float[Array, " d"]
+    noise: Float[Array, ""]
     best_mean: Float[Array, ""]
+    constraints: tuple[Posterior, Float[Array, " c"]] | None
+    any_feasible: Bool[Array, ""]
 
 
-def standardise(X: Any, y: Any) -> tuple[Evaluations, Any, Any]:
-    """The data for `learn`, and the level and scale taken out of y. X lies in the unit cube."""
-    # In NumPy where possible: JAX would compile each operation again for every length.
-    xp = namespace(X, y)
-    finite = xp.isfinite(y)
-    count = xp.maximum(finite.sum(), 1)
-    lowest = y[xp.argmin(xp.where(finite, y, np.inf))]
-    y = xp.where(finite, y, lowest) - lowest
-    span = xp.where(y.max() > 0, y.max(), 1)  # dividing by it first keeps the squares finite
-    level = (y / span).sum() / count
-    y = (y / span - level) * finite
-    scale = xp.where(y.max() > 0, xp.sqrt((y**2).sum() / count), 1)
-
-    index = np.arange(max(64, 1 << (len(y) - 1).bit_length()))
-    rows, real = index % len(y), index < len(y)
-    X, y = (array[rows].astype(float_dtype()) for array in (X, y / scale))
-    return (
-        Evaluations(X, y, real & finite[rows], real & ~finite[rows]),
-        lowest + level * span,
-        scale * span,
-    )
+def _nugget(y: Array) -> float:
+    return 1e-9 if y.dtype == np.float64 else 1e-4
 
 
-def _warp(y: Array, observed: Array, active: Array) -> Array:
-    """The Yeo–Johnson transform under which y looks most normal, standardised again.
-
-    Without it, a few steep walls would set the scale, and hide the shape of the valley.
-    """
-    xp = namespace(y)
-    weights, logs = observed.astype(y.dtype) / observed.sum(dtype=y.dtype), xp.log1p(xp.abs(y))
-    powers = xp.where(active, np.linspace(-4, 6, 101, dtype=y.dtype), 1)
-    exponents = xp.where(y >= 0, powers[:, None], 2 - powers[:, None])
-    exponents = xp.where(exponents == 0, 1e-6, exponents)
-    warped = xp.sign(y) * xp.expm1(exponents * logs) / exponents
-    warped -= (warped @ weights)[:, None]
-    variances = warped**2 @ weights
-    variances = xp.where(variances > 0, variances, 1)
-    best = xp.argmax(powers * ((xp.sign(y) * logs) @ weights) - 0.5 * xp.log(variances))
-    return warped[best] / xp.sqrt(variances[best])
+def _model(theta: Float[Array, " k"]) -> GP:
+    """The GP of f. θ is the mean, and the logarithms of the noise, variance and lengthscales."""
+    return GP(Matern52(jnp.exp(theta[3:]), jnp.exp(theta[2])), ConstantMean(theta[0]), 0.0)
 
 
-def _log_prior(gp: Any, noisy: Array) -> Array:
-    """Normal densities of the logarithms. Distances in a cube grow as √d, as lengthscales do."""
-    terms: list[tuple[Array, Any, Any]] = [
-        (gp.kernel.lengthscale, 0.25 * len(gp.kernel.lengthscale) ** 0.5, 1.0),
-        (gp.kernel.variance, 1.0, 1.5),
-        (gp.noise_variance, jnp.where(noisy, 0.05, 1e-6), jnp.where(noisy, 2.0, 3.0)),
-    ]
-    squares = (jnp.sum((jnp.log(value / median) / width) ** 2) for value, median, width in terms)
-    return -0.5 * (sum(squares) + gp.mean.value**2)
+def _vector(mean: Any, noise: Any, variance: Any, lengthscale: Any, X: Array) -> Float[Array, " k"]:
+    entries = [mean, noise, variance, *[lengthscale] * X.shape[1]]
+    return namespace(*entries).asarray(entries, X.dtype)
 
 
-@driver
-def learn(evaluations: Evaluations, noisy: Array) -> Surrogate:
-    """Fit the hyperparameters to the evaluations that succeeded, and condition on all of them."""
-    (X, y, observed, failed), noisy = to_host((evaluations, noisy))
-    xp, nugget = namespace(y), 1e-9 if y.dtype == np.float64 else 1e-4
+def _loss(data: Data, prior: tuple[Array, Array], theta: Array) -> tuple[Array, Array, Array]:
+    """Minus the log posterior of θ, whose prior is normal with these centres and widths."""
+
+    def loss(theta: Array) -> Array:
+        noisy = data._replace(y_variance=data.y_variance + jnp.exp(theta[1]))
+        evidence = _model(theta)._evidence(noisy).value
+        return 0.5 * jnp.sum(((theta - prior[0]) / prior[1]) ** 2) - evidence
+
+    value, gradient = jax.value_and_grad(loss)(theta)
+    return value, jnp.zeros_like(value), gradient
+
+
+def _fit(X: Array, targets: Targets, noisy: Array, d: int) -> Fitted:
+    """The most probable hyperparameters."""
     # A warp would make noise uneven, and bias the mean.
-    y = _warp(y, observed, ~noisy)
-
-    def counting(y: Array, counted: Array) -> Data:
-        return Data(X, y, xp.where(counted, nugget, _IGNORED).astype(y.dtype))
-
-    gp = GP(Matern52(np.full(X.shape[1], 0.5, y.dtype)), ConstantMean(), 1e-3)
-    prior = Partial(_log_prior, noisy=noisy)
-    problem = Problem(gp, counting(y, observed), None, None, prior, trainable(gp), pads=False)
-    gp = from_starts(problem, None, rows=len(y), steps=50, progress=False, one_of_many=True).x
-    posterior = conditioned(gp, problem.data)
-    mean, variance = to_host(_moments(posterior, X))
-    row = xp.argmin(xp.where(observed, mean, np.inf))
-    # A failure counts as a poor but plausible value. Leaving it out would have it tried again,
-    # and the worst value would put a cliff in the model.
-    poor = xp.maximum(mean, mean[row]) + 2 * xp.sqrt(variance)
-    posterior = conditioned(gp, counting(xp.where(failed, poor, y), observed | failed))
-    return Surrogate(posterior, row, X[row], mean[row])
+    xp, (y, observed, _, limit) = namespace(X), warped(targets, ~noisy)
+    data = Data(X, y, xp.where(observed, _nugget(y), _IGNORED).astype(y.dtype))
+    length = np.log(_LENGTH * d**0.5)  # distances in a cube grow as √d
+    centres = _vector(0, xp.log(xp.where(noisy, 0.05, _QUIET)), _VAR[0], length, X)
+    widths = _vector(1, xp.where(noisy, 2, 3), _VAR[1], 1, X)
+    starts = [_vector(0, np.log(noise), 0, length + np.log(share), X) for share, noise in _STARTS]
+    # Shorter lengthscales take a Gram matrix away from being singular.
+    limits = lbfgs.Limits(_vector(3, 3, 3, 3, X), _vector(0, 0, 0, -1, X))
+    path = lockstep.minimise(
+        Partial(_loss, data, (centres, widths)), xp.asarray(starts), 50, limits
+    )
+    return Fitted(path.x, y, observed, limit)
 
 
 @program
-def _moments(posterior: Posterior, X: Array) -> tuple[Array, Array]:
-    prediction = predict(posterior, X)
-    return prediction.mean, prediction.variance
+def _conditioned(theta: Array, data: Data) -> tuple[Posterior, Array, Array]:
+    """The posterior, and its mean and variance at the rows."""
+    posterior = conditioned(_model(theta), data)
+    return posterior, *posterior._moments(data.X, False)[:2]
+
+
+def _given(X: Array, fit: Fitted, exact: Any = np.False_) -> tuple[Posterior, Array, Array]:
+    """`_conditioned` on the rows that count, and on some `exact` ones without noise."""
+    xp, noise = namespace(X, fit.y), fit.noise
+    noise = xp.where(exact, xp.minimum(noise, _QUIET), xp.where(fit.counted, noise, _IGNORED))
+    posterior, *found = _conditioned(fit.theta, Data(X, fit.y, noise + _nugget(fit.y)))
+    return posterior, *to_host(found)
+
+
+def learn(X: Array, evaluations: Evaluations, noisy: Array, d: int) -> Learnt:
+    """Fit a model to each quantity where it was measured. X holds the features of d variables."""
+    targets, xp = (evaluations.objective, *evaluations.constraints), namespace(X)
+    fits = [_fit(X, one, noisy, d) for one in targets]
+    means, variances = xp.asarray([_given(X, fit)[1:] for fit in fits]).swapaxes(0, 1)
+    limits, feasible = xp.stack([fit.limit for fit in fits]), evaluations.feasible
+    # Noise may have made a point look feasible.
+    confirmed = feasible & (means <= limits[:, None])[1:].all(axis=0)
+    learnt = Learnt(tuple(fits), means, xp.where(noisy & confirmed.any(), confirmed, feasible))
+    # A failure counts as a poor but plausible value. Leaving it out would have it tried again,
+    # and the worst value would put a cliff in the model.
+    floors = xp.append(means[0, learnt.best_row], limits[1:])
+    poor = xp.maximum(means, floors[:, None]) + 2 * xp.sqrt(xp.maximum(variances, 0))
+    filled = (
+        fit._replace(y=xp.where(one.failed, y, fit.y), counted=fit.counted | one.failed)
+        for fit, one, y in zip(fits, targets, poor, strict=True)
+    )
+    return learnt._replace(fits=tuple(filled))
+
+
+def _believing(learnt: Learnt, X: Array, pending: Array) -> Learnt:
+    xp, fits = namespace(X), learnt.fits
+    means = xp.stack([_given(X, fit)[1] for fit in fits])
+    holds = (means <= xp.stack([fit.limit for fit in fits])[:, None])[1:].all(axis=0)
+    pairs = zip(fits, means, strict=True)
+    fits = tuple(fit._replace(y=xp.where(pending, mean, fit.y)) for fit, mean in pairs)
+    return Learnt(fits, xp.where(pending, means, learnt.means), learnt.feasible | pending & holds)
+
+
+def expecting(learnt: Learnt, X: Array, pending: Array | None) -> Surrogate:
+    """The surrogate, as if the pending rows of X had given exactly what the models expect.
+
+    That is the kriging believer of Ginsbourger et al. (2010). The means stay as they are, and
+    nothing is left to learn or to gain near those points.
+    """
+    xp = namespace(X)
+    learnt = learnt if pending is None else _believing(learnt, X, pending)
+    exact = np.False_ if pending is None else pending
+    first, *others = (_given(X, fit, exact)[0] for fit in learnt.fits)
+    constraints = None
+    if others:
+        limits = [fit.limit for fit in learnt.fits[1:]]
+        pairs = to_host(list(zip(others, limits, strict=True)))
+        constraints = jax.tree.map(lambda *leaves: xp.stack(leaves), *pairs)
+    noise, best = learnt.fits[0].noise, learnt.means[0, learnt.best_row]
+    return Surrogate(first, noise, best, constraints, learnt.feasible.any())

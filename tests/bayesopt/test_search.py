@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jaxkern as jk
 from jaxkern.bayesopt import minimize, suggest
-from jaxkern.bayesopt.surrogate import standardise
+from jaxkern.bayesopt.targets import padded_size
 
 pytestmark = pytest.mark.heavy
 
@@ -108,7 +108,7 @@ def test_growing_data_compile_only_when_they_double(run, caplog):
     with jax.log_compiles():
         minimize(jax.random.key(1), bowl, BOUNDS, 64)
     assert "Compiling" not in caplog.text
-    sizes = {len(standardise(np.zeros((n, 2)), np.zeros(n))[0].y) for n in range(1, 500)}
+    sizes = {padded_size(n) for n in range(1, 500)}
     assert sizes == {64, 128, 256, 512}
 
 

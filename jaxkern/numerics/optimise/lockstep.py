@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkern.host import TRUE, namespace, repeat_while, select, to_host
+from jaxkern.host import TRUE, branch, namespace, repeat_while, to_host
 from jaxkern.numerics.execution.programs import for_loop, program
-from jaxkern.numerics.execution.tiles import take
+from jaxkern.numerics.execution.tiles import on_cpu, take
 from jaxkern.numerics.optimise import lbfgs
 
 _BATCH = 8
@@ -26,12 +26,15 @@ def _advance(limits: lbfgs.Limits, searches: Any, found: Array) -> tuple[Any, Ar
     paths, k = searches.path, found.shape[1] - 2
     best = take(paths, jnp.argmin(jnp.where(paths.converged, paths.value, jnp.inf)))
 
-    def one(search: lbfgs.Search, row: Array) -> lbfgs.Search:
+    def move(search: lbfgs.Search, row: Array) -> lbfgs.Search:
         moved = lbfgs.advance(lambda _: (row[k], row[k + 1], row[:k]), limits, search)
-        moved = moved._replace(done=moved.done | lbfgs.is_hopeless(moved.path, best))
-        return select(search.done, search, moved)
+        return moved._replace(done=moved.done | lbfgs.is_hopeless(moved.path, best))
 
-    searches = jax.vmap(one)(searches, found)
+    def one(pair: tuple[lbfgs.Search, Array]) -> lbfgs.Search:
+        return branch(pair[0].done, lambda: pair[0], lambda: move(*pair))
+
+    # On a CPU a loop compiles in half the time of `vmap`, and skips the searches that are done.
+    searches = jax.lax.map(one, (searches, found), batch_size=None if on_cpu() else _BATCH)
     return searches, jax.vmap(lambda line: line.point)(searches.line), ~searches.done.all()
 
 
@@ -42,10 +45,10 @@ def _evaluate(loss: Any, points: Array, *, shape: tuple[int, int]) -> Array:
     return jnp.pad(rows, ((0, len(points) - shape[0]), (0, 0)))
 
 
-def minimise(
+def descend(
     loss: lbfgs.Loss, starts: Float[Array, "s k"], max_steps: int, limits: lbfgs.Limits
 ) -> lbfgs.Path:
-    """As `lbfgs.minimise`, for a loss that is a callable pytree."""
+    """The paths from all the starts, stacked, for a loss that is a callable pytree."""
     xp, (s, k) = namespace(starts), starts.shape
     rows = np.arange(s + -s % _BATCH)
     points = lbfgs.widened(starts[rows % s])
@@ -61,7 +64,13 @@ def minimise(
         return advance(state[0], evaluate(state[1]))
 
     paths = to_host(repeat_while(lambda state: state[2], step, (first, points, TRUE))[0].path)
-    best = functools.reduce(
-        lambda best, i: lbfgs.better(take(paths, i), best), range(1, s), take(paths, 0)
-    )
-    return best._replace(x=best.x[:k])
+    return take(paths._replace(x=paths.x[:, :k]), slice(s))
+
+
+def minimise(
+    loss: lbfgs.Loss, starts: Float[Array, "s k"], max_steps: int, limits: lbfgs.Limits
+) -> lbfgs.Path:
+    """As `lbfgs.minimise`, for a loss that is a callable pytree."""
+    paths = descend(loss, starts, max_steps, limits)
+    each = (take(paths, i) for i in range(len(starts)))
+    return functools.reduce(lambda best, path: lbfgs.better(path, best), each)
