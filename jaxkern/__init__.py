@@ -58,11 +58,12 @@ from jaxkern.likelihoods.student_t import StudentT
 from jaxkern.means import ConstantMean, LinearMean, Trend, ZeroMean
 from jaxkern.parameters import Scales, constrain, fixed, log_jacobian, positive, unconstrain
 from jaxkern.prediction import Prediction
-from jaxkern.rkhs.constrained import min_norm
+from jaxkern.rkhs.constrained import min_loss, min_norm
 from jaxkern.rkhs.estimators.classifier import svm
 from jaxkern.rkhs.estimators.interpolation import interpolate
 from jaxkern.rkhs.estimators.linear import linear_ridge, polynomial_features
 from jaxkern.rkhs.estimators.pca import kernel_pca
+from jaxkern.rkhs.estimators.quantiles import quantile_regression
 from jaxkern.rkhs.estimators.ridge import kernel_ridge, kernel_ridge_loo
 from jaxkern.rkhs.estimators.risk import erm
 from jaxkern.rkhs.residuals import least_squares
@@ -159,10 +160,12 @@ __all__ = [
     "load",
     "log_jacobian",
     "log_marginal_likelihood",
+    "min_loss",
     "min_norm",
     "polynomial_features",
     "positive",
     "predict",
+    "quantile_regression",
     "rkhs_norm",
     "sample",
     "sample_functions",

@@ -25,13 +25,13 @@ def progress_bar(description: str, total: int | None, progress: bool | None) -> 
 
 @contextlib.contextmanager
 def watching(
-    description: str, total: int | None, progress: bool | None, state: Any
+    description: str, total: int | None, progress: bool | None, state: Any, measure: str = "loss"
 ) -> Iterator[Any]:
     """A function that counts a step and shows its loss, or None if there is no bar to show."""
     with progress_bar(description, total, False if is_traced(state) else progress) as bar:
 
         def watch(loss: Any) -> None:
-            bar.set_postfix_str(f"loss {loss:.6g}", refresh=False)
+            bar.set_postfix_str(f"{measure} {loss:.6g}", refresh=False)
             bar.update()
 
         yield None if bar.disable else watch

@@ -20,7 +20,7 @@ from jaxkern.numerics.optimise import lbfgs, lockstep
 _BITS = 23  # all exact in float32
 _GLOBAL, _LOCAL = 1024, 256  # candidates across the cube, and around the best point
 _STARTS = 8
-_R = (0.01, 0.1)
+_NEAR, _FAR = 0.01, 0.1  # the least distance between two local starts, and between two others
 
 
 @program
@@ -90,8 +90,8 @@ def explore(cube: Cube, loss: Loss, bits: Array, step: Any, centre: Array) -> tu
     values = to_host(applied(loss, X))
     xp = namespace(values)
     # The lowest few are mostly neighbours, and would all reach one minimum.
-    local = _best_apart(X[:_LOCAL], values[:_LOCAL], 2, _R[0])
-    wide = _best_apart(X[_LOCAL:], values[_LOCAL:], _STARTS - 2, _R[1])
+    local = _best_apart(X[:_LOCAL], values[:_LOCAL], 2, _NEAR)
+    wide = _best_apart(X[_LOCAL:], values[_LOCAL:], _STARTS - 2, _FAR)
     ends = places[xp.concatenate([local, _LOCAL + wide])]
     if (cube.ordered & ~cube.real).any():  # integers move as reals do, and are then rounded
         ends, _ = _descend(cube, loss, ends, cube.ordered)

@@ -23,7 +23,6 @@ _IGNORED = 1e15  # the noise variance of a row that must have no effect
 _QUIET = 1e-6  # the noise variance that is expected of exact values
 # Pairs of a lengthscale, as a share of the expected one, and a noise variance.
 _STARTS = ((1.4, 1e-3), (0.8, 0.1), (0.2, 0.02))
-_LENGTH, _VAR = 0.25, (0, 1.5)
 
 
 class Fitted(NamedTuple):
@@ -107,9 +106,9 @@ def _fit(X: Array, targets: Targets, noisy: Array, d: int) -> Fitted:
     # A warp would make noise uneven, and bias the mean.
     xp, (y, observed, _, limit) = namespace(X), warped(targets, ~noisy)
     data = Data(X, y, xp.where(observed, _nugget(y), _IGNORED).astype(y.dtype))
-    length = np.log(_LENGTH * d**0.5)  # distances in a cube grow as √d
-    centres = _vector(0, xp.log(xp.where(noisy, 0.05, _QUIET)), _VAR[0], length, X)
-    widths = _vector(1, xp.where(noisy, 2, 3), _VAR[1], 1, X)
+    length = np.log(0.25 * d**0.5)  # distances in a cube grow as √d
+    centres = _vector(0, xp.log(xp.where(noisy, 0.05, _QUIET)), 0, length, X)
+    widths = _vector(1, xp.where(noisy, 2, 3), 1.5, 1, X)
     starts = [_vector(0, np.log(noise), 0, length + np.log(share), X) for share, noise in _STARTS]
     # Shorter lengthscales take a Gram matrix away from being singular.
     limits = lbfgs.Limits(_vector(3, 3, 3, 3, X), _vector(0, 0, 0, -1, X))

@@ -174,6 +174,7 @@ GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     "KernelFunction": _OF_RESULTS,
     "LatentGP": {"inference": lambda old: Laplace()},
     "Posterior": _OF_RESULTS | {"_slots": lambda old: (), "_trend": lambda old: None},
+    "Solution": {"violation": lambda old: None, "multipliers": lambda old: None},
     "Solved": {"factor": lambda old: None},
     "StateSpace": {"harmonics": lambda old: StateSpace().harmonics, "tol": lambda old: None},
     "Report": {"status": lambda old: jnp.where(old["converged"], CONVERGED, int32(OUT_OF_STEPS))},

@@ -1,54 +1,12 @@
-"""The functions of smallest norm that meet equalities and inequalities."""
+"""The functions of smallest norm or loss that meet equalities, inequalities and complementarity."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
-from jaxtyping import Array
-
-from jaxkern.numerics import status
-from jaxkern.numerics.execution.memory import require_memory
-from jaxkern.numerics.execution.programs import driver
-from jaxkern.numerics.optimise.affine import is_affine
-from jaxkern.numerics.optimise.constrained import sqp
-from jaxkern.numerics.optimise.constrained.linearisation import Sizes
-from jaxkern.numerics.optimise.implicit import constant, differentiable
-from jaxkern.numerics.status import Report
-from jaxkern.rkhs.coordinates import (
-    Coordinates,
-    Part,
-    Parts,
-    Stacked,
-    check_unknowns,
-    count,
-    precision_of,
-    traced_on,
-)
-from jaxkern.rkhs.solution import RAN_AWAY, Solution, checked_solution, reported
-from jaxkern.rkhs.statement import check_args, check_limits, count_numbers, tolerance
-from jaxkern.usercode.traces import Traced
-
-_MESSAGES = {
-    status.INFEASIBLE: (
-        "min_norm found the constraints infeasible: they contradict each other, or no function on "
-        "these centres meets them at working precision. Drop or relax some, add centres, take a "
-        "rougher kernel, or fit them with least_squares. Nonlinear ones may need another start."
-    ),
-    status.NON_FINITE: (
-        "min_norm met non-finite values (NaN or inf) in the constraints or their derivatives. "
-        "Check args, and that the kernels are positive semi-definite. Start the unknowns where "
-        "the constraints are defined."
-    ),
-    status.OUT_OF_STEPS: (
-        "min_norm ran out of steps. Raise max_steps, or start the unknowns nearer to a solution."
-    ),
-    status.RAN_AWAY: f"min_norm {RAN_AWAY}",
-    status.STALLED: (
-        "min_norm stalled short of tol. The constraints may have a corner at the solution, or be "
-        "too ill-conditioned: raise tol, take a rougher kernel or a shorter lengthscale, or fit "
-        "them with least_squares."
-    ),
-}
+from jaxkern.covariance.solve import Solver
+from jaxkern.rkhs.optimiser import Functions, optimise
+from jaxkern.rkhs.solution import Solution
+from jaxkern.rkhs.statement import check_scalar
 
 
 def min_norm(
@@ -61,6 +19,9 @@ def min_norm(
     tol: float | None = None,
     max_steps: int = 200,
     throw: bool = True,
+    complementarity: Callable[[Any, Any], Any] | None = None,
+    solver: Solver | None = None,
+    progress: bool | None = None,
 ) -> Solution:
     """Minimise Σ αᵀKα subject to equalities = 0 and inequalities ≥ 0.
 
@@ -78,14 +39,21 @@ def min_norm(
         tol: The largest relative violation of the Karush-Kuhn-Tucker conditions to accept:
             1e-6 by default, and 1e-3 in float32.
         max_steps: The most quadratic programs to solve.
-        throw: Whether to raise on failure. Otherwise `converged` is false, and derivatives NaN.
+        throw: Whether to raise on failure. Otherwise `converged` is false, the value is the best
+            point found, and derivatives are NaN.
+        complementarity: The same as `equalities`, for a pair `(a, b)` of like pytrees with a ≥ 0,
+            b ≥ 0 and a·b = 0: a limit that binds at times, and its shadow price.
+        solver: `Iterative()` never forms the Jacobian, for many thousands of unknowns. It takes
+            only equalities, and does best if each is an array with an axis for the points.
+        progress: Whether to show a bar. By default, long solves do in a terminal or a notebook.
 
     Returns:
         A `Solution` whose `value` has the structure of `unknowns`.
 
     Raises:
         ConvergenceError: If the constraints are infeasible (then it is a `ValueError` too) or
-            non-finite, or if the search stalls or runs out of steps. The message says which.
+            non-finite, or if the search stalls or runs out of steps. The message says which,
+            and names the worst constraint.
 
     Example:
         ```python
@@ -96,38 +64,85 @@ def min_norm(
         f = jk.min_norm(f, through_ends, increasing).value
         ```
     """
-    unknowns, parts = check_unknowns(unknowns, frozen)
-    args, limits = check_args(args), check_limits(tol, max_steps)
-    functions = tuple(
-        None if g is None else traced_on(unknowns, args, g, name)
-        for g, name in [(equalities, "equalities"), (inequalities, "inequalities")]
+    return optimise(
+        "min_norm",
+        unknowns,
+        Functions(equalities, inequalities, complementarity),
+        args=args,
+        frozen=frozen,
+        tol=tol,
+        max_steps=max_steps,
+        throw=throw,
+        solver=solver,
+        progress=progress,
     )
-    n = count(unknowns, parts, Part.PENALISED, Part.FREE)
-    # The host's matrices are in no program.
-    shape = n + sum(map(count_numbers, functions)), n + count_numbers(functions[0])
-    require_memory(6 * precision_of(unknowns).itemsize * math.prod(shape), shape, sqp.MEND)
-    found = _min_norm(unknowns, functions, args, *limits, rows=n, parts=parts)
-    return checked_solution(found, _MESSAGES, throw)
 
 
-@driver(mend=sqp.MEND, host_algebra=True)
-def _min_norm(
+def min_loss(
     unknowns: Any,
-    functions: tuple[Traced | None, Traced | None],
-    args: Any,
-    tol: Array | None,
-    max_steps: Array,
+    loss: Callable[[Any, Any], Any],
+    penalty: Any,
     *,
-    parts: Parts,
-) -> tuple[Solution, Report]:
-    coordinates = Coordinates.of(unknowns, parts)
-    constraints, start = Stacked(coordinates, functions, args), coordinates.start()
-    sizes = Sizes(coordinates.penalised, count_numbers(functions[0]))
-    held, limit = constant(constraints), tolerance(tol, start.dtype)
-    if is_affine(held, start):
-        point, report = sqp.solve_affine(held, start, sizes, limit)
-    else:
-        point, report = sqp.solve_nonlinear(held, start, sizes, limit, max_steps)
-    optimum = sqp.ConstrainedOptimum(coordinates, constraints, point, sizes)
-    x, _ = differentiable(optimum, (point.x, point.multipliers), report.converged)
-    return reported(coordinates.decode(x), report)
+    equalities: Callable[[Any, Any], Any] | None = None,
+    inequalities: Callable[[Any, Any], Any] | None = None,
+    complementarity: Callable[[Any, Any], Any] | None = None,
+    args: Any = None,
+    frozen: Callable[[Any], Any] | None = None,
+    tol: float | None = None,
+    max_steps: int = 200,
+    throw: bool = True,
+    solver: Solver | None = None,
+    progress: bool | None = None,
+) -> Solution:
+    """Minimise loss + (penalty/2)·Σ αᵀKα under any of the constraints that `min_norm` takes.
+
+    A convex quadratic loss under linear constraints takes one step. A problem that is not convex
+    gets a local solution. It is differentiable in `args`, the penalty and the hyperparameters.
+
+    Args:
+        unknowns: A pytree of `KernelFunction`s and numbers, as for `min_norm`.
+        loss: `loss(unknowns, args)`, a smooth scalar; arrays are summed. State a corner, such as
+            |r|, by an unknown s in its place, with the inequalities s − r and s + r.
+        penalty: Zero or positive.
+        equalities: As for `min_norm`.
+        inequalities: As for `min_norm`.
+        complementarity: As for `min_norm`.
+        args: Any pytree. New values of the same shapes need no new compilation.
+        frozen: Selects leaves or subtrees of `unknowns` to hold, as `lambda u: u["f"].mean`.
+        tol: The largest relative violation of the Karush-Kuhn-Tucker conditions to accept:
+            1e-6 by default, and 1e-3 in float32.
+        max_steps: The most quadratic programs to solve.
+        throw: Whether to raise on failure. Otherwise `converged` is false, the value is the best
+            point found, and derivatives are NaN.
+        solver: `Iterative()` never forms the Jacobian, and takes only equalities.
+        progress: Whether to show a bar. By default, long solves do in a terminal or a notebook.
+
+    Returns:
+        A `Solution` whose `value` has the structure of `unknowns`.
+
+    Raises:
+        ConvergenceError: As `min_norm` does.
+
+    Example:
+        ```python
+        x, y = jnp.arange(6.0), jnp.array([0.0, 1.2, 0.9, 2.1, 1.8, 3.0])
+        f = jk.KernelFunction(jk.Matern52(2.0), x, mean=jk.ConstantMean())
+        squares = lambda f, y: jnp.sum((jk.evaluate(f, x) - y) ** 2)
+        increasing = lambda f, y: jnp.diff(jk.evaluate(f, x))
+        f = jk.min_loss(f, squares, 0.01, inequalities=increasing, args=y).value
+        ```
+    """
+    penalty = check_scalar(penalty, "penalty")
+    return optimise(
+        "min_loss",
+        unknowns,
+        Functions(equalities, inequalities, complementarity),
+        (loss, penalty),
+        args=args,
+        frozen=frozen,
+        tol=tol,
+        max_steps=max_steps,
+        throw=throw,
+        solver=solver,
+        progress=progress,
+    )

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 import equinox as eqx
@@ -21,9 +21,11 @@ from jaxkern.kernels.encoded.functionals import slots_of
 from jaxkern.numerics.execution.programs import program
 from jaxkern.numerics.linalg.cholesky import add_diagonal, jittered_cholesky
 from jaxkern.numerics.linalg.either import solve_lower
+from jaxkern.numerics.optimise.affine import is_affine
 from jaxkern.numerics.optimise.implicit import constant
 from jaxkern.parameters import cast, checked, roles, trainable
 from jaxkern.rkhs.statement import count_numbers, flattened, traced_numbers
+from jaxkern.usercode.fingerprint import contents
 from jaxkern.usercode.pinning import renewed, restored
 from jaxkern.usercode.traces import Traced, abstract_in
 
@@ -37,6 +39,7 @@ class Part(enum.Enum):
 
 
 Parts = tuple[Part, ...]
+Owners = tuple[int, ...]
 
 
 def _is_function(node: Any) -> bool:
@@ -61,6 +64,17 @@ def parts_of(unknowns: Any, frozen: Callable[[Any], Any] | None) -> Parts:
         else Part.FREE
         for i, moves in enumerate(trainable(unknowns, frozen))
     )
+
+
+def owners_of(unknowns: Any) -> Owners:
+    """For each of a user's functions, the number of the first with its kernel and centres."""
+
+    def key(f: KernelFunction) -> Hashable:
+        leaves, structure = jax.tree.flatten((f.kernel, f.centers))
+        return structure, *map(contents, leaves)
+
+    keys = list(map(key, _functions(unknowns)))
+    return tuple(map(keys.index, keys))
 
 
 def check_unknowns(unknowns: Any, frozen: Callable[[Any], Any] | None) -> tuple[Any, Parts]:
@@ -138,22 +152,32 @@ class Coordinates(eqx.Module):
     """
 
     unknowns: Any
-    grams: list[Float[Array, "n n"]]
-    factors: list[Float[Array, "n n"]]
+    matrices: list[tuple[Float[Array, "n n"], Float[Array, "n n"]]]  # each distinct K and L
+    places: tuple[int, ...] = eqx.field(static=True)  # among those, of each penalised function
     parts: Parts = eqx.field(static=True)
 
     @classmethod
-    def of(cls, unknowns: Any, parts: Parts) -> Self:
+    def of(cls, unknowns: Any, parts: Parts, owners: Owners) -> Self:
         """The coordinates of checked unknowns. Their matrices are in NumPy, unless traced."""
         dtype = precision_of(unknowns)
         unknowns = cast(unknowns, dtype)
         marks = _functions(jax.tree.unflatten(jax.tree.structure(unknowns), parts))
+        needed = [
+            owner
+            for owner, f in zip(owners, marks, strict=True)
+            if f.coefficients is Part.PENALISED
+        ]
+        distinct = list(dict.fromkeys(needed))
         matrices = [
             to_host(_factorised(restored(f).kernel, f.centers, dtype=dtype))
-            for f, mark in zip(_functions(unknowns), marks, strict=True)
-            if mark.coefficients is Part.PENALISED
+            for f in map(_functions(unknowns).__getitem__, distinct)
         ]
-        return cls(unknowns, [K for K, _ in matrices], [L for _, L in matrices], parts)
+        return cls(unknowns, matrices, tuple(map(distinct.index, needed)), parts)
+
+    @property
+    def factors(self) -> list[Float[Array, "n n"]]:
+        """L for each penalised function."""
+        return [self.matrices[i][1] for i in self.places]
 
     @property
     def penalised(self) -> int:
@@ -185,9 +209,10 @@ class Coordinates(eqx.Module):
     def __call__(self, x: Float[Array, " n"]) -> Float[Array, " n"]:
         """The gradient of ½ Σ αᵀKα in x. It is (z, 0), but moves with K while L is held."""
         coefficients = self._penalised_leaves(self.decode(x))
+        matrices = [self.matrices[i] for i in self.places]
         changes = [
             solve_triangular(L, (K - constant(K)) @ alpha, lower=True).ravel()
-            for K, L, alpha in zip(self.grams, self.factors, coefficients, strict=True)
+            for (K, L), alpha in zip(matrices, coefficients, strict=True)
         ]
         return x + jnp.concatenate([*changes, -x[self.penalised :]])
 
@@ -195,20 +220,36 @@ class Coordinates(eqx.Module):
 class Stacked(eqx.Module):
     """All that a user's functions g(unknowns, args) return, as one function of x.
 
-    The first gives equalities or residuals, and a second gives inequalities.
+    The first gives equalities or residuals, and any others give inequalities. A loss comes last.
     """
 
     coordinates: Coordinates
     functions: tuple[Traced | None, ...]
     args: Any
+    loss: Traced | None = None
 
     def __call__(self, x: Float[Array, " n"]) -> Float[Array, " m"]:
-        if not any(map(count_numbers, self.functions)):
-            return jnp.ones(1, x.dtype)  # a row that moves nothing keeps the shapes alive
         point = self.coordinates.decode(x)
-        rows = [flattened(g and g(point, self.args), x.dtype) for g in self.functions]
+        first, *others = self._rows(point, x.dtype)
+        if not any(map(count_numbers, self.functions)):
+            first = jnp.zeros(1, x.dtype)  # a row that moves nothing keeps the shapes alive
         # An inequality of +inf is no constraint, and a constant that holds is none either.
-        return jnp.concatenate([rows[0], *(jnp.where(h == jnp.inf, 1, h) for h in rows[1:])])
+        rows = [first, *(jnp.where(h == jnp.inf, 1, h) for h in others)]
+        if self.loss:
+            rows.append(flattened(self.loss(point, self.args), x.dtype).sum(keepdims=True))
+        return jnp.concatenate(rows)
+
+    def _rows(self, point: Any, dtype: Any) -> list[Array]:
+        return [flattened(g and g(point, self.args), dtype) for g in self.functions]
+
+    def _plain(self, x: Float[Array, " n"]) -> Array:
+        return jnp.concatenate([*self._rows(self.coordinates.decode(x), x.dtype), 0 * x[:1]])
+
+    def is_affine(self, x: Float[Array, " n"], *, with_loss: bool) -> bool:
+        """Whether the functions are, apart from what is done with infinities."""
+        functions = *self.functions, self.loss if with_loss else None
+        parts = Stacked(self.coordinates, functions, self.args)
+        return is_affine(jax.tree_util.Partial(Stacked._plain, parts), x)
 
 
 def traced_on(unknowns: Any, args: Any, function: Any, name: str) -> Traced:

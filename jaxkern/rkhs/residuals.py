@@ -3,28 +3,51 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array
 
-from jaxkern.host import to_host
+from jaxkern.covariance.solve import Solver
+from jaxkern.host import namespace, to_host
 from jaxkern.numerics import status
 from jaxkern.numerics.execution.programs import driver
+from jaxkern.numerics.hoisting import hoisted
 from jaxkern.numerics.optimise import gauss_newton
+from jaxkern.numerics.optimise.constrained import sqp
+from jaxkern.numerics.optimise.constrained.linearisation import Sizes
+from jaxkern.numerics.optimise.constrained.problem import Method, Problem
 from jaxkern.numerics.optimise.implicit import constant, differentiable
 from jaxkern.numerics.status import Report
+from jaxkern.progress import watching
 from jaxkern.rkhs.coordinates import (
     Coordinates,
+    Owners,
     Part,
     Parts,
     Stacked,
     check_unknowns,
     count,
+    owners_of,
     traced_on,
 )
+from jaxkern.rkhs.optimiser import matrix_free
 from jaxkern.rkhs.solution import RAN_AWAY, Solution, checked_solution, reported
-from jaxkern.rkhs.statement import check_args, check_limits, check_scalar, tolerance
+from jaxkern.rkhs.statement import (
+    check_args,
+    check_limits,
+    check_scalar,
+    check_solver,
+    count_numbers,
+    tolerance,
+)
 from jaxkern.usercode.traces import Traced
 
 _MESSAGES = {
+    status.INFEASIBLE: (
+        "least_squares with solver=Iterative() could not balance the residuals against the "
+        "penalty. Raise the penalty or the solver's max_steps, or leave out solver."
+    ),
     status.NON_FINITE: (
         "least_squares met non-finite values (NaN or inf) in the residuals or their derivatives. "
         "Check args and the penalty, and start the unknowns where the residuals are defined."
@@ -51,6 +74,8 @@ def least_squares(
     tol: float | None = None,
     max_steps: int = 200,
     throw: bool = True,
+    solver: Solver | None = None,
+    progress: bool | None = None,
 ) -> Solution:
     """Minimise ‖r‖² + (penalty/2)·Σ αᵀKα, where r may use values, derivatives and integrals.
 
@@ -68,6 +93,9 @@ def least_squares(
             1e-6 by default, and 1e-3 in float32.
         max_steps: The most Newton steps to take.
         throw: Whether to raise on failure. Otherwise `converged` is false, and derivatives NaN.
+        solver: `Iterative()` never forms the Jacobian. It suits many equations that can nearly
+            all be met, and `tol` is then that of `min_norm`.
+        progress: Whether to show a bar. By default, long solves do in a terminal or a notebook.
 
     Returns:
         A `Solution` whose `value` has the structure of `unknowns`.
@@ -82,16 +110,20 @@ def least_squares(
         f = jk.least_squares(jk.KernelFunction(jk.RBF(0.5), times), decay, 1e-9, args=2.0).value
         ```
     """
-    unknowns, parts = check_unknowns(unknowns, frozen)
+    owners, (unknowns, parts) = owners_of(unknowns), check_unknowns(unknowns, frozen)
     penalty, limits = check_scalar(penalty, "penalty"), check_limits(tol, max_steps)
     args = check_args(args)
     function = traced_on(unknowns, args, residuals, "residuals")
     n = count(unknowns, parts, Part.PENALISED, Part.FREE)
-    found = _least_squares(unknowns, function, penalty, args, *limits, rows=n, parts=parts)
-    return checked_solution(found, _MESSAGES, throw)
+    check_solver(solver)
+    settings = {"parts": parts, "owners": owners, "progress": progress}
+    settings["method"] = solver and matrix_free(solver, function)
+    rows = 0 if solver else n
+    found = _least_squares(unknowns, function, penalty, args, *limits, rows=rows, **settings)
+    return checked_solution(found, _MESSAGES, throw and (solver is None or solver.throw))
 
 
-@driver(mend="Use fewer centres or residuals.", dense=True)
+@driver(mend="Use fewer centres or residuals, or solver=Iterative().", dense=True)
 def _least_squares(
     unknowns: Any,
     function: Traced,
@@ -101,11 +133,46 @@ def _least_squares(
     max_steps: Array,
     *,
     parts: Parts,
+    owners: Owners,
+    method: Method | None,
+    progress: bool | None,
 ) -> tuple[Solution, Report]:
-    coordinates = Coordinates.of(unknowns, parts)
+    coordinates = Coordinates.of(unknowns, parts, owners)
     residuals, start = Stacked(coordinates, (function,), args), coordinates.start()
     k, ridge = coordinates.penalised, to_host(penalty).astype(start.dtype) / 2
     limits = tolerance(tol, start.dtype), max_steps
-    x, report = gauss_newton.minimise(constant(residuals), start, k, constant(ridge), *limits)
-    optimum = gauss_newton.LeastSquaresOptimum(coordinates, residuals, ridge, k)
-    return reported(coordinates.decode(differentiable(optimum, x, report.converged)), report)
+    with watching("least_squares", None, progress, start, "residual") as watch:
+        if method is None:
+            held = constant(residuals), start, k, constant(ridge)
+            x, report = gauss_newton.minimise(*held, *limits, watch)
+            optimum = gauss_newton.LeastSquaresOptimum(coordinates, residuals, ridge, k)
+            x = differentiable(optimum, x, report.converged)
+        else:
+            x, report = _as_least_norm(residuals, ridge, start, limits, method, watch)
+    return reported(coordinates.decode(x), report)
+
+
+def _balanced(residuals: Stacked, root: Array, x: Array) -> Array:
+    m = max(count_numbers(residuals.functions[0]), 1)
+    return residuals(x[m:]) - root * x[:m]
+
+
+def _gradient(coordinates: Coordinates, slacks: Array, x: Array) -> Array:
+    return jnp.append(x[: len(slacks)], coordinates(x[len(slacks) :]))
+
+
+def _as_least_norm(
+    residuals: Stacked, ridge: Array, start: Array, limits: tuple, method: Method, watch: Any
+) -> tuple[Array, Report]:
+    """With r = √ridge·s, the objective is the ridge times the squared norm of (s, z)."""
+    m, coordinates = max(count_numbers(residuals.functions[0]), 1), residuals.coordinates
+    slacks, sizes = np.zeros(m, start.dtype), Sizes(m + coordinates.penalised, m)
+    values, start = (
+        Partial(_balanced, residuals, ridge**0.5),
+        namespace(start).append(slacks, start),
+    )
+    held = Problem(hoisted(constant(values), start), None, sizes)
+    point, report = sqp.solve(held, start, *limits, method=method, watch=watch)
+    gradient = Partial(_gradient, coordinates, slacks)
+    optimum = sqp.ConstrainedOptimum(gradient, Problem(values, None, sizes), point, method)
+    return differentiable(optimum, (point.x, point.multipliers), report.converged)[0][m:], report

@@ -1,5 +1,6 @@
 """The arguments and limits with which a user states a problem."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxkern.covariance.solve import Solver
 from jaxkern.host import to_host
 from jaxkern.inputs import as_count, as_nonnegative, require, unmasked
 from jaxkern.numerics.optimise.implicit import constant
@@ -72,3 +74,62 @@ def count_numbers(traced: Traced | None) -> int:
 def tolerance(tol: Array | None, dtype: Any) -> Any:
     """A checked tolerance, or the default for this precision, for a solver's loop."""
     return default_tolerance(dtype) if tol is None else to_host(constant(tol))
+
+
+def check_solver(solver: Any, **refused: Any) -> None:
+    """Refuse anything but `Iterative()` or None, and with the first, these arguments."""
+    if solver is None:
+        return
+    if not isinstance(solver, Solver):
+        raise ValueError(f"solver is {solver!r}, but must be Iterative(...) or None.")
+    for name, value in (refused | {"mesh": solver.mesh}).items():
+        if value is not None:
+            raise ValueError(
+                f"solver=Iterative() takes only equalities and one device, but {name} is given. "
+                "Leave out one of the two."
+            )
+
+
+def require_pair(traced: Traced | None) -> None:
+    """Refuse a complementarity function that does not return two like pytrees."""
+    if traced is None:
+        return
+    sides = traced.shapes
+    if isinstance(sides, tuple | list) and len(sides) == 2:
+        a, b = (
+            (jax.tree.structure(side), list(map(np.shape, jax.tree.leaves(side)))) for side in sides
+        )
+        if a == b:
+            return
+    raise ValueError(
+        f"complementarity returned shapes {jax.tree.map(np.shape, sides)}, but must return a pair "
+        "(a, b) of arrays or pytrees with the same shapes, for a ≥ 0, b ≥ 0 and a·b = 0."
+    )
+
+
+def shapes_of(traced: Traced | None) -> tuple[tuple[int, ...], ...]:
+    """The shapes of the arrays that a function returns."""
+    return tuple(leaf.shape for leaf in jax.tree.leaves(traced and traced.shapes))
+
+
+def shaped_like(traced: Traced | None, vector: Float[Array, " m"]) -> Any:
+    """The inverse of `flattened`, for a function's results."""
+    leaves, structure = jax.tree.flatten(traced and traced.shapes)
+    ends = itertools.accumulate(leaf.size for leaf in leaves)
+    return structure.unflatten(
+        vector[end - leaf.size : end].reshape(leaf.shape)
+        for leaf, end in zip(leaves, ends, strict=True)
+    )
+
+
+def place_of(results: dict[str, Any], row: int) -> str:
+    """Where one of the numbers in some named pytrees is, as `equalities['euler'] at row 3`."""
+    for name, tree in results.items():
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            if row < leaf.size:
+                index = tuple(map(int, np.unravel_index(row, leaf.shape)))
+                at = f" at row {index[0]}" if index else ""
+                within = f", column {', '.join(map(str, index[1:]))}" if index[1:] else ""
+                return f"{name}{jax.tree_util.keystr(path)}{at}{within}"
+            row -= leaf.size
+    return "none"

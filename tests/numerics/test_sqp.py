@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 from numpy.testing import assert_allclose
 from scipy import sparse
 
@@ -12,6 +13,7 @@ from jaxkern.numerics import status
 from jaxkern.numerics.optimise.affine import is_affine
 from jaxkern.numerics.optimise.constrained import sqp
 from jaxkern.numerics.optimise.constrained.linearisation import Sizes
+from jaxkern.numerics.optimise.constrained.problem import Problem
 
 N, EQUALITIES, M = 18, 6, 26
 
@@ -49,7 +51,8 @@ def by_clarabel(C, c, penalised):
 
 @functools.partial(jax.jit, static_argnums=2)
 def solve(C, c, penalised):
-    return sqp.solve_affine(lambda x: C @ x + c, jnp.zeros(N), Sizes(penalised, EQUALITIES), 1e-6)
+    problem = Problem(Partial(lambda x: C @ x + c), None, Sizes(penalised, EQUALITIES), affine=True)
+    return sqp.solve(problem, jnp.zeros(N), 1e-6, 1)
 
 
 @pytest.mark.parametrize("decades", [0, 6])
@@ -119,7 +122,9 @@ def test_hard_nonlinear_problems_are_solved_from_many_starts(constraints, sizes,
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def search(constraints, start, level, sizes):
-    return sqp.solve_nonlinear(lambda x: constraints(x, level), start, sizes, 1e-6, 200)
+    return sqp.solve(
+        Problem(Partial(lambda x: constraints(x, level)), None, sizes), start, 1e-6, 200
+    )
 
 
 def test_only_affine_functions_are_taken_to_be_affine():

@@ -190,6 +190,10 @@ def test_gradients_through_active_inequalities_match_differences():
         assert_allclose(transform(value)(point), differences(value, point, 1e-3), rtol=1e-4)
 
 
+def test_linear_inequalities_take_one_step():
+    assert solve_monotone(Y).steps == 1
+
+
 def test_rows_that_cancel_to_rounding_constrain_nothing():
     twins = np.sort(np.append(GRID, np.nextafter(GRID, 2)))
     f = solve_monotone(Y, inequalities=lambda f, _: jnp.diff(jk.evaluate(f, twins))).value

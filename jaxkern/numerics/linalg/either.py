@@ -7,13 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 from jaxkern.host import namespace
 from jaxkern.numerics.linalg.cholesky import add_diagonal
 
 _POTRF = {"f": lapack.spotrf, "d": lapack.dpotrf}
+_SYRK = {"f": blas.ssyrk, "d": blas.dsyrk}
 _TRTRS = {"f": lapack.strtrs, "d": lapack.dtrtrs}
+
+
+def column_products(A: Float[Array, "m n"]) -> Float[Array, "n n"]:
+    """AᵀA for `lower_factor`, which reads the upper triangle. The host leaves the rest at zero."""
+    if namespace(A) is jnp or A.size == 0:
+        return A.T @ A
+    if A.flags.f_contiguous:
+        return _SYRK[A.dtype.char](1, A, trans=1, lower=True).T
+    return _SYRK[A.dtype.char](1, A.T, lower=True).T
 
 
 def lower_factor(M: Float[Array, "n n"]) -> Float[Array, "n n"]:

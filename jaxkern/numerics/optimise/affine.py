@@ -30,8 +30,8 @@ def _is_affine(structure: Any, types: tuple) -> bool:
         return tangent
 
     @watch.def_vmap
-    def _(axis_size: int, batched: list[bool], tangent: Array) -> tuple[Array, bool]:
-        depends.append(batched[0])
+    def _(axis_size: int, batched: list[bool], tangent: Array) -> tuple[Array, Any]:
+        depends.extend(jax.tree.leaves(batched))
         return tangent, batched[0]
 
     def derivatives(function: Any, points: Array, direction: Array) -> Array:

@@ -1,6 +1,7 @@
 """Newton's method without constraints: a line search, whose cuts raise the damping."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -85,6 +86,7 @@ def minimise(
     *,
     damping: float,
     least_damping: float,
+    watch: Callable[[Any], None] | None = None,
 ) -> tuple[Float[Array, " n"], Report]:
     """Minimise from `start`. Damping below the least is dropped."""
     xp, number = namespace(start), start.dtype.type
@@ -113,4 +115,4 @@ def minimise(
         return _Search(x, damping * ~needless, (search.idle + 1) * ~useful, model.residual)
 
     first = _Search(start, number(damping), int32(0), number(np.inf))
-    return newton.iterate(look, first, start, max_steps)
+    return newton.iterate(look, first, start, max_steps, watch=watch)

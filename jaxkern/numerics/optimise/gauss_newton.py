@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float
 
+from jaxkern.host import select
 from jaxkern.numerics.execution.programs import applied, for_loop
 from jaxkern.numerics.optimise import damped_newton, implicit
 from jaxkern.numerics.optimise.affine import is_affine
@@ -38,12 +39,16 @@ def _factor(
     # The penalised unknowns share one scale, so that damping favours a small norm.
     squares = jax.lax.stop_gradient(jnp.sum(J**2, axis=0))
     squares = jnp.where(penalised, jnp.max(squares[:k], initial=0), squares)
-    weights = ridge * penalised + (damping + jnp.finfo(x.dtype).eps) * squares
+    # A floor keeps rounding out of the step, but would swamp a tiny ridge that does so itself.
+    eps, own = jnp.finfo(x.dtype).eps, ridge * penalised
+    weights = own + (damping + eps * (own < eps**1.5 * squares)) * squares
     weights = jnp.where(weights > 0, weights, 1)
     R = jnp.linalg.qr(jnp.vstack([J, jnp.diag(jnp.sqrt(weights))]), mode="r")
     M = jnp.eye(len(x), dtype=x.dtype)
     if not affine:
+        # Off the floor of a narrow valley, r is mostly what the next step will remove.
         r = residuals(x)
+        r -= J @ cho_solve((R, False), r @ J + ridge * penalised * x)
         S = jax.hessian(lambda x: r @ residuals(x))(x)
         M += solve_triangular(R, solve_triangular(R, S, trans=1).T, trans=1)
     return _Factors(J, R, M)
@@ -61,6 +66,7 @@ class _Squares(eqx.Module):
         return r @ r + self.ridge * jnp.sum(x[: self.k] ** 2)
 
     def model(self, x: Array, damping: Array) -> tuple[damped_newton.Model, Any]:
+        damping *= jnp.minimum(1e6 * damping, 1)  # the last decades pass twice as fast
         J, R, M = _factor(self.residuals, x, self.k, self.ridge, damping, self.affine)
         r, eps = self.residuals(x), float(jnp.finfo(x.dtype).eps)
         value = self.objective(x, r)
@@ -93,11 +99,19 @@ class _Squares(eqx.Module):
         reached = self.objective(straight, r_straight)
         if self.affine:
             return straight, reached
-        # A small ridge makes a narrow, curved valley: undo the step's second-order miss.
-        bent = straight - cho_solve((R, False), (r_straight - r - t * (J @ d)) @ J)
-        reached_bent = self.objective(bent, self.residuals(bent))
-        better = (reached_bent < reached) & (jnp.sum((R @ (bent - straight)) ** 2) < value)
-        return jnp.where(better, bent, straight), jnp.where(better, reached_bent, reached)
+
+        # A small ridge makes a narrow, curved valley: undo the step's miss, again and again.
+        def correct(state: tuple) -> tuple:
+            count, _, point, r_point, reached = state
+            bent = point - cho_solve((R, False), (r_point - r - t * (J @ d)) @ J)
+            r_bent = self.residuals(bent)
+            lower = self.objective(bent, r_bent)
+            better = (lower < reached) & (jnp.sum((R @ (bent - point)) ** 2) < 4 * reached)
+            going = better & (lower < 0.99 * reached)
+            return count + 1, going, *select(better, (bent, r_bent, lower), state[2:])
+
+        first = 0, True, straight, r_straight, reached
+        return jax.lax.while_loop(lambda s: (s[0] < 12) & s[1], correct, first)[2::2]
 
 
 def minimise(
@@ -107,12 +121,13 @@ def minimise(
     ridge: Float[Array, ""],
     tol: Array | float,
     max_steps: Array | int,
+    watch: Callable[[Any], None] | None = None,
 ) -> tuple[Float[Array, " n"], Report]:
     """Find a local minimum, for residuals that are a callable pytree."""
     problem = _Squares(residuals, ridge, k, is_affine(residuals, start))
     damping = 0.0 if problem.affine else 1e-4
     x, report = damped_newton.minimise(
-        problem, start, tol, max_steps, damping=damping, least_damping=1e-8
+        problem, start, tol, max_steps, damping=damping, least_damping=5e-11, watch=watch
     )
     if problem.affine:
         return x, report

@@ -24,6 +24,7 @@ class Look(NamedTuple):
         final: Whether a further step would add nothing to that.
         trouble: The status to end with if the method cannot go on, and otherwise RUNNING.
         advance: Takes the step, and returns the next state of the search.
+        score: For a method that may get worse: a failure returns the answer where it was least.
     """
 
     answer: Any
@@ -32,19 +33,27 @@ class Look(NamedTuple):
     final: Array
     trouble: Array
     advance: Callable[[], Any]
+    score: Array | None = None
 
 
 class _State(NamedTuple):
     search: Any
     answer: Any
     residual: Array
+    score: Array
     steps: Array
     status: Array
     going: Array
 
 
 def iterate(
-    look: Callable[[Any], Look], search: Any, answer: Any, max_steps: Any, *, taken: Any = 0
+    look: Callable[[Any], Look],
+    search: Any,
+    answer: Any,
+    max_steps: Any,
+    *,
+    taken: Any = 0,
+    watch: Callable[[Any], None] | None = None,
 ) -> tuple[Any, Report]:
     """Run a method to its end, on the host or under a trace.
 
@@ -54,6 +63,7 @@ def iterate(
         answer: Any pytree with the shapes of a `Look`'s answer, in the working precision.
         max_steps: The limit on steps.
         taken: The steps that count towards that limit already.
+        watch: Called on the host with the residual at each point.
     """
 
     def step(last: _State) -> _State:
@@ -70,11 +80,15 @@ def iterate(
         going = (outcome == status.RUNNING) | polish
         broken = (here.residual != here.residual) & (steps > taken)
         worse = broken | polished & (here.residual > last.residual)
-        answer, residual = select(worse, last[1:3], (here.answer, here.residual))
+        score = last.score if here.score is None else here.score
+        worse |= (outcome != status.CONVERGED) & (score > last.score)
+        kept = select(worse, last[1:4], (here.answer, here.residual, score))
+        if watch:
+            watch(here.residual)
         search = branch(going, here.advance, lambda: last.search)
-        return _State(search, answer, residual, steps, outcome, going)
+        return _State(search, *kept, steps, outcome, going)
 
     unknown = jax.tree.leaves(answer)[0].dtype.type(np.inf)
-    first = _State(search, answer, unknown, int32(-1) + taken, int32(status.RUNNING), TRUE)
+    first = _State(search, answer, unknown, unknown, int32(-1) + taken, int32(status.RUNNING), TRUE)
     end = repeat_while(lambda state: state.going, step, first)
     return end.answer, Report(end.residual, end.steps, end.status)

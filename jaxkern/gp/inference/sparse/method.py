@@ -58,14 +58,13 @@ class Bound(Evidence):
 
     def checked(self) -> Array:
         if not is_traced(self.swamped) and self.swamped:
-            raise ValueError(
-                about_precision(
-                    f"Sparse's bound is lost in the rounding of {self.value.dtype}: the kernel's "
-                    "variance or the squared targets are too many times the noise variance. Take an "
-                    "offset out of y with ConstantMean, use a larger noise_variance, or work in "
-                    "float64."
-                )
+            message = (
+                f"Sparse's bound is lost in the rounding of {self.value.dtype}: the kernel's "
+                "variance or the squared targets are too many times the noise variance. Take an "
+                "offset out of y with ConstantMean, use a larger noise_variance, or work in "
+                "float64."
             )
+            raise ValueError(about_precision(message))
         return self.value
 
 
@@ -200,11 +199,10 @@ class Induced(Conditioned):
 
     def checked(self) -> "Induced":
         if not is_traced(self.jitter) and np.isnan(self.jitter):
-            raise ValueError(
-                about_precision(
-                    f"The inducing points' posterior does not factorise in {self.jitter.dtype}, or is "
-                    "lost in its rounding. Check that the kernel is finite and positive semi-definite "
-                    "on these inputs, use a larger noise_variance, or work in float64."
-                )
+            message = (
+                f"The inducing points' posterior does not factorise in {self.jitter.dtype}, or is "
+                "lost in its rounding. Check that the kernel is finite and positive semi-definite "
+                "on these inputs, use a larger noise_variance, or work in float64."
             )
+            raise ValueError(about_precision(message))
         return self

@@ -10,15 +10,19 @@ shows that H is positive on that null space.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxkern.host import namespace, repeat_for
-from jaxkern.numerics.linalg.either import lower_factor, plus_diagonal, solve_factored, solve_lower
+from jaxkern.numerics.linalg.either import (
+    column_products,
+    lower_factor,
+    plus_diagonal,
+    solve_factored,
+    solve_lower,
+)
 
 
 class System(NamedTuple):
@@ -56,12 +60,12 @@ def factor(
     least = regularisation * eps**0.8
     moderate = 10 * eps**0.5
     weights = 1 / (d + equality * moderate + (1 - equality) * least)
-    L = _cholesky(H + C.T @ (weights[:, None] * C), 8 * eps * regularisation, eps)
+    L = _cholesky(H + column_products(weights[:, None] ** 0.5 * C), 8 * eps * regularisation, eps)
 
     d_equality = d[: min(n_equalities, 1)].sum()
     share = moderate / (d_equality + moderate)
     B = solve_lower(L, C[:n_equalities].T)
-    L_schur = _cholesky(share * (B.T @ B), 8 * eps * len(H), d_equality + 4 * eps)
+    L_schur = _cholesky(share * column_products(B), 8 * eps * len(H), d_equality + 4 * eps)
     return System(H, C, d, weights, share, L, B, L_schur)
 
 
@@ -90,21 +94,6 @@ def solve(
         return x + dx, multipliers + xp.concatenate([equalities, others])
 
     return repeat_for(passes, refine, (xp.zeros_like(top), xp.zeros_like(bottom)))
-
-
-def solve_linearly(system: System, top: Array, bottom: Array, passes: int) -> tuple[Array, Array]:
-    """`solve` for a derivative rule, which JAX must transpose. In (x, −λ) it is symmetric."""
-    (H, C, d), n = system[:3], len(top)
-
-    def multiply(v: Array) -> Array:
-        return jnp.append(H @ v[:n] + v[n:] @ C, C @ v[:n] - d * v[n:])
-
-    def invert(_: Any, right: Array) -> Array:
-        x, multipliers = solve(system, right[:n], right[n:], passes)
-        return jnp.append(x, -multipliers)
-
-    v = jax.lax.custom_linear_solve(multiply, jnp.append(top, bottom), invert, symmetric=True)
-    return v[:n], -v[n:]
 
 
 def _cholesky(

@@ -14,9 +14,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxkern.host import branch, int32, namespace, repeat_for, repeat_while, select
+from jaxkern.numerics.linalg.either import column_products
 from jaxkern.numerics.optimise.constrained import kkt
 
 _MAX_ITERATIONS = 100
+
+Factor = Callable[[Array, Array], Callable[[Array, Array], tuple[Array, Array]]]
+"""From d and an amount of regularisation: a solver of the system of `kkt`."""
 
 
 class Program(NamedTuple):
@@ -56,10 +60,13 @@ def active_set(
     return (np.arange(len(c)) < n_equalities) | (multipliers > namespace(c).maximum(c, 0))
 
 
-def solve(program: Program, n_equalities: int, *, identity: bool = False) -> Answer:
+def solve(
+    program: Program, n_equalities: int, *, identity: bool = False, factor: Factor | None = None
+) -> Answer:
     """Solve a program whose H is positive semi-definite on the null space of the equalities.
 
-    `identity` promises that H = I, which allows cheaper iterations.
+    `identity` promises that H = I, which allows cheaper iterations. Given a `factor` that knows
+    their structure, H and C may be any objects with `@`.
     """
     H, g, C, c, softness = program
     xp = namespace(c)
@@ -71,7 +78,14 @@ def solve(program: Program, n_equalities: int, *, identity: bool = False) -> Ans
     size = xp.maximum(_largest(violation(c, n_equalities)), _largest(g))
     unit = select(size == 0, 1, size)
     scaled = Program(H, g / unit, C, c / unit, softness)
-    answer = _interior_point(scaled, n_equalities, dual_form=identity and len(c) < 1.5 * len(g))
+    if identity and len(c) < 1.5 * len(g):
+        factor = functools.partial(kkt.dual_solver, C, column_products(C.T))
+
+    def plain(d: Array, regularisation: Array) -> Callable[[Array, Array], tuple[Array, Array]]:
+        system = kkt.factor(H, C, d, n_equalities, regularisation)
+        return functools.partial(kkt.solve, system, passes=2)
+
+    answer = _interior_point(scaled, n_equalities, factor or plain)
     return Answer(*(size * part for part in answer))
 
 
@@ -108,17 +122,11 @@ class _State(NamedTuple):
     iteration: Array
 
 
-def _interior_point(program: Program, e: int, dual_form: bool) -> Answer:
+def _interior_point(program: Program, e: int, factor: Factor) -> Answer:
     H, g, C, c, softness = program
     xp, eps = namespace(c), float(np.finfo(c.dtype).eps)
     inequality = np.arange(len(c)) >= e
     count = len(c) - e
-    products = C @ C.T if dual_form else None
-
-    def solver(d: Array, regularisation: Array) -> Callable[[Array, Array], tuple[Array, Array]]:
-        if products is not None:
-            return kkt.dual_solver(C, products, d, regularisation)
-        return functools.partial(kkt.solve, kkt.factor(H, C, d, e, regularisation), passes=2)
 
     def residuals(x: Array, multipliers: Array, slacks: Array) -> tuple[Array, Array]:
         return H @ x + g - multipliers @ C, C @ x + c + softness * multipliers - slacks
@@ -138,7 +146,7 @@ def _interior_point(program: Program, e: int, dual_form: bool) -> Answer:
     def iterate(state: _State) -> _State:
         x, multipliers, slacks = state[:3]
         divisor = xp.where(inequality, multipliers, 1)
-        newton = solver(softness + slacks / divisor, state.regularisation)
+        newton = factor(softness + slacks / divisor, state.regularisation)
         dual, primal = residuals(x, multipliers, slacks)
         gap = multipliers @ slacks
         first = state.iteration == 0

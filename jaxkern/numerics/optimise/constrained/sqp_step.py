@@ -12,10 +12,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxkern.host import FALSE, branch, int32, namespace, repeat_while, select
-from jaxkern.numerics.linalg.either import plus_diagonal
-from jaxkern.numerics.optimise.constrained import kkt, qp
-from jaxkern.numerics.optimise.constrained.linearisation import Constraints, Linearisation, Sizes
-from jaxkern.numerics.optimise.constrained.qp import length
+from jaxkern.numerics.optimise.constrained.linearisation import Constraints, Sizes
+from jaxkern.numerics.optimise.constrained.problem import Local, Plan, Problem
+from jaxkern.numerics.optimise.constrained.qp import length, violation
 
 _SOFTEST = 0.1
 _MAX_TRIALS = 50
@@ -26,7 +25,7 @@ class Search(NamedTuple):
 
     Attributes:
         anchor: Where the last step began.
-        multipliers: In the constraints' own units, as are `values`.
+        multipliers: In the problem's own units, as are `values` and `penalty`.
         rows: The scales of the constraints in the last step.
         values: The constraints where the last step began.
         softness: The most that the next step may use.
@@ -66,25 +65,19 @@ class Search(NamedTuple):
         return cls(x, x, *fresh)
 
 
-class _Plan(NamedTuple):
-    """The solution of the Newton model, in scaled rows and unknowns."""
-
-    program: qp.Program
-    system: kkt.System  # factorised for the active rows
-    d: Float[Array, " n"]
-    slopes: Float[Array, " m"]  # C d
-    multipliers: Float[Array, " m"]
-    force: Float[Array, ""]  # the norm of the model's own multipliers
-    active: Bool[Array, " m"]
-    shift: Float[Array, ""]  # what H's diagonal needed to be convex
-
-
 class _Merit(NamedTuple):
-    """½‖x[:k]‖² + penalty·‖violation‖ along a step: its weight, its slope and its rounding."""
+    """The objective + penalty·‖violation‖ along a step.
+
+    Attributes:
+        blur: Its rounding error.
+        gain: The fall in the objective that counts as progress, if the violation is below `near`.
+    """
 
     penalty: Float[Array, ""]
     slope: Float[Array, ""]
     blur: Float[Array, ""]
+    gain: Float[Array, ""]
+    near: Float[Array, ""]
 
 
 class _Trial(NamedTuple):
@@ -99,141 +92,101 @@ class _Trial(NamedTuple):
 
 
 def _miss(c: Float[Array, " m"], sizes: Sizes) -> Float[Array, ""]:
-    return length(qp.violation(c, sizes.equalities))
+    return length(violation(c, sizes.equalities))
 
 
-def step(
-    constraints: Constraints,
-    search: Search,
-    values: Float[Array, " m"],
-    linear: Linearisation,
-    H: Float[Array, "n n"],
-    sizes: Sizes,
-) -> Search:
-    """Move on from `search.x`, where H is the Lagrangian's Hessian in scaled unknowns."""
-    xp, x, eps = namespace(H), search.x, float(np.finfo(H.dtype).eps)
+def step(problem: Problem, values: Constraints, search: Search, local: Local) -> Search:
+    """Move on from `search.x`."""
+    (own, scales, _, goal, _), x, sizes = local, search.x, problem.sizes
+    xp, eps = namespace(own), float(np.finfo(x.dtype).eps)
     # A row's scale may shrink only as fast as the violation does, so that the penalty function
     # settles when progress stops.
-    progress = _miss(values / linear.rows, sizes) / _miss(search.values / linear.rows, sizes)
-    rows = xp.maximum(linear.rows, xp.fmin(progress, 1) * search.rows)
+    progress = _miss(own / scales.rows, sizes) / _miss(search.values / scales.rows, sizes)
+    rows = xp.maximum(scales.rows, xp.fmin(progress, 1) * search.rows)
+    c, norm = own / rows, _norm(problem, x, local)
 
-    program = _soft_program(search, values / rows, linear.scaled(rows), H, rows, sizes)
-    plan = _plan(program, search.active, sizes.equalities)
-    merit = _merit(search, plan, linear, rows, sizes)
-    t, _, move, accepted, useful, _ = _line_search(
-        lambda move: constraints(x + linear.columns * move) / rows, plan, merit, sizes
-    )
+    def values_after(move: Array) -> tuple[Array, Array]:
+        """The scaled constraints, and the growth of the scaled objective."""
+        (new, loss), k = problem.split(values(x + scales.columns * move)), sizes.penalised
+        return new / rows, goal.ridge * (x + move / 2)[:k] @ move[:k] + loss / goal.unit - goal.loss
 
-    whole, change = t == 1, t * (plan.multipliers / rows - search.multipliers)
+    # Affine constraints that contradict each other have no solution nearby either.
+    softness = _softness(search, _miss(c, sizes), norm, rows / goal.unit) * (not problem.affine)
+    plan = local.plan(rows, softness, search.damping, search.active)
+    merit = _merit(search, plan, local, rows, norm, sizes)
+    t, _, move, accepted, useful, _ = _line_search(values_after, c, plan, merit, sizes)
+
+    whole, change = t == 1, t * (plan.multipliers * goal.unit / rows - search.multipliers)
     raised = xp.maximum(search.damping + plan.shift, 0.01) / xp.maximum(t, 0.01)
     damping = select(whole, search.damping / 10, select(t < 0.5, raised, search.damping))
-    softness = select(whole, 10 * program.softness, 100 * program.softness)
+    softness = select(whole, 10 * softness, 100 * softness)
     return Search(
-        x + linear.columns * move,
+        x + scales.columns * move,
         x,
         select(accepted, search.multipliers + change, search.multipliers),
         plan.active,
         rows,
-        values,
+        own,
         xp.minimum(xp.maximum(softness, 1e3 * eps), _SOFTEST),
         damping * (damping >= 1e-3),
-        select(accepted, merit.penalty, search.penalty),
+        select(accepted, merit.penalty * goal.unit, search.penalty),
         (search.idle + 1) * ~useful,
-        plan.shift > 0.01,
+        plan.shift > 0.01 * xp.maximum(goal.ridge, eps**0.25),
     )
 
 
-def _soft_program(
-    search: Search, c: Array, C: Array, H: Array, rows: Array, sizes: Sizes
-) -> qp.Program:
+def _norm(problem: Problem, x: Array, local: Local) -> Float[Array, ""]:
+    """The size of the unknowns that the objective sees."""
+    if problem.penalty is None:
+        return local.goal.force
+    return length(x / local.scales.columns)
+
+
+def _softness(search: Search, miss: Array, norm: Array, units: Array) -> Float[Array, ""]:
     """A soft step leaves a violation of softness·λ: choose what share of today's that should be."""
-    xp, g = namespace(H), search.x * (np.arange(len(H)) < sizes.penalised)
-    before = _miss(c, sizes)
-    share = select(search.damping > 0, 0.3, xp.fmin(0.01, before / length(g)))
-    softness = xp.fmin(share * before / length(search.multipliers * rows), search.softness)
-    return qp.Program(plus_diagonal(H, search.damping), g, C, c, softness)
+    xp = namespace(units)
+    share = select(search.damping > 0, 0.3, xp.fmin(0.01, miss / norm))
+    return xp.fmin(share * miss / length(search.multipliers * units), search.softness)
 
 
-def _plan(program: qp.Program, active: Bool[Array, " m"], e: int) -> _Plan:
-    """Make the program convex, solve it, and find the rows that hold the step."""
-    system, stiffness, shift = _convexify(program, active, e)
-    program = program._replace(H=system.H)
-    H, _, C, c, softness = program
-    if e == len(c):
-        d, multipliers = kkt.solve(system, -program.g, -c, passes=2)
-        return _Plan(program, system, d, C @ d, multipliers, length(multipliers), active, shift)
-    xp, (d, pushes, _) = namespace(H), qp.solve(program, e)
-    slopes = C @ d
-    active = qp.active_set(c + slopes + softness * pushes, pushes, e)
-    multipliers = pushes - stiffness * slopes
-    multipliers = xp.where(np.arange(len(c)) < e, multipliers, xp.maximum(multipliers, 0))
-    system = kkt.factor(H, C, xp.where(active, softness, np.finfo(H.dtype).max ** 0.5), e)
-    return _Plan(program, system, d, slopes, multipliers, length(pushes), active, shift)
-
-
-def _convexify(
-    program: qp.Program, active: Bool[Array, " m"], e: int
-) -> tuple[kkt.System, Float[Array, " m"], Float[Array, ""]]:
-    """Add to H until it is positive on the null space of the equalities, and factorise it.
-
-    Stiffness along the active inequalities comes first: while they stay active, it changes no
-    step. Only then is the diagonal shifted.
-    """
-    H, _, C, c, softness = program
-    xp, has_inequalities = namespace(H), e < len(c)
-    held = (active & (np.arange(len(c)) >= e)) * (100 * abs(H).max(initial=1))
-
-    def additions(level: Array) -> tuple[Array, Array]:
-        rung = (level - has_inequalities).astype(H.dtype)
-        return held * (level > 0), 1e-4 * 8**rung * (rung > 0)
-
-    def attempt(state: tuple[Array, kkt.System]) -> tuple[Array, kkt.System]:
-        stiffness, shift = additions(state[0] + 1)
-        stiffened = H + C[e:].T @ (stiffness[e:, None] * C[e:]) if has_inequalities else H
-        d = xp.full(e, softness)
-        return state[0] + 1, kkt.factor(plus_diagonal(stiffened, shift), C[:e], d, e)
-
-    first: Any = int32(-1), kkt.unfactored(H, C[:e])
-    level, system = repeat_while(lambda state: ~state[1].ok & (state[0] < 30), attempt, first)
-    return system, *additions(level)
-
-
-def _merit(search: Search, plan: _Plan, linear: Linearisation, rows: Array, sizes: Sizes) -> _Merit:
+def _merit(
+    search: Search, plan: Plan, local: Local, rows: Array, norm: Array, sizes: Sizes
+) -> _Merit:
     """The step minimises the model of the penalty function whose weight is ‖λ‖, so that one falls.
 
     A larger weight is safe only if the step lessens the violation.
     """
-    xp, g, c, force = namespace(plan.d), plan.program.g, plan.program.c, plan.force
-    gain, norm = _miss(c, sizes) - _miss(c + plan.slopes, sizes), length(g)
-    penalty = select(gain > 0, xp.sqrt(2 * force * xp.maximum(2 * force, search.penalty)), force)
+    xp, c, force, (_, scales, _, goal, _) = namespace(plan.d), local.c / rows, plan.force, local
+    gain, last = _miss(c, sizes) - _miss(c + plan.slopes, sizes), search.penalty / goal.unit
+    penalty = select(gain > 0, xp.sqrt(2 * force * xp.maximum(2 * force, last)), force)
     # Near the solution the penalty function changes by less than its own rounding error.
-    blur = 100 * np.finfo(g.dtype).eps * (norm**2 + penalty * length(search.x / linear.columns))
-    blur += 10 * penalty * norm * length(linear.rounding / rows)
-    return _Merit(penalty, xp.minimum(g @ plan.d - penalty * gain, 0), blur)
+    size = goal.force * norm + abs(goal.loss) + penalty * length(search.x / scales.columns)
+    blur = 100 * np.finfo(c.dtype).eps * size
+    blur += 10 * penalty * norm * length(scales.rounding / rows) + goal.blur * goal.force
+    slope = xp.minimum(goal.g @ plan.d - penalty * gain, 0)
+    return _Merit(penalty, slope, blur, 1e-9 * goal.force * norm, 1e-3 * norm)
 
 
-def _line_search(values_after: Constraints, plan: _Plan, merit: _Merit, sizes: Sizes) -> _Trial:
+def _line_search(values_after: Any, c: Array, plan: Plan, merit: _Merit, sizes: Sizes) -> _Trial:
     """Cut the step until the penalty function falls, and bend it where a straight one fails."""
-    d, g, c, k = plan.d, plan.program.g, plan.program.c, sizes.penalised
-    xp, before, norm = namespace(d), _miss(c, sizes), length(g)
+    xp, d, before = namespace(plan.d), plan.d, _miss(c, sizes)
     still = xp.zeros_like(d)
 
     def attempt(trial: _Trial) -> _Trial:
         t = trial.next_length
         move = t * d + t**2 * trial.bend
-        c_new = values_after(move)
-        growth, after = (g + move / 2)[:k] @ move[:k], _miss(c_new, sizes)
+        c_new, growth = values_after(move)
+        after = _miss(c_new, sizes)
         # NaN fails the comparison, so a step into it is cut like any other bad step.
         accepted = growth + merit.penalty * (after - before) <= 1e-4 * t * merit.slope + merit.blur
 
         def correction() -> Array:
-            second_order = xp.where(plan.active, (c_new - c - t * plan.slopes) / t**2, 0)
-            return kkt.solve(plan.system, still, -second_order, passes=1)[0]
+            return plan.correction(xp.where(plan.active, (c + t * plan.slopes - c_new) / t**2, 0))
 
         straight = trial.tries % 2 == 0
-        bend = branch(straight & ~accepted, correction, lambda: still)
-        retry = straight & (t**2 * (bend @ bend) < d @ d)
-        useful = (after < 0.999 * before) | (growth < -1e-9 * norm**2) & (before < 1e-3 * norm)
+        bend = branch(straight & ~accepted & xp.isfinite(after), correction, lambda: still)
+        retry = straight & (t**2 * (bend @ bend) < d @ d) & (bend @ bend > 0)
+        useful = (after < 0.999 * before) | (growth < -merit.gain) & (before < merit.near)
         return _Trial(
             select(accepted | retry, t, t / 2),
             select(retry, bend, still),

@@ -1,0 +1,1 @@
+"""Newton steps under equalities alone, which never form the Hessian."""

@@ -1,0 +1,230 @@
+"""Steps from products with the Jacobian, which is never formed. Random products give its scales."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxkern.host import namespace, repeat_for, to_device
+from jaxkern.numerics.execution.programs import for_loop, program
+from jaxkern.numerics.optimise.constrained.equalities import projection
+from jaxkern.numerics.optimise.constrained.equalities.whitening import (
+    Shapes,
+    Whitening,
+    samples_needed,
+)
+from jaxkern.numerics.optimise.constrained.linearisation import Constraints, Sums, scales_of
+from jaxkern.numerics.optimise.constrained.problem import (
+    Local,
+    Plan,
+    Point,
+    Problem,
+    loss_goal,
+    norm_goal,
+    penalised_part,
+    units,
+)
+from jaxkern.numerics.optimise.constrained.qp import length
+from jaxkern.numerics.poison import unless
+from jaxkern.numerics.precision import default_tolerance
+
+_BATCH = 32  # products at a time
+FREE = 10
+TOL = 1e-4
+LOG = []
+
+
+@program(mend="Use fewer centres or constraints.")
+def _pushed(values: Constraints, x: Array, V: Float[Array, "b n"]) -> tuple[Array, Array]:
+    return jax.vmap(lambda v: jax.jvp(values, (x,), (v,)), out_axes=(None, 0))(V)
+
+
+@program(mend="Use fewer centres or constraints.")
+def _pulled(values: Constraints, x: Array, W: Float[Array, "b m"]) -> Float[Array, "b n"]:
+    return jax.vmap(jax.vjp(values, x)[1])(W)[0]
+
+
+class _System(NamedTuple):
+    """C = J·columns/rows at x, and how to solve with CCᵀ + softness."""
+
+    x: Array
+    rows: Array
+    columns: Array
+    whitening: Whitening
+    softness: Array
+    tol: Array
+
+
+@program
+def _project(problem: Problem, system: _System, v: Array, bottom: Array, *, limit: int) -> Any:
+    """Conjugate gradients on (CCᵀ + δ)ν = bottom − Cx − √δ·s, which carry the point along.
+
+    ν is far larger than Cᵀν, whose digits would cancel if it were formed at the end (Craig).
+    """
+    (x, rows, columns, whitening, softness, tol), n = system, len(system.x)
+    push = jax.linearize(lambda d: problem.split(problem.values(x + columns * d))[0] / rows, 0 * x)[
+        1
+    ]
+    pull, root = jax.linear_transpose(push, x), softness**0.5
+
+    def step(state: tuple) -> tuple:
+        steps, point, multipliers, residual, move, direction, last, first = state
+        image = push(move[:n]) + root * move[n:]
+        # The first round only finds the residual of v, which it gets as its move.
+        t = jnp.where(steps == 0, 1, last / (move @ move))
+        point, multipliers, residual = (
+            point + t * move,
+            multipliers + t * direction,
+            residual - t * image,
+        )
+        z = whitening.solve(residual)
+        energy = residual @ z
+        direction = z + energy / last * direction
+        move = jnp.append(pull(direction)[0], root * direction)
+        first = jnp.where(steps == 0, energy, first)
+        return steps + 1, point, multipliers, residual, move, direction, energy, first
+
+    def unfinished(state: tuple) -> Array:
+        return (state[0] <= limit) & (state[-2] > tol**2 * state[-1])
+
+    one = jnp.ones((), x.dtype)
+    end = jax.lax.while_loop(
+        unfinished, step, (0, 0 * v, 0 * bottom, bottom, v, 0 * bottom, one, 0 * one)
+    )
+    return end[1:3], end[0]
+
+
+def _rms(samples: Float[Array, "p m"]) -> Float[Array, " m"]:
+    return (samples**2).mean(axis=0) ** 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class MatrixFree:
+    """The `Method` of products, for equalities that come in arrays of these `shapes`.
+
+    Attributes:
+        rank: The most products to spend on a preconditioner.
+        seed: Fixes them.
+        tol: The relative residual of a projection, or None for the default.
+        max_steps: The limit on the steps of one projection.
+    """
+
+    shapes: Shapes
+    rank: int
+    seed: int
+    tol: float | None
+    max_steps: int
+
+    def _normals(self, like: Array, stream: int) -> Float[Array, "b n"]:
+        shape = _BATCH, len(like)
+        if namespace(like, stream) is np:
+            return np.random.default_rng([self.seed, stream]).standard_normal(shape, like.dtype)
+        return jax.random.normal(
+            jax.random.fold_in(jax.random.key(self.seed), stream), shape, like.dtype
+        )
+
+    def _whitening(
+        self, problem: Problem, push: Any, x: Array, rows: Array, columns: Array, shift: Array
+    ) -> Whitening:
+        def batch(stream: Any) -> Array:
+            return problem.split(push(x, columns * self._normals(x, stream))[1])[0] / rows
+
+        xp, count = namespace(x), -(-min(samples_needed(self.shapes), self.rank) // _BATCH)
+        streams = 2 + np.arange(count)
+        samples = np.stack(list(map(batch, streams))) if xp is np else jax.lax.map(batch, streams)
+        return Whitening(samples.reshape(-1, len(rows)), rows, shift, self.shapes)
+
+    def _local(self, problem: Problem, programs: tuple, x: Array, multipliers: Array) -> Local:
+        (push, pull, bent, project), xp, k = programs, namespace(x), problem.sizes.penalised
+        V, weights = self._normals(x, 0), problem.weights(multipliers)
+        Z, bend = V[2:] * penalised_part(xp.ones_like(x), k), functools.partial(bent, x, weights)
+        values, Y = push(x, xp.vstack([x, Z[0] + Z[1], Z]))
+        (c, loss), Y = problem.split(values), problem.split(Y)[0]
+        along, rounding, norms = Y[0], abs(Y[1] - Y[2] - Y[3]), _rms(Y[2:])
+        norms = xp.where(norms > 10 * rounding, norms, 0)
+
+        W = xp.vstack([multipliers, 0 * c, xp.where(norms > 0, self._normals(c, 1)[2:] / norms, 0)])
+        if problem.penalty is not None:
+            W = xp.hstack([W, (np.arange(_BATCH) == 1).astype(c.dtype)[:, None]])
+        pulls = pull(x, W)
+        slope, reach = pulls[1], _rms(pulls[2:, k:])
+        curvature = 0 * x
+        if problem.penalty is not None:
+            free_probe = V[0] - penalised_part(V[0], k)
+            curvature = abs(xp.append(bend(Z[0])[:k], bend(free_probe)[k:] / V[0, k:]))
+        free, distances = (
+            xp.where(reach > 0, FREE / reach, 0),
+            xp.where(norms > 0, (c - along) / norms, 0),
+        )
+        unit, columns = units(problem, x, free, curvature, slope, distances)
+
+        F = (V - V * penalised_part(xp.ones_like(x), k)) * xp.where(
+            np.arange(_BATCH)[:, None] < 8, x, columns
+        )
+        Y = problem.split(push(x, F)[1])[0]
+        scales = scales_of((norms**2 + _rms(Y[8:]) ** 2) ** 0.5, columns, rounding, norms)
+        goal = norm_goal(x, k)
+        if problem.penalty is not None:
+            blur = 100 * np.finfo(x.dtype).eps * (abs(bend(x)) + curvature * abs(x))
+            goal = loss_goal(x, problem, unit, columns, loss, slope, blur)
+
+        def plan(rows: Array, softness: Array, damping: Array, _: Array) -> Plan:
+            softness = xp.maximum(softness, 10 * np.finfo(x.dtype).eps)
+            whitening = self._whitening(problem, push, x, rows, columns, softness)
+            tol = x.dtype.type(self.tol or TOL)
+            system = to_device(_System(x, rows, columns, whitening, softness, tol))
+            hessian = projection.hessian_of(bend, goal, columns, k, damping)
+
+            def pr(*a):
+                r, steps = project(system, *a)
+                LOG.append(steps)
+                return r
+
+            LOG.append("|")
+            return projection.plan(pr, hessian, local, multipliers, rows, softness)
+
+        local = Local(c, scales, Sums(along, _rms(Y[:8]), pulls[0]), goal)
+        return local._replace(plan=plan)
+
+    def expander(self, problem: Problem) -> Callable[[Array, Array], Local]:
+        """A function of x and λ, for many calls."""
+        programs = [for_loop(each, problem.values) for each in (_pushed, _pulled, projection.bent)]
+        project = for_loop(_project, problem, limit=self.max_steps)
+        return functools.partial(self._local, problem, (*programs, project))
+
+    def inverse(self, problem: Problem, point: Point) -> Callable[[Any, Array], Array]:
+        """`solve(multiply, right)` for the scaled conditions; NaN if its residual stays large."""
+        (x, multipliers, _, _, rows, columns, unit, _), n = point, len(point.x)
+        eps, accuracy = jnp.finfo(x.dtype).eps, default_tolerance(x.dtype)
+        whitening = self._whitening(
+            problem, functools.partial(_pushed, problem.values), x, rows, columns, 10 * eps
+        )
+        tol = jnp.asarray(self.tol or accuracy, x.dtype)
+        system = _System(x, rows, columns, whitening, jnp.asarray(10 * eps), tol)
+        ridge = 1 if problem.penalty is None else problem.penalty / unit
+        bend = functools.partial(projection.bent, problem.values, x, problem.weights(multipliers))
+        goal = norm_goal(x, 0)._replace(unit=unit, ridge=ridge)
+        hessian = projection.hessian_of(bend, goal, columns, problem.sizes.penalised, 0)
+
+        def project(v: Array, bottom: Array) -> tuple[Array, Array]:
+            return _project(problem, system, v, bottom, limit=self.max_steps)[0]
+
+        def solve(multiply: Callable[[Array], Array], right: Array) -> Array:
+            def refine(last: tuple[Array, Array]) -> tuple[Array, Array]:
+                v, miss = last
+                top = miss.at[n:].set(0)
+                dx, change, _ = projection.solve(
+                    project, hessian, top, miss[n:], tol**0.5, self.max_steps
+                )
+                v += jnp.append(dx, -change)
+                return v, right - multiply(v)
+
+            v, miss = repeat_for(3, refine, (jnp.zeros_like(right), right))
+            return unless(~(length(miss) <= tol**0.5 * length(right) + 100 * eps * length(v)), v)
+
+        return solve

@@ -1,0 +1,110 @@
+"""Projected conjugate gradients, with the residual update of Gould, Hribar and Nocedal (2001).
+
+They solve the system of `kkt` with d = δ. A slack s for each row makes its soft rows hard:
+
+    minimise ½ xᵀHx + ½‖s‖² − topᵀ(x, s)  subject to  Cx + √δ·s = bottom
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxkern.host import FALSE, TRUE, branch, int32, namespace, repeat_while, select
+from jaxkern.numerics.execution.programs import program
+from jaxkern.numerics.optimise.constrained.linearisation import Constraints
+from jaxkern.numerics.optimise.constrained.problem import Goal, Local, Plan, penalised_part
+from jaxkern.numerics.optimise.constrained.qp import length
+
+Projection = Callable[[Array, Array], tuple[Array, Array]]
+"""From `v` = (x, s) and `bottom`: the nearest point that meets the rows, and its multipliers."""
+
+OUTER = 1e-2
+_STEPS = 50  # for one Newton step, which need not be exact
+
+
+@program
+def bent(values: Constraints, x: Array, weights: Array, v: Array) -> Float[Array, " n"]:
+    """The Hessian of the values' weighted sum, times v."""
+    return jax.jvp(lambda x: jax.vjp(values, x)[1](weights)[0], (x,), (v,))[1]
+
+
+def hessian_of(
+    bend: Callable[[Array], Array], goal: Goal, columns: Array, k: int, damping: Any
+) -> Callable[[Array], Array]:
+    """The product with the Lagrangian's Hessian in scaled unknowns, given that of λᵀc − loss."""
+
+    def multiply(v: Array) -> Array:
+        curved = columns * bend(columns * v) / goal.unit
+        curved = namespace(curved).where(namespace(curved).isfinite(curved), curved, 0)
+        return goal.ridge * penalised_part(v, k) + damping * v - curved
+
+    return multiply
+
+
+class _State(NamedTuple):
+    point: Array
+    multipliers: Array
+    residual: Array
+    direction: Array
+    energy: Array
+    first: Array
+    steps: Array
+    going: Array
+    concave: Array
+
+
+def solve(
+    project: Projection,
+    hessian: Callable[[Array], Array],
+    top: Array,
+    bottom: Array,
+    tol: Any,
+    limit: int,
+) -> tuple[Float[Array, " n"], Float[Array, " m"], Bool[Array, ""]]:
+    """x, λ, and whether the search ended on a direction along which H is not positive."""
+    xp, n = namespace(top, bottom), len(top) - len(bottom)
+    still, eps = xp.zeros_like(bottom), np.finfo(top.dtype).eps
+
+    def multiply(v: Array) -> Array:
+        return xp.append(hessian(v[:n]), v[n:])
+
+    def step(last: _State) -> _State:
+        residual, change = project(last.residual, still)
+        energy = residual @ residual
+        direction = residual + energy / last.energy * last.direction
+        first = select(last.steps == 0, energy, last.first)
+        going = energy > xp.maximum(tol**2 * first, floor)
+        image = branch(going, lambda: multiply(direction), lambda: direction)
+        concave = going & ~(direction @ image > eps**0.9 * (direction @ direction))
+        going &= ~concave & (last.steps < limit)
+        t = select(going, energy / (direction @ image), 0 * energy)
+        moved = last.point + t * direction, last.multipliers + change, residual - t * image
+        return _State(*moved, direction, energy, first, last.steps + 1, going, concave)
+
+    # The solution for H = I comes first. It is a step downhill, whatever follows.
+    point, multipliers = project(top, bottom)
+    residual = point - multiply(point)
+    floor = eps**1.5 * (point @ point)
+    first: Any = point, multipliers, residual, 0 * point, floor + 1, floor, int32(0), TRUE, FALSE
+    end = repeat_while(lambda state: state.going, step, _State(*first))
+    return end.point[:n], end.multipliers, end.concave
+
+
+def plan(
+    project: Projection, hessian: Any, local: Local, known: Array, rows: Array, softness: Array
+) -> Plan:
+    """The Newton step. It solves for the change in the `known` λ, so that its errors fall too."""
+    (c, scales, sums, goal, _), xp, n = local, namespace(known, rows), len(local.goal.g)
+    c, known = c / rows, known * rows / goal.unit
+    top = xp.append(scales.columns * sums.pull / goal.unit - goal.g, softness**0.5 * known)
+    d, change, _ = solve(project, hessian, top, -c, OUTER, _STEPS)
+
+    def correction(change: Array) -> Array:
+        return project(xp.zeros_like(top), change)[0][:n]
+
+    multipliers, active = known + change, np.ones(len(c), bool)
+    slopes = -c - softness * multipliers
+    return Plan(d, slopes, multipliers, length(multipliers), active, 0 * softness, correction)
