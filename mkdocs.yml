@@ -13,6 +13,7 @@ nav:
   - kriging.md
   - scaling.md
   - combinations.md
+  - constraints.md
   - rkhs.md
   - posteriors.md
   - svm_pca.md

@@ -62,6 +62,11 @@ def dataset():
     | pima | seven inputs, test, diabetes | Smith et al.; Ripley's split, as in R's MASS |
     | banana | x1, x2, label | Rätsch |
     | coal_yearly | year, disasters | Jarrett, binned by year |
+    | neal_outliers | x, y, test | Neal, as in GPstuff |
+    | rectangles | row, col, height, width, label, test | after Larochelle et al. |
+    | meuse_grid | x, y, dist, ... | Pebesma, as in R's sp |
+    | jura | x, y, Cd, Ni, Zn, test, ... | Atteia et al.; Goovaerts, as in R's gstat |
+    | heaton_modis | lon, lat, temp, test | NASA's MODIS; Heaton et al. |
     """
 
     def read(name):

@@ -87,6 +87,24 @@ def min_norm(scale, starved, throw):
     return (jk.min_norm(f, _steep, **_limits(starved, throw)).value(0.3),)
 
 
+def min_loss(scale, starved, throw):
+    """With a pair, which the stages of a penalty solve."""
+    f = jk.KernelFunction(jk.Matern32(scale), _rows(scale, 3)[0])
+    found = jk.min_loss(
+        f,
+        lambda f, _: jnp.cosh(f(0.0) - 3) + (f(1.0) - 1) ** 2,
+        0.1,
+        complementarity=lambda f, _: (f(0.0), f(1.0)),
+        **_limits(starved, throw),
+    )
+    return (found.value(0.3),)
+
+
+def matrix_free(scale, starved, throw):
+    f, solver = jk.KernelFunction(jk.Matern32(scale), _rows(scale, 3)[0]), jk.Iterative()
+    return (jk.min_norm(f, _steep, solver=solver, **_limits(starved, throw)).value(0.3),)
+
+
 def least_squares(scale, starved, throw):
     f = jk.KernelFunction(jk.Matern32(scale), _rows(scale, 3)[0])
     return (jk.least_squares(f, _steep, 0.1, **_limits(starved, throw)).value(0.3),)
@@ -113,8 +131,8 @@ DIRECT = {
     "Vecchia": _negative(jk.Vecchia(3)),
     "StateSpace": _negative(jk.StateSpace()),
 }
-# These hand back their last point beside a flag, so their values stay numbers with throw=False.
-FLAGGED = {solve.__name__: solve for solve in (min_norm, least_squares, erm, svm)}
+# These hand back their best point beside a flag, so their values stay numbers with throw=False.
+FLAGGED = {solve.__name__: solve for solve in (min_norm, min_loss, matrix_free, least_squares, erm, svm)}
 SOLVERS = (
     DIRECT
     | FLAGGED

@@ -205,8 +205,8 @@ def _optimise(
 
     with watching(settings.name, None, settings.progress, start, "residual") as watch:
         if p:
-            order, point, report = complementarity.solve(held, p, start, *limits, watch)
-            problem = complementarity.on_branch(problem, order, p)
+            rho, point, report = complementarity.solve(held, p, start, *limits, watch)
+            problem = complementarity.penalised(problem, rho, p)
         else:
             point, report = sqp.solve(held, start, *limits, method=settings.method, watch=watch)
     optimum = sqp.ConstrainedOptimum(coordinates, problem, point, settings.method)
@@ -217,7 +217,7 @@ def _optimise(
     multipliers = xp.where(point.active, multipliers, 0) * (2 if loss is None else 1)
     named = (
         shaped_like(functions.equalities, multipliers[:e]),
-        shaped_like(functions.inequalities, multipliers[e + p : e + p + i]),
+        shaped_like(functions.inequalities, multipliers[e : e + i]),
     )
     misses = complementarity.misses(point.c, sizes.equalities, p)
     return *reported(coordinates.decode(x), report, misses.max(), named), misses

@@ -60,6 +60,7 @@ KERNELS = {
     "Sum": (jk.RBF() + jk.Linear(), POINTS),
     "Product": (jk.RBF() * jk.Linear(), POINTS),
     "Scaled": (3 * jk.RBF() ** 2, POINTS),
+    "Power": (jk.Matern32() ** 3, POINTS),
     "Exponentiated": (jk.Exponentiated(jk.RBF()), POINTS),
     "Columns": (jk.Columns(jk.RBF(), [2, 0]), POINTS),
     "Warped": (jk.Warped(jk.RBF(), jnp.tanh), POINTS),
@@ -96,7 +97,8 @@ def test_jit_vmap_and_grad_hold(kernel, X):
 
 @each_kernel
 def test_float32_holds(kernel, X):
-    assert_float32_holds(gram_on(X), kernel, 1e-5)
+    # Convolutional adds more to the diagonal of its references in float32.
+    assert_float32_holds(gram_on(X), kernel, 2e-3 if type(kernel) is jk.Convolutional else 1e-5)
 
 
 @each_kernel

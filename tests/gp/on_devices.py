@@ -21,6 +21,9 @@ def data(n):
 
 
 def model(method, mesh):
+    if method == "Variational":
+        inference = jk.Variational(data(10)[0], mesh=mesh)
+        return jk.LatentGP(jk.RBF(), jk.StudentT(), inference=inference, tol=1e-11)
     if method == "Sparse":
         inference = jk.Sparse(data(10)[0], mesh=mesh)
     else:

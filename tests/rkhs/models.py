@@ -98,14 +98,15 @@ def elliptic_problem(side):
 
 def obstacle_problem(n, kernel=jk.Matern52(0.5)):
     """u(±1) = 0, and u ≥ height − 2x² is complementary to −u″ ≥ 0. `args` is the height."""
-    x = np.linspace(-1, 1, n)
+    centers = np.linspace(-1, 1, n)
+    x = centers[1:-1]
 
     def contact(u, height):
         return jk.evaluate(u, x) - (height - 2 * x**2), -jax.vmap(jax.hessian(u))(x)
 
     ends = lambda u, _: (u(-1.0), u(1.0))  # noqa: E731
     return {
-        "unknowns": jk.KernelFunction(kernel, x),
+        "unknowns": jk.KernelFunction(kernel, centers),
         "equalities": ends,
         "complementarity": contact,
     }

@@ -50,7 +50,8 @@ class Geographic(Mapped):
     def _map(self, X: Array) -> Array:
         # Points that are the same get the same bits: ±180°, and every longitude at a pole.
         longitude, latitude = self.check_inputs(X).T
-        east = jnp.radians(longitude - 360 * jnp.floor(longitude / 360 + 0.5))
+        longitude -= 360 * jnp.round(longitude / 360)
+        east = jnp.radians(jnp.where(longitude >= 180, longitude - 360, longitude))
         ring = jnp.sin(jnp.radians(90 - jnp.where(latitude < 0, -latitude, latitude)))
         unit = ring * jnp.cos(east), ring * jnp.sin(east), jnp.sin(jnp.radians(latitude))
         valid = (jnp.abs(latitude) <= 90) & (self.radius > 0)

@@ -89,8 +89,9 @@ class _Squares(eqx.Module):
         eps = float(jnp.finfo(x.dtype).eps)
         tiny = eps**0.75 * x.at[self.k :].set(0)
         measured = jnp.linalg.norm(self.residuals(x + tiny) - r - J @ tiny)
-        seen = 10 * eps * jnp.linalg.norm(jnp.abs(J) @ jnp.abs(x))
-        return seen + jnp.fmin(measured, eps**0.25 * jnp.sqrt(value))
+        terms = jnp.linalg.norm(jnp.abs(J) @ jnp.abs(x))
+        excuse = eps**0.25 * jnp.sqrt(value) + eps**0.5 * terms
+        return 10 * eps * terms + jnp.fmin(measured, excuse)
 
     def arc(self, step: Any, t: Array) -> tuple[Array, Array]:
         x, d, r, J, R, value = step

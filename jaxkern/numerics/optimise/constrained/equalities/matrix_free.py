@@ -34,9 +34,8 @@ from jaxkern.numerics.poison import unless
 from jaxkern.numerics.precision import default_tolerance
 
 _BATCH = 32  # products at a time
-FREE = 10
-TOL = 1e-4
-LOG = []
+_FREE_REACH = 10  # so that the free unknowns stand out among the random products
+_STEP_TOL = 1e-4  # of the projections in a Newton step
 
 
 @program(mend="Use fewer centres or constraints.")
@@ -158,7 +157,7 @@ class MatrixFree:
             free_probe = V[0] - penalised_part(V[0], k)
             curvature = abs(xp.append(bend(Z[0])[:k], bend(free_probe)[k:] / V[0, k:]))
         free, distances = (
-            xp.where(reach > 0, FREE / reach, 0),
+            xp.where(reach > 0, _FREE_REACH / reach, 0),
             xp.where(norms > 0, (c - along) / norms, 0),
         )
         unit, columns = units(problem, x, free, curvature, slope, distances)
@@ -176,17 +175,11 @@ class MatrixFree:
         def plan(rows: Array, softness: Array, damping: Array, _: Array) -> Plan:
             softness = xp.maximum(softness, 10 * np.finfo(x.dtype).eps)
             whitening = self._whitening(problem, push, x, rows, columns, softness)
-            tol = x.dtype.type(self.tol or TOL)
+            tol = x.dtype.type(self.tol or _STEP_TOL)
             system = to_device(_System(x, rows, columns, whitening, softness, tol))
             hessian = projection.hessian_of(bend, goal, columns, k, damping)
-
-            def pr(*a):
-                r, steps = project(system, *a)
-                LOG.append(steps)
-                return r
-
-            LOG.append("|")
-            return projection.plan(pr, hessian, local, multipliers, rows, softness)
+            projected = lambda *right: project(system, *right)[0]  # noqa: E731
+            return projection.plan(projected, hessian, local, multipliers, rows, softness)
 
         local = Local(c, scales, Sums(along, _rms(Y[:8]), pulls[0]), goal)
         return local._replace(plan=plan)

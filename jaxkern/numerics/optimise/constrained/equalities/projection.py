@@ -21,8 +21,7 @@ from jaxkern.numerics.optimise.constrained.qp import length
 Projection = Callable[[Array, Array], tuple[Array, Array]]
 """From `v` = (x, s) and `bottom`: the nearest point that meets the rows, and its multipliers."""
 
-OUTER = 1e-2
-_STEPS = 50  # for one Newton step, which need not be exact
+_TOL, _STEPS = 1e-2, 50  # for one Newton step, which need not be exact
 
 
 @program
@@ -100,7 +99,7 @@ def plan(
     (c, scales, sums, goal, _), xp, n = local, namespace(known, rows), len(local.goal.g)
     c, known = c / rows, known * rows / goal.unit
     top = xp.append(scales.columns * sums.pull / goal.unit - goal.g, softness**0.5 * known)
-    d, change, _ = solve(project, hessian, top, -c, OUTER, _STEPS)
+    d, change, _ = solve(project, hessian, top, -c, _TOL, _STEPS)
 
     def correction(change: Array) -> Array:
         return project(xp.zeros_like(top), change)[0][:n]
