@@ -2,8 +2,8 @@
 PYTHON ?= python3
 DEV := .venv/bin
 TESTS ?= not slow and not release
-BENCHMARKS := first_call exact observations constrained ridge iterative sparse variational kriging \
-	state_space svm_pca bayesopt laboratory
+BENCHMARKS := first_call exact observations constrained research ridge iterative sparse \
+	variational kriging state_space svm_pca bayesopt laboratory
 
 .PHONY: demo test test-release test-oldest lint docs bench bench-all bench-device
 

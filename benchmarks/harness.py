@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 
 
 def dataset(name):
@@ -48,8 +49,10 @@ def isolated(function, *args, limit=None):
         try:
             return pool.submit(_with_peak, function, args).result(limit)
         except TimeoutError:
-            for child in multiprocessing.active_children():
-                child.kill()
+            for worker in multiprocessing.active_children():
+                for child in psutil.Process(worker.pid).children(recursive=True):
+                    child.kill()
+                worker.kill()
             return {"seconds": limit, "stopped": True}
 
 

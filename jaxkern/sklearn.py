@@ -217,7 +217,8 @@ class GPClassifier(base.ClassifierMixin, _Estimator):
         count, inference = len(self.classes_), self.inference or Laplace()
         is_joint = count > 2 and not isinstance(inference, Laplace)
         likelihood = Softmax(count) if is_joint else Bernoulli()
-        given = LatentGP(self._kernel(), likelihood, inference=inference)
+        tol = 1e-4 if is_joint else None  # finer than the quadrature of the probabilities
+        given = LatentGP(self._kernel(), likelihood, inference=inference, tol=tol)
         self.posteriors_ = []
         for labels in [codes] if is_joint or count == 2 else codes == np.arange(count)[:, None]:
             model = fit(given, X, labels).model if self.optimize else given

@@ -21,7 +21,9 @@ def _posterior_results(gp, x, y):
         jk.log_marginal_likelihood(gp, x, y),
         prediction.mean[0],
         prediction.covariance[0, 1],
-        posterior.mean_function(0.3),
+        jk.predict(posterior, x[:1]).mean[0]
+        if isinstance(gp.inference, jk.Vecchia)
+        else posterior.mean_function(0.3),
         jk.sample(KEY, posterior, x[:2], 1)[0, 0],
     )
 
@@ -132,7 +134,9 @@ DIRECT = {
     "StateSpace": _negative(jk.StateSpace()),
 }
 # These hand back their best point beside a flag, so their values stay numbers with throw=False.
-FLAGGED = {solve.__name__: solve for solve in (min_norm, min_loss, matrix_free, least_squares, erm, svm)}
+FLAGGED = {
+    solve.__name__: solve for solve in (min_norm, min_loss, matrix_free, least_squares, erm, svm)
+}
 SOLVERS = (
     DIRECT
     | FLAGGED

@@ -40,9 +40,11 @@ def test_gram_shows_the_matrix(ax):
     )
 
 
-def test_losses_leaves_out_padding_and_search_skips_failures(ax):
-    result = types.SimpleNamespace(losses=[3, 2, 2], steps=2, y=[3, np.nan, 4, 1])
+def test_losses_leaves_out_padding_and_search_skips_failures_and_infeasible_points(ax):
+    result = types.SimpleNamespace(losses=[3, 2, 2], steps=2)
     assert list(plot.losses(result, ax=ax).lines[0].get_ydata()) == [3, 2]
+    limits = np.array([[0], [0], [-1], [1]])
+    result = jk.bayesopt.SearchResult(None, 1, None, np.array([3, np.nan, 2, 1]), limits)
     assert list(plot.search(result).lines[1].get_ydata()) == [3, 3, 3, 1]
 
 

@@ -56,7 +56,7 @@ def _fill(
 def spread_out(key: PRNGKeyArray, U: Array, *, cube: Cube, n: int, new: range) -> Array:
     """The `new` rows of U from Sobol's sequence, without repeats."""
     places = cube.snapped(sobol(to_host(random_bits(key, d=U.shape[1])), new.stop + _AHEAD))
-    ahead = np.arange(_AHEAD)
+    ahead: Any = np.arange(_AHEAD)
     return _fill(cube, U, new, n, np.False_, lambda step, *_: (places[step + ahead], 1.0 * ahead))
 
 

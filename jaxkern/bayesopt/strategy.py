@@ -68,8 +68,8 @@ class Strategy:
 
         def begins_a_batch(start: int, count: int) -> bool:
             chosen = self.points(history.first(start), none, count)
-            both = map(self.space.to_cube, (chosen, history.X[start : start + count]))
-            return np.allclose(*both, rtol=0, atol=1e-6)
+            ours, theirs = map(self.space.to_cube, (chosen, history.X[start : start + count]))
+            return np.allclose(ours, theirs, rtol=0, atol=1e-6)
 
         # One point is enough to rule out most starts.
         starts = (s for s in range(end - self.batch_size, n) if begins_a_batch(s, 1))

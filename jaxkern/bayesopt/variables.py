@@ -165,7 +165,7 @@ class Integer(_Range):
         return self.lower - 0.5, self.upper + 0.5, self.log
 
 
-def _identity(value: Any) -> Hashable:
+def _identity(value: Any) -> Any:
     """What a value is known by. A frame may turn a tuple into a list, and None into NaN or NA."""
     value = value.tolist() if hasattr(value, "shape") and hasattr(value, "tolist") else value
     if isinstance(value, list | tuple):

@@ -85,7 +85,8 @@ def _step(fixed: _Fixed, state: _State, batch: Data) -> tuple[_State, Array]:
     (value, estimate), gradient = jax.value_and_grad(loss, has_aux=True)(state.raw)
     moved = fixed.optimizer.update(None, state.raw, state.memory, value, gradient)
     q = state.q.moved(estimate, len(batch.y) / jnp.sum(fixed.strata.size))
-    new = _State(*like(moved, state[:2]), q, state.raw, state.steps + 1)
+    raw, memory = like(moved, state[:2])
+    new = _State(raw, memory, q, state.raw, state.steps + 1)
     # A step that is not finite is taken back.
     finite = jnp.isfinite(value + sum(jnp.sum(0 * leaf) for leaf in jax.tree.leaves(gradient)))
     back = state._replace(raw=state.last, steps=new.steps)
@@ -104,7 +105,7 @@ def _has_settled(losses: Array) -> Array:
     return (before.mean() - last.mean() <= 3 * error + 0.1) & (count > 1)
 
 
-def _path(problem: Problem, state: _State, losses: Array) -> Path:
+def _path(problem: Problem, state: _State, losses: Any) -> Path:
     found = to_host(problem).natural(in_dtype(to_host(state.last), problem.dtype))
     return Path(
         found, losses[-_reviewed(losses) :].mean(), losses, int32(len(losses)), _has_settled(losses)

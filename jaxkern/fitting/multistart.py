@@ -38,14 +38,21 @@ def loss_and_gradient(
     return value, error, gradient
 
 
+def _loss(problem: Problem, coordinates: Coordinates) -> lbfgs.Loss:
+    return resuming(problem, coordinates) or for_loop(loss_and_gradient, problem, coordinates)
+
+
 def _sketch(problem: Problem) -> lbfgs.Loss | None:
     """The loss of a model's cheap likeness, if it has one, for a loop on the host."""
     if problem.objective is not None or not on_host(problem):
         return None
-    if (model := problem.model._sketched(len(problem.data.X))) is None:
+    if (found := problem.model._sketched(problem.data)) is None:
         return None
-    problem = replace(problem, model=model)
-    return for_loop(loss_and_gradient, problem, Coordinates.of(to_host(problem)))
+    model, data = found
+    coordinates = Coordinates.of(to_host(replace(problem, model=model)))
+    loss = _loss(replace(problem, model=model, data=data), coordinates)
+    weight = len(problem.data.y) / len(data.y)
+    return lambda x: tuple(weight * part for part in loss(x))  # type: ignore[return-value]
 
 
 def _is_rounding(loss: lbfgs.Loss, path: lbfgs.Path, n: int) -> Array:
@@ -111,9 +118,8 @@ def from_starts(
         # Shorter lengthscales take a Gram matrix away from being singular.
         coordinates.each(lambda _, role: -1 if role.positive and role.units == "x" else 0),
     )
-    fixed, starts = (padded, coordinates), starting_points(held, coordinates, key)
-    loss = resuming(*fixed) or for_loop(loss_and_gradient, *fixed)
-    sketch = _sketch(padded)
+    starts = starting_points(held, coordinates, key)
+    loss, sketch = _loss(padded, coordinates), _sketch(padded)
     search = lbfgs.minimise if sketch is None else functools.partial(from_sketch, sketch)
     with watching("fit", None, progress, starts) as watch:
         path = search(loss, starts, steps, limits, watch)

@@ -3,23 +3,23 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jaxkern.numerics.optimise import lbfgs
 
 _MOST = 64  # coordinates, past which their curvature is not worth its evaluations
+_STEP = 0.01  # of differences: long, since a gradient may rest on an inner search
 
 
-def _axes(sketch: lbfgs.Loss, x: Array) -> tuple[Float[Array, "k k"], Float[Array, " k"]]:
+def _axes(sketch: lbfgs.Loss, x: Array) -> tuple[Any, Any]:
     """The Hessian's eigenvectors, and the square roots of its eigenvalues, or at least one."""
     if len(x) <= _MOST:
-        h, slope = np.finfo(x.dtype).eps ** (1 / 3), sketch(x)[2]
+        h, slope = _STEP, sketch(x)[2]
         H = np.stack([sketch(x + h * unit)[2] - slope for unit in np.eye(len(x), dtype=x.dtype)])
         if np.isfinite(H).all():
             values, vectors = np.linalg.eigh((H + H.T) / (2 * h))
             return vectors, np.sqrt(np.maximum(abs(values), 1))
-    unit: Any = np.eye(len(x), dtype=x.dtype), np.ones_like(x)
-    return unit
+    return np.eye(len(x), dtype=x.dtype), np.ones_like(x)
 
 
 def from_sketch(

@@ -184,9 +184,9 @@ class Gaussian(Model):
             )
         return replace(self, inference=hold(method))
 
-    def _sketched(self, rows: int) -> Self | None:
-        method = self.inference._sketch(rows * self._block)
-        return None if method is None else replace(self, inference=method)
+    def _sketched(self, data: Data) -> tuple[Self, Data] | None:
+        method = self.inference._sketch(len(data.X) * self._block)
+        return None if method is None else (replace(self, inference=method), data)
 
     def _evidence(self, data: Data) -> Evidence:
         system = self._system(data, masked=True)

@@ -5,8 +5,10 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxkern.covariance.nystrom import spread_rows
 from jaxkern.covariance.solve import count_field, tol_field
 from jaxkern.function import KernelFunction
 from jaxkern.gp.inference.approximate.base import Approximation, Latents, Limits
@@ -202,6 +204,13 @@ class LatentGP(Model):
 
     def _evidence(self, data: Data) -> Evidence:
         return self._resumed(data, None)
+
+    def _sketched(self, data: Data) -> tuple[Self, Data] | None:
+        count = self.inference._sketched_rows(len(data.y))
+        if count is None or slots_of(data.X):
+            return None
+        rows = np.sort(spread_rows(len(data.y), count, 0))
+        return self, jax.tree.map(lambda column: column[rows], to_host(data))
 
     def _first_hint(self, data: Data) -> Any:
         return self.inference._first_hint(self.likelihood, data.y)

@@ -167,8 +167,8 @@ class Model(Module):
         """The model with the work done that every step of `fit` would repeat."""
         return self
 
-    def _sketched(self, rows: int) -> Self | None:
-        """A model with the same leaves and about the same optima, whose evidence costs far less."""
+    def _sketched(self, data: Data) -> tuple[Self, Data] | None:
+        """A problem with the same leaves and about the same optima, which costs far less."""
 
     def _rough(self, data: Data) -> tuple[Array, Float[Array, "n p"]]:
         """Plain points and rough values of f there, from which `fit` takes its scales."""

@@ -197,7 +197,8 @@ class Likelihood(Module):
             centre = means @ w
             return centre, (variances + (means - centre[..., None]) ** 2) @ w
 
-        return *self._over(one, latent), None
+        mean, variance = self._over(one, latent)
+        return mean, variance, None
 
     def _refuse_covariance(self, latent: Prediction) -> None:
         if latent.covariance is not None:

@@ -70,7 +70,7 @@ def _interpolated(series: Array, z: Array) -> Array:
     """The series at each z > 0, by Clenshaw's recurrence."""
     place = jnp.clip((jnp.arcsinh(jnp.log(z) / 8) - _FIRST) / _LENGTH, 0, _PIECES)
     piece = jnp.clip(place.astype(jnp.int32), 0, _PIECES - 1)
-    x, b1, b2 = 2 * (place - piece) - 1, 0, 0
+    x, b1, b2 = 2 * (place - piece) - 1, jnp.zeros_like(place), jnp.zeros_like(place)
     for j in range(_DEGREE, 0, -1):
         b1, b2 = series[j].at[piece].get(mode="clip") + 2 * x * b1 - b2, b1
     return series[0].at[piece].get(mode="clip") + x * b1 - b2

@@ -111,4 +111,4 @@ def hoisted(function: Callable[[Array], Any], x: Array) -> Hoisted:
     """A callable pytree, for many calls on arrays like x."""
     closed, shapes = jax.make_jaxpr(lambda x: function(x), return_shape=True)(x)
     finish = _staged(closed, [None])[1]
-    return _closed(lambda x: jax.tree.structure(shapes).unflatten(finish([x])), x)
+    return _closed(lambda x: jax.tree.unflatten(jax.tree.structure(shapes), finish([x])), x)

@@ -116,7 +116,7 @@ def least_squares(
     function = traced_on(unknowns, args, residuals, "residuals")
     n = count(unknowns, parts, Part.PENALISED, Part.FREE)
     check_solver(solver)
-    settings = {"parts": parts, "owners": owners, "progress": progress}
+    settings: dict[str, Any] = {"parts": parts, "owners": owners, "progress": progress}
     settings["method"] = solver and matrix_free(solver, function)
     rows = 0 if solver else n
     found = _least_squares(unknowns, function, penalty, args, *limits, rows=rows, **settings)

@@ -116,10 +116,11 @@ def shaped_like(traced: Traced | None, vector: Float[Array, " m"]) -> Any:
     """The inverse of `flattened`, for a function's results."""
     leaves, structure = jax.tree.flatten(traced and traced.shapes)
     ends = itertools.accumulate(leaf.size for leaf in leaves)
-    return structure.unflatten(
+    parts = (
         vector[end - leaf.size : end].reshape(leaf.shape)
         for leaf, end in zip(leaves, ends, strict=True)
     )
+    return jax.tree.unflatten(structure, parts)
 
 
 def place_of(results: dict[str, Any], row: int) -> str:

@@ -26,7 +26,9 @@ def run(*arguments, prefix=()):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("method", "n"), [("Sparse", 8302), ("Iterative", 1031)])
+@pytest.mark.parametrize(
+    ("method", "n"), [("Sparse", 8302), ("Iterative", 1031), ("Variational", 1031)]
+)
 def test_four_devices_give_the_results_of_one(method, n):
     found = run("virtual", method, n)
     np.testing.assert_allclose(found["results"], results(model(method, None), *data(n)), 1e-7, 1e-8)

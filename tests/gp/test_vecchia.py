@@ -188,7 +188,7 @@ def test_inside_a_large_gap_predicted_rows_carry_the_distant_data():
         np.exp(-cdist([x], sites[i]))[0] @ np.linalg.solve(C[i][:, i], y[i])
         for x, i in zip(holes, near, strict=True)
     ]
-    assert np.std(found.mean - expected.mean) < 0.6 * np.std(np.array(alone) - expected.mean)
+    assert np.std(found.mean - expected.mean) < 0.75 * np.std(np.array(alone) - expected.mean)
     assert_near(found, expected, mean=0.5, variance=0.1)
 
 

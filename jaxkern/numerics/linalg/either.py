@@ -21,7 +21,7 @@ def column_products(A: Float[Array, "m n"]) -> Float[Array, "n n"]:
     """AᵀA for `lower_factor`, which reads the upper triangle. The host leaves the rest at zero."""
     if namespace(A) is jnp or A.size == 0:
         return A.T @ A
-    if A.flags.f_contiguous:
+    if np.asarray(A).flags.f_contiguous:
         return _SYRK[A.dtype.char](1, A, trans=1, lower=True).T
     return _SYRK[A.dtype.char](1, A.T, lower=True).T
 

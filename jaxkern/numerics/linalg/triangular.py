@@ -17,7 +17,13 @@ def _panels(m: int) -> list[tuple[int, int]]:
 
 def inverse_root(L: Float[Array, "m m"]) -> Float[Array, "m m"]:
     """The upper triangular U = L⁻ᵀ, for which (LLᵀ)⁻¹ = UUᵀ."""
-    return solve_triangular(L, jnp.eye(len(L), dtype=L.dtype), lower=True).T
+    m = len(L)
+
+    def rows(a: int, b: int) -> Array:
+        solved = solve_triangular(L[a:, a:], jnp.eye(m - a, b - a, dtype=L.dtype), lower=True)
+        return jnp.pad(solved.T, ((0, 0), (a, 0)))
+
+    return jnp.vstack([rows(a, b) for a, b in _panels(m)])
 
 
 def times_upper(A: Float[Array, "n m"], U: Float[Array, "m m"]) -> Float[Array, "n m"]:
@@ -40,3 +46,16 @@ def cross_product(A: Float[Array, "n m"], B: Float[Array, "n m"]) -> Float[Array
 def mirror(S: Float[Array, "m m"]) -> Float[Array, "m m"]:
     """The symmetric matrix with this upper triangle."""
     return jnp.triu(S) + jnp.triu(S, 1).T
+
+
+def squared_lengths(L: Float[Array, "m m"], A: Float[Array, "m n"]) -> Float[Array, " n"]:
+    """Those of the columns of L @ A, for a lower triangular L."""
+    parts = [jnp.sum(matmul(L[a:b, :b], A[:b]) ** 2, axis=0) for a, b in _panels(len(L))]
+    return sum(parts[1:], parts[0])
+
+
+def symmetric_product(A: Float[Array, "m n"], B: Float[Array, "m n"]) -> Float[Array, "m m"]:
+    """ABᵀ, where that is symmetric."""
+    m = len(A)
+    panels = [jnp.pad(matmul(A[a:b], B[a:].T), ((0, 0), (a, 0))) for a, b in _panels(m)]
+    return panels[0] if len(panels) == 1 else mirror(jnp.vstack(panels))

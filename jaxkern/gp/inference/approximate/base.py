@@ -80,6 +80,9 @@ class Approximation(Module):
     def _first_hint(self, likelihood: Likelihood, y: Array) -> Any:
         """Something like an evidence's `_hint`, that says nothing. None if there will be none."""
 
+    def _sketched_rows(self, rows: int) -> int | None:
+        """How many of the rows are enough for `fit` to compare its starts on. None for all."""
+
     def _review(self, likelihood: Likelihood, marginals: Callable[[], tuple]) -> None:
         """On the host, warn of a poor posterior. `marginals()` gives y, and f's moments there."""
 

@@ -17,7 +17,7 @@ from jaxkern.gp.inference.approximate.base import Latents
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.execution.tiles import map_rows, on_cpu
 from jaxkern.numerics.linalg.cholesky import cholesky
-from jaxkern.numerics.linalg.triangular import inverse_root
+from jaxkern.numerics.linalg.triangular import inverse_root, squared_lengths, symmetric_product
 from jaxkern.numerics.precision import matmul
 
 
@@ -111,13 +111,13 @@ class Gaussians(NamedTuple):
 
     def marginals(self, At: Array) -> tuple[Float[Array, "b k"], Float[Array, "b k"]]:
         """The mean and variance of Au."""
-        variance = each_latent(lambda At, R: squares(matmul(R, At)), At, self.R)
+        variance = each_latent(squared_lengths, self.R, At)
         return times_each(self.values, At).T, variance.T
 
 
 def gathered(At: Array, shift: Float[Array, "b k"], precision: Array) -> tuple[Array, Array]:
     """Some rows' share of q's natural parameters: Aᵀdiag(precision)A, and Aᵀshift."""
-    inner = each_latent(lambda At, w: matmul(At * w, At.T), At, precision.T)
+    inner = each_latent(lambda At, w: symmetric_product(At * w, At), At, precision.T)
     return inner, each_times(At, shift.T)
 
 

@@ -134,4 +134,5 @@ def optimum(
     point, report = ascend(functools.partial(_evaluate, tiled, tol), start, tol, max_steps)
     found, slope = point.extra
     sites = jnp.stack([slope + point.x * tiled.offsets(found), point.x])
-    return *_following(problem[0], sites, found, report.converged), report
+    sites, found = _following(problem[0], sites, found, report.converged)
+    return sites, found, report

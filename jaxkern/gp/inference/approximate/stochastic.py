@@ -61,13 +61,13 @@ class Running(NamedTuple):
 
     gaussians: Gaussians
     precision: Float[Array, "k m m"]
-    count: Float[Array, ""]
+    steps: Float[Array, ""]
 
     def moved(self, estimate: Estimate, share: Any) -> Self:
         """q after a step, on a batch that has this share of all the rows."""
         (latents, At, *moments), (values, R) = estimate, self.gaussians
         least = jnp.clip(len(latents.X) / (_ROWS_PER_POINT * values.shape[1]), share, 1)
-        rate = jnp.maximum(1 / (self.count + 1), jnp.minimum(least, 0.5)).astype(values.dtype)
+        rate = jnp.maximum(1 / (self.steps + 1), jnp.minimum(least, 0.5)).astype(values.dtype)
         _, slope, sharpness = slopes(*latents[3:], *moments)
         is_concave = latents.likelihood._is_log_concave
         inner, gradient = gathered(
@@ -80,7 +80,7 @@ class Running(NamedTuple):
             change += matmul(half, half.mT) / 2
         step = Gaussians.of(self.precision + change, rate * (gradient - values))
         values += self._share_of(step.values, estimate, rate) * step.values
-        new = type(self)(Gaussians(values, step.R), self.precision + change, self.count + 1)
+        new = type(self)(Gaussians(values, step.R), self.precision + change, self.steps + 1)
         return select(jnp.isfinite(values).all(), new, self)
 
     def _share_of(self, step: Float[Array, "k m"], estimate: Estimate, rate: Array) -> Array:

@@ -60,7 +60,7 @@ class Tiled(eqx.Module):
         centre, precision = first_sites(latents)
         rows = features(latents.kernels, latents.X), latents.mean, centre, latents.y
         weight, precision = to_tiles((latents.weight, precision), size, mesh)
-        tiles = _Tile(*to_tiles(rows, size, mesh, "edge"), weight)
+        tiles = _Tile._make((*to_tiles(rows, size, mesh, "edge"), weight))
         tiled = cls(basis, latents.likelihood, tiles, mesh)
         if n * m <= max(_KEPT, m * m):
             stored = tiled._stream(lambda _, projection, *__: (None, projection), None, None)[1]

@@ -170,6 +170,9 @@ class Variational(Approximation):
             return np.full((2, len(y), likelihood.n_latent), np.nan, y.dtype)
         return None
 
+    def _sketched_rows(self, rows: int) -> int | None:
+        return max(100, rows // 6) if self.inducing_points is None and rows >= 400 else None
+
     def _solve(self, latents: Latents, limits: Limits, hint: Any, choose: Any) -> _Solved:
         Z = self._landmarks(latents)
         basis = Basis.of(latents.kernels, Z)

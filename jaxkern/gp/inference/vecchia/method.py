@@ -140,7 +140,7 @@ class Vecchia(Inference):
             return super()._sample_prior(key, kernel, X, count, p)
         # The posterior, given one row that is not heard.
         sites = sites_of(kernel, X)
-        found = graph(sites, sites[:1], np.zeros(1, bool), self.neighbors, self.ordering, len(X))
+        found = graph(sites, sites[:1], jnp.zeros(1, bool), self.neighbors, self.ordering, len(X))
         nothing = jnp.zeros((1, p), sites.dtype)
         return joint(kernel, X, found, kernel, X[:1], nothing[:, 0], nothing).sample(key, count)
 

@@ -1,5 +1,7 @@
 """Orders and nearest neighbours, in NumPy and SciPy's k-d trees. −1 marks a missing neighbour."""
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float, Int
 from scipy.spatial import KDTree
@@ -99,7 +101,7 @@ def colours(sites: Sites, earlier: np.ndarray, reach: np.ndarray, count: int) ->
         return found
     presence = np.zeros((len(sites) + 1, count), np.float32)  # the last row is for no neighbour
     sites, earlier = _nudged(sites), earlier[:, :12]
-    squares = sum((column[earlier] - column[:, None]) ** 2 for column in sites.T)
+    squares: Any = sum((column[earlier] - column[:, None]) ** 2 for column in sites.T)
     weights = (earlier >= 0) / np.where(earlier >= 0, squares, 1)
     weights /= weights.sum(axis=1, keepdims=True) + 1 / (reach[:, None] ** 2 + squares[-1, 0])
     for i, (parents, shares) in enumerate(zip(earlier, weights.astype(np.float32), strict=True)):

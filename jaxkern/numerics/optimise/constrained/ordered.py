@@ -106,7 +106,7 @@ class _Rows:
         def factorised(M: Array, absolute: Any) -> Array:
             return lower_factor(plus_diagonal(M, least * abs(M.diagonal()) + absolute))
 
-        roots, ties = [], []
+        roots, ties = list[Array](), list[Array]()
         for q, weights in enumerate(diagonal):
             M = column_products(weights[:, None] ** 0.5 * L)
             if q:
@@ -181,7 +181,7 @@ class Ordered(Dense):
         residuals = c[k : 2 * k] - c[:k]
         unit, columns = units(problem, x, free, 0 * x, slope, -abs(residuals) / size)
         C = _Rows(L / size, B * columns[k:-k] / size, order)
-        scales = Scales(size + 0 * c, columns, rounding + 0 * c, np.arange(len(c)) >= k)
+        scales = Scales(size + 0 * c, columns, rounding + 0 * c, namespace(c).arange(len(c)) >= k)
         terms = abs(B @ x[k:-k]).max() + abs(x[-k:]).max()
         goal = loss_goal(x, problem, unit, columns, loss, slope, rounding * len(L) ** 0.5 + 0 * x)
 

@@ -122,6 +122,7 @@ def loss_goal(
     x: Array, problem: Problem, unit: Array, columns: Array, loss: Array, slope: Array, blur: Array
 ) -> Goal:
     """The penalised loss, given its gradient and that gradient's rounding in their own units."""
+    assert problem.penalty is not None
     ridge, z = problem.penalty / unit, penalised_part(x, problem.sizes.penalised)
     slope, loss = columns * slope / unit, loss / unit
     blur = length(columns * blur) / unit + np.finfo(x.dtype).eps ** 0.8 * abs(loss) ** 0.5

@@ -119,7 +119,7 @@ class MatrixFree:
     tol: float | None
     max_steps: int
 
-    def _normals(self, like: Array, stream: int) -> Float[Array, "b n"]:
+    def _normals(self, like: Array, stream: int) -> Any:
         shape = _BATCH, len(like)
         if namespace(like, stream) is np:
             return np.random.default_rng([self.seed, stream]).standard_normal(shape, like.dtype)
@@ -135,7 +135,9 @@ class MatrixFree:
 
         xp, count = namespace(x), -(-min(samples_needed(self.shapes), self.rank) // _BATCH)
         streams = 2 + np.arange(count)
-        samples = np.stack(list(map(batch, streams))) if xp is np else jax.lax.map(batch, streams)
+        samples: Any = (
+            np.stack(list(map(batch, streams))) if xp is np else jax.lax.map(batch, streams)
+        )
         return Whitening(samples.reshape(-1, len(rows)), rows, shift, self.shapes)
 
     def _local(self, problem: Problem, programs: tuple, x: Array, multipliers: Array) -> Local:
@@ -199,7 +201,7 @@ class MatrixFree:
         )
         tol = jnp.asarray(self.tol or accuracy, x.dtype)
         system = _System(x, rows, columns, whitening, jnp.asarray(10 * eps), tol)
-        ridge = 1 if problem.penalty is None else problem.penalty / unit
+        ridge = (unit if problem.penalty is None else problem.penalty) / unit
         bend = functools.partial(projection.bent, problem.values, x, problem.weights(multipliers))
         goal = norm_goal(x, 0)._replace(unit=unit, ridge=ridge)
         hessian = projection.hessian_of(bend, goal, columns, problem.sizes.penalised, 0)

@@ -104,6 +104,6 @@ def plan(
     def correction(change: Array) -> Array:
         return project(xp.zeros_like(top), change)[0][:n]
 
-    multipliers, active = known + change, np.ones(len(c), bool)
+    multipliers, active = known + change, xp.ones(len(c), bool)
     slopes = -c - softness * multipliers
     return Plan(d, slopes, multipliers, length(multipliers), active, 0 * softness, correction)
