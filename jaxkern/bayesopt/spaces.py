@@ -103,7 +103,7 @@ class Named(Space):
             wanted = [column for column in frame.columns if column in self.variables]
             columns = {column: frame.get_column(column).to_list() for column in wanted}
             points = [{key: cells[i] for key, cells in columns.items()} for i in range(len(frame))]
-        rows = list(points) if isinstance(points, Iterable) else [None]
+        rows: list[Any] = list(points) if isinstance(points, Iterable) else [None]
         if not all(isinstance(row, Mapping) for row in rows):
             raise ValueError(
                 f"{name} is {reprlib.repr(points)}, but where bounds is a dict it must be a list "

@@ -93,7 +93,7 @@ def _loss(data: Data, prior: tuple[Array, Array], theta: Array) -> tuple[Array, 
     """Minus the log posterior of θ, whose prior is normal with these centres and widths."""
 
     def loss(theta: Array) -> Array:
-        noisy = data._replace(y_variance=jnp.exp(theta[1]) + data.y_variance)
+        noisy = data._replace(y_variance=jnp.exp(theta[1]) + jnp.asarray(data.y_variance))
         evidence = _model(theta)._evidence(noisy).value
         return 0.5 * jnp.sum(((theta - prior[0]) / prior[1]) ** 2) - evidence
 

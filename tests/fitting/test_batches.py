@@ -28,7 +28,11 @@ def in_batches(gp, X=X, y=Y, *, seed=0, steps=400, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("gp", "y"),
-    [(SPARSE, Y), (latent(jk.Bernoulli()), Y > 0), (latent(jk.StudentT()), Y + 9 * (Y > 1.5))],
+    [
+        (SPARSE, Y),
+        (latent(jk.Bernoulli()), Y > 0),
+        pytest.param(latent(jk.StudentT()), Y + 9 * (Y > 1.5), marks=pytest.mark.release),
+    ],
     ids=["Sparse", "Bernoulli", "StudentT"],
 )
 def test_batches_reach_the_bound_of_a_fit_on_all_rows(gp, y):

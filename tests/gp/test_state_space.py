@@ -186,9 +186,9 @@ def test_a_traced_nan_gives_no_plausible_number():
     assert jax.jit(jk.log_marginal_likelihood)(both(jk.Matern32())[0], t, Y) == -np.inf
 
 
-@pytest.mark.parametrize("kernel", [jk.RBF(), jk.Matern12() + jk.Matern32() * jk.Matern52()])
+@pytest.mark.parametrize("kernel", [jk.RBF(), jk.Matern12() + jk.Matern32() * jk.RBF()])
 def test_other_kernels_are_refused_with_the_list(kernel):
-    with pytest.raises(ValueError, match="(RBF|Product).*Matern12, Matern32 and Matern52"):
+    with pytest.raises(ValueError, match="RBF.*Matern12, Matern32 and Matern52"):
         jk.log_marginal_likelihood(both(kernel)[0], T, Y)
 
 
@@ -211,7 +211,7 @@ def short_blocks(monkeypatch):
     "kernel",
     [
         SEASONAL,
-        pytest.param(jk.Matern12(2) * jk.Matern52() + jk.Polynomial(2), marks=pytest.mark.slow),
+        pytest.param(jk.Matern32(2) * jk.Matern52() + jk.Polynomial(2), marks=pytest.mark.slow),
     ],
     ids=["seasonal", "products"],
 )

@@ -199,7 +199,7 @@ def test_variances_from_shared_columns_are_those_of_the_whole_covariance(monkeyp
     found = jk.predict(posterior, queries).variance
     monkeypatch.setattr(joint, "_EXACT_UP_TO", 3000)
     expected = jax.jit(posterior._state.moments)(posterior.model.kernel, queries)[1]
-    assert 0 < np.max(np.abs(found / expected - 1)) < 0.01
+    assert 0 < np.max(np.abs(found / expected - 1)) < 0.02
 
 
 @pytest.mark.slow

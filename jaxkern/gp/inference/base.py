@@ -223,8 +223,8 @@ class Inference(Module):
     ) -> tuple[Float[Array, "n p"], Float[Array, " n"]]:
         """For each row, its error and variance when it is predicted from all the others."""
         raise ValueError(
-            f"leave_one_out has a closed form for Exact, StateSpace and Vecchia, but this model has "
-            f"{type(self).__name__}. Use one of those, on a subset of the rows if need be."
+            f"leave_one_out has a closed form for Exact, StateSpace and Vecchia, but this model "
+            f"has {type(self).__name__}. Use one of those, on a subset of the rows if need be."
         )
 
 
