@@ -7,8 +7,6 @@ from jaxkern.errors import ConvergenceError, ConvergenceWarning, JitterWarning
 from jaxkern.fitting.api import FitResult, fit
 from jaxkern.fitting.summary import Summary, summary
 from jaxkern.function import KernelFunction, evaluate, rkhs_norm
-from jaxkern.gp.components import component
-from jaxkern.gp.diagnostics import Diagnostics, diagnose
 from jaxkern.gp.inference import Conditioned, Evidence, Inference
 from jaxkern.gp.inference.approximate.laplace import Laplace
 from jaxkern.gp.inference.approximate.variational import Variational
@@ -20,10 +18,12 @@ from jaxkern.gp.inference.state_space import StateSpace
 from jaxkern.gp.inference.vecchia.method import Vecchia
 from jaxkern.gp.latent import LatentGP
 from jaxkern.gp.multi_output import MultiOutputGP
-from jaxkern.gp.pathwise import FunctionDraws, sample_functions
 from jaxkern.gp.posterior import Posterior
 from jaxkern.gp.regression import GP
-from jaxkern.gp.updating import update
+from jaxkern.gp.tools.components import component
+from jaxkern.gp.tools.diagnostics import Diagnostics, diagnose
+from jaxkern.gp.tools.pathwise import FunctionDraws, sample_functions
+from jaxkern.gp.tools.updating import update
 from jaxkern.gp.verbs import condition, leave_one_out, log_marginal_likelihood, predict, sample
 from jaxkern.io.files import load, save
 from jaxkern.kernels.algebra import Exponentiated, Power, Product, Scaled, Sum

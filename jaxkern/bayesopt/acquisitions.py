@@ -11,8 +11,8 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.bayesopt.surrogate import Surrogate
-from jaxkern.gp.pathwise import FunctionDraws, sample_functions
 from jaxkern.gp.posterior import Posterior
+from jaxkern.gp.tools.pathwise import FunctionDraws, sample_functions
 from jaxkern.numerics.execution.programs import program
 
 Loss: TypeAlias = Callable[[Float[Array, "m d"]], Float[Array, " m"]]  # a pytree

@@ -19,8 +19,8 @@ from jaxkern.fitting.bounds import as_boxes
 from jaxkern.fitting.coordinates import Coordinates
 from jaxkern.fitting.descent import descend, traced_optimizer
 from jaxkern.fitting.minibatch import in_batches, require_batches
-from jaxkern.fitting.multistart import from_starts
 from jaxkern.fitting.problem import Problem
+from jaxkern.fitting.search.multistart import from_starts
 from jaxkern.gp.model import Data, Model
 from jaxkern.gp.verbs import check_problem
 from jaxkern.host import to_device, to_host

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxkern.fitting.coordinates import Coordinates, ravel
-from jaxkern.fitting.multistart import loss_and_gradient
 from jaxkern.fitting.problem import Problem
+from jaxkern.fitting.search.multistart import loss_and_gradient
 from jaxkern.gp.inference.base import TOO_LARGE
 from jaxkern.host import namespace, repeat_while, select, to_host
 from jaxkern.numerics.execution.programs import driver, for_loop

@@ -13,7 +13,6 @@ from jaxkern.data.schema import Schema
 from jaxkern.fitting.api import FitResult
 from jaxkern.fitting.summary import Summary
 from jaxkern.function import KernelFunction
-from jaxkern.gp.diagnostics import Diagnostics
 from jaxkern.gp.inference.approximate.laplace import AtMode, Laplace
 from jaxkern.gp.inference.approximate.variational import Bounded, Independent, Variational
 from jaxkern.gp.inference.exact import Exact, Factorised
@@ -24,9 +23,10 @@ from jaxkern.gp.inference.state_space import Smoothed, StateSpace, Swept
 from jaxkern.gp.inference.vecchia.method import Neighboured, Vecchia
 from jaxkern.gp.latent import LatentGP, Stacked
 from jaxkern.gp.multi_output import MultiOutputGP
-from jaxkern.gp.pathwise import FunctionDraws
 from jaxkern.gp.posterior import Posterior
 from jaxkern.gp.regression import GP
+from jaxkern.gp.tools.diagnostics import Diagnostics
+from jaxkern.gp.tools.pathwise import FunctionDraws
 from jaxkern.gp.trend import Coefficients
 from jaxkern.host import int32
 from jaxkern.kernels.algebra import Exponentiated, Power, Product, Scaled, Sum

@@ -11,11 +11,11 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxkern.errors import is_traced
 from jaxkern.fitting.coordinates import Coordinates
-from jaxkern.fitting.derivatives import with_derivatives
 from jaxkern.fitting.problem import Problem
-from jaxkern.fitting.resuming import resuming
-from jaxkern.fitting.sketches import from_sketch
-from jaxkern.fitting.starts import starting_points
+from jaxkern.fitting.search.derivatives import with_derivatives
+from jaxkern.fitting.search.resuming import resuming
+from jaxkern.fitting.search.sketches import from_sketch
+from jaxkern.fitting.search.starts import starting_points
 from jaxkern.gp.inference.base import TOO_LARGE
 from jaxkern.gp.verbs import evidence
 from jaxkern.host import namespace, on_host, to_device, to_host

@@ -1,0 +1,1 @@
+"""The default fit, which searches for an optimum from several starts."""
