@@ -62,7 +62,7 @@ def their_likelihood():
 
 def our_job(two_scales):
     (jax, jk), (X, y, X_new, y_new), began = _jaxkern(), modis(), time.perf_counter()
-    kernel = jk.Matern32() + jk.Matern12() if two_scales else jk.Matern12()
+    kernel = jk.Matern32(np.ones(2)) + jk.Matern12(np.ones(2)) if two_scales else jk.Matern12()
     trend = jk.Trend(lambda x: jax.numpy.append(1, x))
     result = jk.fit(jk.GP(kernel, trend, inference=jk.Vecchia(30)), X, y)
     found = {"fit": time.perf_counter() - began, "likelihood": -float(result.losses[-1])}
@@ -101,7 +101,7 @@ def main():
             results = {"jaxkern": isolated(our_likelihood), "GPBoost": isolated(their_likelihood)}
             report("The likelihood of Matern12", results, rtol=0.01)
         elif work == "contest":
-            report("Matern32 + Matern12", {"jaxkern": isolated(our_job, True)})
+            report("Matern32 + Matern12, anisotropic", {"jaxkern": isolated(our_job, True)})
         elif work == "job":
             results = {"jaxkern": isolated(our_job, False)}
             results["GPBoost"] = isolated(their_job, limit=60 * options.minutes)
