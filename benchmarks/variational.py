@@ -195,14 +195,33 @@ def banana(library):
     return {"seconds": time.perf_counter() - began, "value": value, "found": value.round(5)}
 
 
+def digits():
+    """Ten classes from 600 of scikit-learn's digits, by the default fit."""
+    import jax
+    from sklearn import datasets, metrics, model_selection
+
+    import jaxkern as jk
+    from jaxkern.sklearn import GPClassifier
+
+    jax.config.update("jax_enable_x64", True)
+    X, X_new, y, y_new = model_selection.train_test_split(
+        *datasets.load_digits(return_X_y=True), train_size=600, random_state=0
+    )
+    began = time.perf_counter()
+    chances = GPClassifier(inference=jk.Variational()).fit(X, y).predict_proba(X_new)
+    return {"seconds": time.perf_counter() - began, "log loss": metrics.log_loss(y_new, chances)}
+
+
 def main():
-    workloads = ["banana", "labels", "kin40k", "million"]
+    workloads = ["banana", "digits", "labels", "kin40k", "million"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=workloads, help=" ".join(workloads))
     for work in parser.parse_args().workloads:
         if work == "banana":
             results = {name: isolated(banana, name) for name in ("jaxkern", "GPyTorch")}
             report("banana: the bound, and the means and variances at two points", results, 1e-5)
+        elif work == "digits":
+            report("GPClassifier with Softmax", {"jaxkern": isolated(digits)})
         elif work == "million":
             sizes = 100_000, 1_000_000
             results = {f"n = {n:,}": isolated(ours, "labels", n // BATCH, n) for n in sizes}
