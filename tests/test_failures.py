@@ -140,3 +140,10 @@ def test_ctrl_c_inside_lapacks_callback_is_a_keyboard_interrupt(monkeypatch, req
     with pytest.raises(KeyboardInterrupt):
         jk.fit(gp, X, y)
     assert jk.fit(gp, X, y).converged
+
+
+def test_a_rough_kernel_is_differentiated_after_it_was_batched_and_compiled():
+    x = np.array([0.3, 1.2])
+    values = jax.jit(jax.vmap(jk.KernelFunction(jk.Matern32(), [0.0, 0.0, 0.0], [1.0, 1.0, -1.0])))
+    slopes = jax.jvp(values, (x,), (np.ones(2),))[1]
+    assert_allclose(slopes, -3 * x * np.exp(-(3**0.5) * x))

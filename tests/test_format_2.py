@@ -1,6 +1,7 @@
 """The files in format_2/ were written by release 0.2 from `objects()`. Never rewrite them."""
 
 import json
+import pickle
 import zipfile
 from pathlib import Path
 
@@ -113,6 +114,14 @@ STORED = json.loads((FOLDER / "answers.json").read_text())
 def test_a_file_gives_the_answers_that_it_gave_when_it_was_saved(name):
     saved = jk.load(FOLDER / f"{name}.jk", like=LIKE.get(name))
     assert_allclose(answers(name, saved), STORED[name], rtol=1e-7, atol=1e-9)
+
+
+def test_a_prediction_under_a_users_likelihood_is_saved_and_pickled(tmp_path):
+    prediction = jk.predict(jk.LatentGP(KERNEL, Logistic()), QUERIES, noisy=True)
+    jk.save(tmp_path / "density.jk", prediction)
+    loaded = jk.load(tmp_path / "density.jk", like=Logistic())
+    for copy in (loaded, pickle.loads(pickle.dumps(prediction, protocol=4))):
+        assert_allclose(answers("density", copy), STORED["density"])
 
 
 def test_every_saved_class_is_in_a_file_of_a_release():

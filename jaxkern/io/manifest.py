@@ -14,7 +14,7 @@ from jaxkern.data.columns import Column
 from jaxkern.data.schema import Schema
 from jaxkern.io.names import NAMES, current
 from jaxkern.statics import Static, StaticFloat, StaticInt, StaticStr
-from jaxkern.usercode.pinning import Result, Traces, renewed
+from jaxkern.usercode.pinning import Replay, Result, Traces, renewed
 
 _STATICS = {"int": StaticInt, "float": StaticFloat, "str": StaticStr}
 
@@ -40,6 +40,8 @@ def encode(node: Any, arrays: list[Any], code: Code) -> Any:
         return node
     if isinstance(node, jax.sharding.Mesh | Traces):  # they belong to a process
         return None
+    if isinstance(node, Replay):
+        return recur(node.source)
     if type(node) is Schema:
         return {"columns": node.columns, "rows": node.rows}
     if eqx.is_array(node):

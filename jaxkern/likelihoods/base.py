@@ -21,6 +21,7 @@ from jaxkern.numerics.expectations import at_nodes, expectation, normal_nodes, s
 from jaxkern.numerics.poison import corner
 from jaxkern.parameters import Module, cast, replace, reset_hooks
 from jaxkern.prediction import Prediction
+from jaxkern.usercode.pinning import pinned
 
 _PREDICTION_NODES = 8192  # for several latent functions
 # What rests on the formula of `log_density`.
@@ -272,10 +273,10 @@ class _Observed:
         y, rows = as_floats(y, "y", self.latent.mean.dtype), len(self.latent.mean)
         if y.shape not in ((rows,), (rows, 1)):
             raise ValueError(f"y has shape {y.shape}, but must have a row for each, ({rows},).")
-        return _log_marginal(self.likelihood, self.latent, self.likelihood._checked(y))
+        return _log_marginal(pinned(self.likelihood, y), self.latent, self.likelihood._checked(y))
 
     def _interval(self: Any, level: Array) -> tuple[Array, Array]:
-        return _ends(self.likelihood, self.latent, level)
+        return _ends(pinned(self.likelihood, self.latent.mean), self.latent, level)
 
     def _map_rows(self: Any, fn: Callable[..., Array], *others: Any) -> Any:
         bare = (replace(each, likelihood=None) for each in (self, *others))

@@ -52,7 +52,7 @@ def undefined_at(places: Bool[Array, "..."], tangent: Array) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def corner(order: int, u: Array, places: Bool[Array, "..."]) -> Array:
     """Zeros, whose derivative in u of this order does not exist at these places."""
-    return jnp.zeros_like(u)
+    return jnp.where(places & False, u, 0)  # `vmap` must batch this as it does the derivative
 
 
 @corner.defjvp

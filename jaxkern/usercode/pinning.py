@@ -7,6 +7,7 @@ them. A part with no user code is never traced.
 
 import abc
 import functools
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any, Self, TypeVar
 
@@ -91,6 +92,12 @@ class Replay(eqx.Module):
 
     def __call__(self, *args: Any) -> Any:
         return self.traces.call(self.source, *args)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, tuple]:
+        return operator.getitem, ((self.source,), 0)  # a pickle holds the source alone
 
 
 class Result(Module):

@@ -90,7 +90,7 @@ def test_patches_tell_tall_rectangles_from_wide_ones(dataset, count):
         image[row : row + height, col : col + width] = 1
         image[row + 1 : row + height - 1, col + 1 : col + width - 1] = 0
     X, y = images.reshape(-1, 784), table.label.to_numpy()
-    patches = jk.select_patches(jk.RBF(), X[:1200], (28, 28), (3, 3), 16)
+    patches = jk.select_patches(jk.RBF(), X[:1200], (28, 28), (3, 3), 35)  # all that there are
     f = jk.kernel_ridge(
         jk.Convolutional(jk.RBF(), (28, 28), patches), X[:1200], 2 * y[:1200] - 1, 1e-6
     )

@@ -179,7 +179,7 @@ def test_inside_a_large_gap_predicted_rows_carry_the_distant_data():
     grid = np.stack(np.meshgrid(*[np.linspace(0, 1, 36)] * 2), axis=-1).reshape(-1, 2)
     hidden = np.hypot(*(grid - 0.5).T) < 0.33
     gp, exact = both(jk.Matern12(1.0), noise=1e-3, neighbors=15)
-    y = np.asarray(jk.sample(KEY, exact, grid, 1))[0, ~hidden]
+    y = np.asarray(jk.sample(KEY, exact, grid, 40))[:, ~hidden].T
     sites, holes = grid[~hidden], grid[hidden]
     found, expected = (jk.predict(jk.condition(m, sites, y), holes) for m in (gp, exact))
     near = np.argsort(cdist(holes, sites), axis=1)[:, :15]
@@ -189,7 +189,8 @@ def test_inside_a_large_gap_predicted_rows_carry_the_distant_data():
         for x, i in zip(holes, near, strict=True)
     ]
     assert np.std(found.mean - expected.mean) < 0.75 * np.std(np.array(alone) - expected.mean)
-    assert_near(found, expected, mean=0.5, variance=0.1)
+    assert np.std((found.mean - expected.mean) / expected.std) < 1 / 3
+    assert np.all(found.variance > 0.95 * expected.variance)
 
 
 @pytest.mark.slow
