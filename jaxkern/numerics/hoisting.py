@@ -67,6 +67,9 @@ def _equation(equation: Any, operands: list[Any]) -> tuple[list[Any], _Rest | No
         return plainly(equation, operands), None
     if equation.primitive.name in _CALLS:
         return _staged(equation.params["jaxpr"], operands)
+    if equation.primitive.name == "triangular_solve" and operands[0] is not None:
+        flipped = operands[0].mT  # in LAPACK's order, so that no call copies the factor
+        return [None], lambda operands: plainly(equation, [flipped.mT, operands[1]])
     rest = _scan(equation, operands) if equation.primitive.name == "scan" else None
     return [None] * len(equation.outvars), rest or (lambda operands: plainly(equation, operands))
 
