@@ -38,7 +38,7 @@ def _grid(source: Any, bounds: Any, held: Mapping[Any, Any], side: int) -> tuple
     if len(free) != 2:
         raise ValueError(
             f"There are {len(known)} columns and {len(fixed)} are held, but a surface shows two. "
-            "Give held={column: value} for the others, or give the grid's rows."
+            "Give held={column: value} for the others, or your own grid as rows=."
         )
     mend = f"bounds is {bounds!r}, but must be [[low, high], [low, high]]."
     if np.shape(np.asarray(bounds, object)) != (2, 2):
