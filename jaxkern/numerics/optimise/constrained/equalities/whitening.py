@@ -37,8 +37,12 @@ def _tables(shapes: Shapes) -> list[Int[np.ndarray, "points columns"]]:
 
 
 def samples_needed(shapes: Shapes) -> int:
-    """Enough products for twice as many vectors along each axis as it is long."""
-    return 48 + max(2 * max(table.shape) // min(table.shape) for table in _tables(shapes))
+    """Enough products for each variance, and for twice as many vectors along an axis as it is long.
+
+    An error in the smallest variances costs steps of conjugate gradients, which outweigh the
+    products up to about 200 of them.
+    """
+    return 180 + max(2 * max(table.shape) // min(table.shape) for table in _tables(shapes))
 
 
 def _basis(Y: Float[Array, "side p"]) -> Float[Array, "side r"]:
