@@ -50,8 +50,8 @@ def ours(work, steps, n=100_000):
     if work == "kin40k":
         gp = jk.GP(kernel, noise_variance=0.1, inference=jk.Sparse(Z))
     else:
-        gp = jk.LatentGP(kernel, jk.Bernoulli(), inference=jk.Variational(Z))
-    optimizer = optax.adam(optax.cosine_decay_schedule(0.15, steps))
+        gp = jk.LatentGP(kernel, jk.Bernoulli(), inference=jk.Variational(Z), tol=0.1)
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.15, steps), b1=0.8, b2=0.95)
     gp = jk.fit(gp, X, y, optimizer=optimizer, steps=steps, batch_size=BATCH, key=jax.random.key(0))
     found = {"steps": steps, "fit": time.perf_counter() - began}
     if n > 100_000 or steps == n // BATCH:
@@ -158,7 +158,7 @@ def race(work):
         peers[f"GPyTorch, natural, {rate}"] = isolated(by_gpytorch, work, rate, True)
         peers[f"GPJax, Adam {rate}"] = isolated(by_gpjax, work, rate)
     mark = max(peer["log density"] for peer in peers.values())
-    for steps in (40, 60, 80, 100, 130, 160, 200, 300, 500, 1000):
+    for steps in (60, 80, 100, 130, 160, 200, 300):
         if (found := isolated(ours, work, steps))["log density"] >= mark:
             break
     report(f"{work}: time to a held-out log density of {mark:.4f}", {"jaxkern": found} | peers)

@@ -24,7 +24,7 @@ from jaxkern.gp.inference.approximate.bound import (
 from jaxkern.host import select
 from jaxkern.numerics.precision import matmul
 
-_ROWS_PER_POINT = 8  # q averages over this many rows for each inducing point, or over all
+_ROWS_PER_POINT = 8  # the fewest that q averages over, for each inducing point
 
 
 class Normal(eqx.Module):
@@ -66,7 +66,7 @@ class Running(NamedTuple):
     def moved(self, estimate: Estimate, share: Any) -> Self:
         """q after a step, on a batch that has this share of all the rows."""
         (latents, At, *moments), (values, R) = estimate, self.gaussians
-        least = jnp.clip(len(latents.X) / (_ROWS_PER_POINT * values.shape[1]), share, 1)
+        least = jnp.clip(len(latents.X) / self._window(jnp.sum(latents.weight)), share, 1)
         rate = jnp.maximum(1 / (self.steps + 1), jnp.minimum(least, 0.5)).astype(values.dtype)
         _, slope, sharpness = slopes(*latents[3:], *moments)
         is_concave = latents.likelihood._is_log_concave
@@ -82,6 +82,16 @@ class Running(NamedTuple):
         values += self._share_of(step.values, estimate, rate) * step.values
         new = type(self)(Gaussians(values, step.R), self.precision + change, self.steps + 1)
         return select(jnp.isfinite(values).all(), new, self)
+
+    def _window(self, rows: Array) -> Array:
+        """How many of the latest rows q should average over: more, the less each one says.
+
+        A long window lags behind the hyperparameters. A short one leaves noise in q, which the
+        kernel's variance then shrinks to hide.
+        """
+        m = self.precision.shape[-1]
+        signal = (jnp.mean(jnp.trace(self.precision, axis1=1, axis2=2)) - m) / jnp.maximum(rows, 1)
+        return _ROWS_PER_POINT * m * (1 + 1 / jnp.maximum(signal, 0.1))
 
     def _share_of(self, step: Float[Array, "k m"], estimate: Estimate, rate: Array) -> Array:
         """The best share of a step in the mean. Under a log link, all may be far too much."""
