@@ -42,6 +42,17 @@ def test_batches_reach_the_bound_of_a_fit_on_all_rows(gp, y):
     assert_allclose(-result.losses[-100:].mean(), best, atol=40)
 
 
+@pytest.mark.release
+def test_labels_that_each_say_little_do_not_shrink_the_kernel():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(8000, 3))
+    y = rng.logistic(size=8000) < np.sin(1.5 * X).sum(axis=1)
+    gp = jk.LatentGP(jk.RBF(1.5), jk.Bernoulli(), inference=jk.Variational(X[:40]))
+    best = jk.log_marginal_likelihood(jk.fit(gp, X, y, frozen="inference").model, X, y)
+    found = jk.log_marginal_likelihood(in_batches(gp, X, y, frozen="inference").model, X, y)
+    assert_allclose(found, best, atol=8)
+
+
 def test_the_same_key_gives_the_same_result():
     first, again, other = (in_batches(SPARSE, seed=seed, steps=20) for seed in (0, 0, 1))
     assert_array_equal(first.losses, again.losses)
