@@ -4,6 +4,8 @@ Every model has 30 neighbours and a linear trend in longitude and latitude, in d
 """
 
 import argparse
+import functools
+import operator
 import time
 
 import numpy as np
@@ -12,6 +14,11 @@ from scipy.stats import norm
 from benchmarks.harness import dataset, isolated, measure, report
 
 NOISE, VARIANCE, LENGTHSCALE = 0.01, 6.0, 0.1
+CANDIDATES = {
+    "two scales": (["Matern32", "Matern12"], 1.0),
+    "two scales, anisotropic": (["Matern32", "Matern12"], np.ones(2)),
+    "three scales, anisotropic": (["Matern32", "Matern12", "Matern32"], np.ones(2)),
+}
 
 
 def modis():
@@ -60,9 +67,9 @@ def their_likelihood():
     return measure(lambda: -model.neg_log_likelihood(parameters, y - y.mean()), 3)
 
 
-def our_job(two_scales):
+def our_job(names, lengthscale):
     (jax, jk), (X, y, X_new, y_new), began = _jaxkern(), modis(), time.perf_counter()
-    kernel = jk.Matern32(np.ones(2)) + jk.Matern12(np.ones(2)) if two_scales else jk.Matern12()
+    kernel = functools.reduce(operator.add, (getattr(jk, name)(lengthscale) for name in names))
     trend = jk.Trend(lambda x: jax.numpy.append(1, x))
     result = jk.fit(jk.GP(kernel, trend, inference=jk.Vecchia(30)), X, y)
     found = {"fit": time.perf_counter() - began, "likelihood": -float(result.losses[-1])}
@@ -101,9 +108,10 @@ def main():
             results = {"jaxkern": isolated(our_likelihood), "GPBoost": isolated(their_likelihood)}
             report("The likelihood of Matern12", results, rtol=0.01)
         elif work == "contest":
-            report("Matern32 + Matern12, anisotropic", {"jaxkern": isolated(our_job, True)})
+            results = {name: isolated(our_job, *model) for name, model in CANDIDATES.items()}
+            report("The entry is the model with the highest training likelihood", results)
         elif work == "job":
-            results = {"jaxkern": isolated(our_job, False)}
+            results = {"jaxkern": isolated(our_job, ["Matern12"], 1.0)}
             results["GPBoost"] = isolated(their_job, limit=60 * options.minutes)
             report("Matern12: fit, means and variances", results)
         else:
