@@ -47,10 +47,9 @@ def is_missing(value: Any) -> bool:
 
 def _of_series(series: Any) -> tuple[Column, np.ndarray]:
     # Only these declare their categories. Those of polars' Categorical are shared by all frames.
-    is_declared = series.dtype == nw.Enum or (
-        series.dtype == nw.Categorical and series.implementation.is_pandas_like()
-    )
-    declared = series.cat.get_categories().to_list() if is_declared else None
+    declared = series.dtype.categories if series.dtype == nw.Enum else None
+    if series.dtype == nw.Categorical and series.implementation.is_pandas_like():
+        declared = series.cat.get_categories().to_list()
     column, values = _described(series.name, series.to_numpy(), declared)
     is_unparsed = column.categories and all(map(_UNPARSED.fullmatch, column.categories))
     if is_unparsed and series.dtype not in (nw.Categorical, nw.Enum):

@@ -53,7 +53,7 @@ class Joint(NamedTuple):
             return x.at[earlier[i]].add(jax.lax.optimization_barrier(B[i][:, None] * x[i])), None
 
         solved = jax.lax.custom_linear_solve(
-            product,
+            jax.linearize(product, jnp.zeros_like(right))[1],  # JAX 0.7 transposes no other scan
             right,
             lambda _, x: jax.lax.scan(forwards, x, places)[0],
             lambda _, x: jax.lax.scan(backwards, x, places, reverse=True)[0],
