@@ -71,9 +71,9 @@ class Posterior(Result):
 
     def _moments(self, X: Rows, full_covariance: bool) -> tuple[Array, Array, Array | None]:
         """As a model's `_prior`."""
-        (kernel, rows), shape = self._view(X), (len(X), *self._output_shape)
-        mean, variance = self._state.moments(kernel, rows)
-        covariance = self._state.covariance(kernel, rows) if full_covariance else None
+        f, shape = self._state._at(*self._view(X)), (len(X), *self._output_shape)
+        mean, variance = f.moments()
+        covariance = f.covariance() if full_covariance else None
         if self._trend is not None:
             mean, root = self._trend.combined(self.model._design(X), mean)
             variance += jnp.sum(root**2, axis=1)
@@ -83,11 +83,11 @@ class Posterior(Result):
 
     def _draws(self, key: PRNGKeyArray, X: Rows, count: int) -> Array:
         """Joint draws of f."""
-        (kernel, rows), shape = self._view(X), (len(X), *self._output_shape)
-        draws = self._state.sample(key, kernel, rows, count)
+        f, shape = self._state._at(*self._view(X)), (len(X), *self._output_shape)
+        draws = f.sample(key, count)
         if self._trend is not None:
             (q, p), H = self._trend.mean.shape, self.model._design(X)
-            root = self._trend.combined(H, self._state.moments(kernel, rows)[0])[1]
+            root = self._trend.combined(H, f.moments()[0])[1]
             normals = jax.random.normal(jax.random.fold_in(key, 1), (count, q, p), root.dtype)
             draws = draws[..., :p] + matmul(H, self._trend.mean) + matmul(root, normals)
         return self.model._mean_at(X, shape) + unless(~self.converged, draws).reshape(count, *shape)

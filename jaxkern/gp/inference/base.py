@@ -7,7 +7,7 @@ Targets come with the mean taken off, as `(n, p)`, and the noise as one variance
 import abc
 import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +59,14 @@ class Evidence(Module):
         return replace(self, value=or_impossible(factor * self.value + shift))
 
 
+class AtRows(NamedTuple):
+    """A `Conditioned`'s methods, with their kernel and rows given."""
+
+    moments: Callable[[], tuple[Array, Array]]
+    covariance: Callable[[], Array]
+    sample: Callable[[PRNGKeyArray, int], Array]
+
+
 class Conditioned(Module):
     """What a method keeps of the data. The posterior mean is Σᵢ coefficientsᵢ k(x, centersᵢ).
 
@@ -88,6 +96,14 @@ class Conditioned(Module):
         """Joint draws of f − m, of shape `(count, m, p)`."""
         mean, p = self.moments(kernel, X)[0], self.coefficients.shape[1]
         return mean + correlated_normals(key, self.covariance(kernel, X), kernel, X, count, p)
+
+    def _at(self, kernel: Kernel, X: Array) -> AtRows:
+        """For several results at the same rows, which a method may get from one computation."""
+        return AtRows(
+            lambda: self.moments(kernel, X),
+            lambda: self.covariance(kernel, X),
+            lambda key, count: self.sample(key, kernel, X, count),
+        )
 
     def _weights(self) -> Float[Array, "n p"]:
         """The coefficients, if they give the mean."""

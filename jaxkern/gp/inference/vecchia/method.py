@@ -12,11 +12,18 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.covariance.matrices import diagonal
 from jaxkern.errors import about_precision, is_traced
-from jaxkern.gp.inference.base import NOT_POSITIVE, Conditioned, Evidence, Inference, is_heard
+from jaxkern.gp.inference.base import (
+    NOT_POSITIVE,
+    AtRows,
+    Conditioned,
+    Evidence,
+    Inference,
+    is_heard,
+)
 from jaxkern.gp.inference.exact import Exact
 from jaxkern.gp.inference.vecchia.density import Rows, Terms, log_density, precision
 from jaxkern.gp.inference.vecchia.graphs import families, graph, sites_of
-from jaxkern.gp.inference.vecchia.joint import Joint, count_colours, joint
+from jaxkern.gp.inference.vecchia.joint import count_colours, joint
 from jaxkern.inputs import as_count
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.linalg.cholesky import jitter_cap
@@ -162,22 +169,23 @@ class Neighboured(Conditioned):
     noise: Float[Array, " n"]
     method: Vecchia
 
-    def _joint(self, kernel: Kernel, X: Array) -> Joint:
+    def _at(self, kernel: Kernel, X: Array) -> AtRows:
+        # One `Joint` serves all: XLA runs two at once, and their batched solves can deadlock.
         heard = _heard(self.kernel, self.centers, self.noise)
         sites = sites_of(kernel, X), sites_of(kernel, self.centers)
         found = graph(*sites, heard, self.method.neighbors, "maxmin", count_colours(len(X)))
         data = self.centers, self.noise + self.jitter, self.coefficients
-        return joint(kernel, X, found, self.kernel, *data)
+        f = joint(kernel, X, found, self.kernel, *data)
+        return AtRows(lambda: (f.mean(), f.variance()), f.covariance, f.sample)
 
     def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
-        f = self._joint(kernel, X)
-        return f.mean(), f.variance()
+        return self._at(kernel, X).moments()
 
     def covariance(self, kernel: Kernel, X: Array) -> Array:
-        return self._joint(kernel, X).covariance()
+        return self._at(kernel, X).covariance()
 
     def sample(self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int) -> Array:
-        return self._joint(kernel, X).sample(key, count)
+        return self._at(kernel, X).sample(key, count)
 
     def _weights(self) -> Array:
         raise ValueError(
