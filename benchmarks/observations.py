@@ -44,7 +44,7 @@ def ours(work):
         value, slopes = step(gp, X, y)
         return np.append(value, slopes.kernel.lengthscale * LENGTHSCALE)
 
-    return measure(run)
+    return measure(run, 15)
 
 
 def theirs(work):
@@ -76,7 +76,7 @@ def theirs(work):
         slopes = raw.grad * base.lengthscale / raw.sigmoid()
         return np.append(value.item(), slopes.numpy(force=True))
 
-    return measure(run)
+    return measure(run, 15)
 
 
 TITLES = {

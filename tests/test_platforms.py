@@ -34,6 +34,9 @@ VERBS = {
     "seasons": lambda s: jk.log_marginal_likelihood(
         jk.GP(jk.Matern12(s) * jk.Periodic(), inference=jk.StateSpace()), X, y
     ),
+    "outputs": jax.grad(
+        lambda s: jk.log_marginal_likelihood(jk.MultiOutputGP(jk.RBF(s), 2), X, np.c_[y, -y])
+    ),
     "labels": lambda s: jk.predict(jk.LatentGP(jk.RBF(s), jk.Poisson()), X, noisy=True).interval(),
     "diagnose": lambda s: jk.diagnose(model(s, jk.Iterative(throw=False)), X, y).value,
     "inducing points": lambda s: jk.select_inducing_points(jk.RBF(s), X, 5),

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxkern as jk
+from jaxkern.numerics.linalg import kronecker
 from tests.conformance.checks import (
     assert_float32_holds,
     assert_transformations_hold,
@@ -19,6 +20,7 @@ from tests.problems import assert_trees_close, cloud
 X, QUERIES, Y = cloud(6, 2)[0], cloud(2, 2, 1)[0], cloud(6, 3, 2)[0]
 KEPT = np.arange(18).reshape(6, 3) % 4 > 0
 ALL = np.ones_like(KEPT)
+DENSITY_AND_SLOPES = jax.jit(jax.value_and_grad(kronecker.log_density, (0, 1)))
 
 
 def model(kernel=jk.Matern32(1.5, 2), method=jk.Exact()):
@@ -101,6 +103,24 @@ def test_the_kronecker_gradient_is_right_at_repeated_eigenvalues():
         return jk.log_marginal_likelihood(gp, apart, Y, where=where) + prediction.std.sum()
 
     assert_trees_close(*(jax.jit(jax.grad(total))(gp, where) for where in (None, ALL)))
+
+
+@pytest.mark.parametrize("kernel", [jk.Matern32(1.5, 2), jk.RBF(1e-3), jk.Linear()])
+def test_many_rows_have_the_likelihood_and_gradient_of_the_dense_formula(kernel):
+    """The Gram matrices are generic, diagonal, and of rank two."""
+    K, B, noise = np.asarray(jk.gram(kernel, cloud(200, 2)[0])), np.cov(Y.T), np.r_[0.1, 0.2, 3]
+    R = np.random.default_rng(0).normal(size=(2, 200, 3))
+    C = np.kron(K, B) + np.diag(np.tile(noise, 200))
+    A = np.linalg.solve(C, R.reshape(2, -1).T)
+    W = (A @ A.T / 2 - np.linalg.inv(C)).reshape(200, 3, 200, 3)
+    expected = (
+        stats.multivariate_normal(cov=C).logpdf(R.reshape(2, -1)).sum(),
+        *(np.einsum(*terms) for terms in [("ipjq,pq", W, B), ("ipjq,ij", W, K), ("ipip->p", W)]),
+        -A.T.reshape(R.shape),
+    )
+    value, (slopes, in_R) = DENSITY_AND_SLOPES(kronecker.Separable(K, B, noise), R)
+    assert_trees_close((value, (slopes.K + slopes.K.T) / 2, *slopes[1:], in_R), expected, 1e-8)
+    assert DENSITY_AND_SLOPES(kronecker.Separable(K, B, 1e-20 * noise), R)[0] == -np.inf
 
 
 @slow

@@ -3,6 +3,7 @@
 Eigenvectors have no derivative where eigenvalues repeat, so none is ever taken through them.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -11,9 +12,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxkern.numerics.linalg import gaussian
+from jaxkern.numerics.linalg.tridiagonal import Shifted
 from jaxkern.numerics.poison import or_impossible
 from jaxkern.numerics.precision import matmul
 from jaxkern.numerics.trees import along
+
+_TRIDIAGONAL_FROM = 200  # rows; below that it would not repay its compilation
 
 
 class Separable(NamedTuple):
@@ -43,42 +47,82 @@ class Eigenbasis(NamedTuple):
         clear = jnp.min(values) > 4 * jnp.finfo(values.dtype).eps * jnp.max(values)
         return jnp.where(clear, 1 / values, jnp.nan)
 
-    def inverse_times(self, R: Float[Array, "*k n p"]) -> Float[Array, "*k n p"]:
-        """The inverse's product."""
-        rotated = matmul(self.V.T, matmul(R, self.T))
-        return matmul(self.V, matmul(rotated * self.gains, self.T.T))
+    def solve(self, R: Float[Array, "*k n p"]) -> Float[Array, "*k n p"]:
+        """(λⱼK + I)⁻¹ times column j."""
+        return matmul(self.V, matmul(self.V.T, R) * self.gains)
+
+    def log_determinant(self) -> Float[Array, ""]:
+        """That of λK + I, summed over λ."""
+        return -jnp.sum(jnp.log(self.gains))
+
+    def inverses(self) -> tuple[Float[Array, "n n"], Float[Array, " p"], Float[Array, " p"]]:
+        """For Z = (λK + I)⁻¹: the sum of λZ, each tr(KZ), and each tr(Z)."""
+        V, s, _, lam = self
+        return (V * (self.gains @ lam)) @ V.T, s @ self.gains, jnp.sum(self.gains, axis=0)
+
+
+def _decoupled(C: Separable) -> tuple[Float[Array, "p p"], Float[Array, " p"]]:
+    """T and λ."""
+    scale = jax.lax.rsqrt(C.noise)[:, None]
+    lam, U = jnp.linalg.eigh(scale * C.B * scale.T)
+    return scale * U, lam
 
 
 def decompose(C: Separable) -> Eigenbasis:
     """The eigenbasis, which has no derivative."""
-    K, B, noise = jax.lax.stop_gradient(C)
-    scale = jax.lax.rsqrt(noise)[:, None]
-    (s, V), (lam, U) = jnp.linalg.eigh(K), jnp.linalg.eigh(scale * B * scale.T)
-    return Eigenbasis(V, s, scale * U, lam)
+    C = jax.lax.stop_gradient(C)
+    s, V = jnp.linalg.eigh(C.K)
+    return Eigenbasis(V, s, *_decoupled(C))
 
 
 def solve(C: Separable, basis: Eigenbasis, R: Float[Array, "*k n p"]) -> Float[Array, "*k n p"]:
     """C⁻¹R, with derivatives of any order."""
-    inverse = lambda _, R: basis.inverse_times(R)  # noqa: E731
+    inverse = lambda _, R: matmul(basis.solve(matmul(R, basis.T)), basis.T.T)  # noqa: E731
     return jax.lax.custom_linear_solve(C.times, R, inverse, symmetric=True)
 
 
-def _value(C: Separable, basis: Eigenbasis, R: Array, A: Array) -> Array:
-    volume = len(C.K) * jnp.sum(jnp.log(2 * math.pi * C.noise)) - jnp.sum(jnp.log(basis.gains))
-    return -0.5 * (jnp.sum(R * A) + len(R) * volume)
+def _from_factors(
+    C: Separable, R: Array, T: Array, factors: Eigenbasis | Shifted, gradient: bool
+) -> Any:
+    """The tangent is ½⟨A, dC·A⟩ − ½ tr(C⁻¹dC) − ⟨A, dR⟩, where A = C⁻¹R."""
+    A, (k, n, _) = factors.solve(R @ T) @ T.T, R.shape
+    volume = n * jnp.sum(jnp.log(2 * math.pi * C.noise)) + factors.log_determinant()
+    value = -0.5 * (jnp.sum(R * A) + k * volume)
+    if not gradient:
+        return value
+    weighted, traces_with_K, traces = factors.inverses()
+    slopes = Separable(
+        jnp.einsum("knp,kmp->nm", A @ C.B, A) - k * weighted,
+        jnp.einsum("knp,knq->pq", A, C.K @ A) - k * (T * traces_with_K) @ T.T,
+        jnp.sum(A**2, axis=(0, 1)) - k * T**2 @ traces,
+    )
+    return value, (jax.tree.map(lambda twice: twice / 2, slopes), -A)
+
+
+def _by_eigenbasis(C: Separable, R: Array, *, gradient: bool) -> Any:
+    basis = decompose(C)
+    return _from_factors(C, R, basis.T, basis, gradient)
+
+
+def _by_tridiagonal(C: Separable, R: Array, *, gradient: bool) -> Any:
+    """It equals `_by_eigenbasis`."""
+    T, lam = _decoupled(C)
+    return _from_factors(C, R, T, Shifted.of(C.K, lam), gradient)
+
+
+def _evaluate(C: Separable, R: Array, *, gradient: bool) -> Any:
+    plain, quick = (
+        functools.partial(f, gradient=gradient) for f in (_by_eigenbasis, _by_tridiagonal)
+    )
+    with jax.default_matmul_precision("highest"):
+        if len(C.K) < _TRIDIAGONAL_FROM:
+            return plain(C, R)
+        return jax.lax.platform_dependent(C, R, cpu=quick, default=plain)
 
 
 @jax.custom_jvp
 def _gradient(C: Separable, R: Array) -> tuple[Array, tuple[Separable, Array]]:
-    """The tangent is ½⟨A, dC·A⟩ − ½ tr(C⁻¹dC) − ⟨A, dR⟩, where A = C⁻¹R."""
-    V, s, T, lam = basis = decompose(C)
-    A, gains = basis.inverse_times(R), len(R) * basis.gains
-    slopes = Separable(
-        jnp.einsum("knp,kmp->nm", A @ C.B, A) - (V * (gains @ lam)) @ V.T,
-        jnp.einsum("knp,knq->pq", A, C.K @ A) - (T * (s @ gains)) @ T.T,
-        jnp.sum(A**2, axis=(0, 1)) - T**2 @ jnp.sum(gains, axis=0),
-    )
-    return _value(C, basis, R, A), (jax.tree.map(lambda twice: twice / 2, slopes), -A)
+    return _evaluate(C, R, gradient=True)
 
 
 @_gradient.defjvp
@@ -93,12 +137,10 @@ def _gradient_jvp(primals: Any, tangents: Any) -> Any:
 @jax.custom_jvp
 def log_density(C: Separable, R: Float[Array, "k n p"]) -> Float[Array, ""]:
     """Σₖ log N(R[k]; 0, C), or −inf where C is singular. Second derivatives form the whole of C."""
-    basis = decompose(C)
-    return or_impossible(_value(C, basis, R, basis.inverse_times(R)))
+    return or_impossible(_evaluate(C, R, gradient=False))
 
 
 @log_density.defjvp
 def _log_density_jvp(primals: Any, tangents: Any) -> Any:
-    with jax.default_matmul_precision("highest"):
-        value, slopes = _gradient(*primals)
+    value, slopes = _gradient(*primals)
     return or_impossible(value), along(slopes, tangents)
