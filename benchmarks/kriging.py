@@ -94,7 +94,7 @@ def growth(n):
     X, y = rng.uniform(0, 1, (n, 2)), rng.normal(size=n)
     gp = jk.GP(jk.Matern12(0.1), noise_variance=0.5, inference=jk.Vecchia(30))
     step = jax.jit(jax.value_and_grad(jk.log_marginal_likelihood))
-    return measure(lambda: jax.block_until_ready(step(gp, X, y)) and None, 1)
+    return measure(lambda: jax.block_until_ready(step(gp, X, y)) and None, max(3, 1_000_000 // n))
 
 
 def main():

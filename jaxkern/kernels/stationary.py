@@ -108,7 +108,8 @@ def _matern_jvp(order: int, primals: Any, tangents: Any) -> Any:
     if order > 0:
         slope = _matern(s, order - 1) * (-1 / (4 * order - 2))
     else:
-        slope = jnp.where(s == 0, 0, -0.5 * _matern(s, 0) / jnp.sqrt(jnp.where(s == 0, 1, s)))
+        # XLA would turn a division by the bare root into `rsqrt`, which it does not vectorise.
+        slope = jnp.where(s == 0, 0, _matern(s, 0) / (-2 * jnp.sqrt(jnp.where(s == 0, 1, s))))
     return _matern(s, order), slope * ds
 
 

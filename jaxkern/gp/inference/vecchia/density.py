@@ -28,8 +28,13 @@ class Rows(NamedTuple):
     """What the density reads of each row."""
 
     features: Any
-    noise: Float[Array, " n"]
+    variance: Float[Array, " n"]  # with the noise
     r: Float[Array, "n p"]
+
+    @classmethod
+    def of(cls, kernel: Kernel, X: Array, noise: Array, r: Array) -> Self:
+        """Those of a method's arguments."""
+        return cls(F := kernel._features(X), kernel._diagonal(F) + noise, r)
 
 
 class Terms(NamedTuple):
@@ -61,41 +66,37 @@ def _partners(size: int) -> np.ndarray:
     return (np.arange(size) + np.arange(1, size // 2 + 1)[:, None]) % size
 
 
-def _entries(kernel: Kernel, F: Any) -> tuple[Float[Array, "k t"], Float[Array, "s k t"]]:
-    """Each member's variance, and its covariance with its `_partners`.
+def _of_partners(values: Float[Array, "... kt"], k: int) -> Float[Array, "... s kt"]:
+    """The values at `_partners`, by slices, which are quicker than a gather."""
+    twice, t = jnp.concatenate([values, values], axis=-1), values.shape[-1] // k
+    return jnp.stack([twice[..., s * t : (s + k) * t] for s in range(1, k // 2 + 1)], axis=-2)
+
+
+def _entries(kernel: Kernel, F: Any) -> Float[Array, "s k t"]:
+    """Each member's covariance with its `_partners`.
 
     It equals `_block` for each family, from half the pairs. They lie along one long axis, where
     XLA vectorises the kernel, as it does not along the short side of a small matrix.
     """
     k, t = jax.tree.leaves(F)[0].shape[:2]
-    F = jax.tree.map(lambda leaf: leaf.reshape(k * t, *leaf.shape[2:]), F)
-
-    def shifted(leaf: Array, shifts: Any) -> Array:
-        twice = jnp.concatenate([jnp.moveaxis(leaf, 0, -1)] * 2, axis=-1)
-        return jnp.concatenate([twice[..., s * t : (s + k) * t] for s in shifts], axis=-1)
+    own = jax.tree.map(lambda leaf: jnp.moveaxis(leaf.reshape(k * t, *leaf.shape[2:]), 0, -1), F)
 
     def pair(*points: Any) -> Array:
         return kernel._block(*take(points, None))[0, 0]
 
-    own = jax.tree.map(lambda leaf: shifted(leaf, [0] * (k // 2)), F)
-    other = jax.tree.map(lambda leaf: shifted(leaf, range(1, k // 2 + 1)), F)
-    return kernel._diagonal(F).reshape(k, t), jax.vmap(pair, -1)(own, other).reshape(-1, k, t)
+    pairs = jax.vmap(jax.vmap(pair, -1), (None, -2))
+    return pairs(own, jax.tree.map(lambda leaf: _of_partners(leaf, k), own)).reshape(-1, k, t)
 
 
-def _factors(
-    entries: tuple[Array, Array], noise: Array, present: Array, never: Array
-) -> tuple[Array, Array]:
-    """Each family's L. A missing member is independent, and has unit variance."""
-    (variance, between), (k, t) = entries, present.shape
-    variance = jnp.where(present, variance + noise, 1)
-    between = jnp.where(present & present[_partners(k)], _stored(between, never), 0)
+def _factors(between: Array, variance: Float[Array, "k t"], never: Array) -> Float[Array, "t k k"]:
+    """Each family's L."""
+    k, t = variance.shape
     places, own = np.diag(np.arange(k)), np.arange(k)
     places[own, _partners(k)] = k + np.arange(between.size // t).reshape(-1, k)
     places = np.where(places == 0, places.T, places)
-    C = _stored(jnp.vstack([variance, between.reshape(-1, t)]), never)[
-        np.tril(places) + np.tril(places, -1).T
-    ]
-    return jax.lax.linalg.cholesky(C.T, symmetrize_input=False), variance
+    entries = _stored(jnp.vstack([variance, _stored(between, never).reshape(-1, t)]), never)
+    C = entries[np.tril(places) + np.tril(places, -1).T]
+    return jax.lax.linalg.cholesky(C.T, symmetrize_input=False)
 
 
 def _solve(L: Array, right: Float[Array, "k t c"], trans: int = 0) -> Float[Array, "k t c"]:
@@ -110,9 +111,11 @@ class _Tile(NamedTuple):
     weights: Float[Array, " t"]  # NaN unless the family factorises
 
     @classmethod
-    def of(cls, entries: tuple[Array, Array], noise: Array, terms: Terms) -> Self:
+    def of(cls, between: Array, variance: Array, terms: Terms) -> Self:
+        # A missing member is some row with so much noise that it says nothing.
         present = terms.members.T >= 0
-        L, variance = _factors(entries, noise, present, terms.members[0, 0] < -1)
+        variance = jnp.where(present, variance, jnp.finfo(variance.dtype).max / 4)
+        L = _factors(between, variance, terms.members[0, 0] < -1)
         holds = jax.vmap(pivots_hold)(jnp.diagonal(L, axis1=1, axis2=2), variance.T)
         return cls(L, present[..., None], jnp.where(holds, terms.weights, jnp.nan))
 
@@ -150,7 +153,7 @@ def _scattered(totals: Any, values: Any, terms: Terms) -> Any:
 
 def _value(kernel: Kernel, rows: Rows, terms: Terms) -> Array:
     def step(total: Array, rows: Rows, terms: Terms) -> Array:
-        tile = _Tile.of(_entries(kernel, rows.features), rows.noise, terms)
+        tile = _Tile.of(_entries(kernel, rows.features), rows.variance, terms)
         return total + tile.total(tile.whiten(rows.r)[-1])
 
     return _over_tiles(step, jnp.zeros((), rows.r.dtype), rows, terms)
@@ -159,17 +162,17 @@ def _value(kernel: Kernel, rows: Rows, terms: Terms) -> Array:
 def _value_and_slopes(kernel: Kernel, rows: Rows, terms: Terms) -> tuple[Array, Kernel, Rows]:
     def step(totals: Any, rows: Rows, terms: Terms) -> Any:
         entries, back = eqx.filter_vjp(_entries, kernel, rows.features)
-        tile = _Tile.of(entries, rows.noise, terms)
+        tile = _Tile.of(entries, rows.variance, terms)
         w = tile.whiten(rows.r)
-        e, partners = w[-1], _partners(len(w))
+        e, k = w[-1], len(w)
         u, v = jnp.unstack(tile.last_and(jnp.sum(w * e, axis=2, keepdims=True)), axis=2)
         u, v = u * tile.weights, v - 0.5 * jnp.sum(e**2 + 1, axis=1) * u
         # In a circle of even length, opposite members meet twice.
-        shares = np.where(2 * partners[:, :1, None] == len(w), 0.5, 1).astype(u.dtype)
-        u, v = _stored(jnp.stack([u, v]), never := terms.members[0, 0] < -1)
-        d_kernel, d_features = back(
-            (u * v, _stored(shares * (u * v[partners] + v * u[partners]), never))
-        )
+        shares = np.where(2 * _partners(k)[:, :1] == k, 0.5, 1).astype(u.dtype)
+        both = _stored(jnp.stack([u, v]).reshape(2, -1), never := terms.members[0, 0] < -1)
+        crossed = both[::-1, None] * _of_partners(both, k)
+        slopes = _stored(shares * (crossed[0] + crossed[1]), never)
+        d_kernel, d_features = back(slopes.reshape(entries.shape))
         d_rows = _scattered(totals[2], Rows(d_features, u * v, -u[..., None] * e), terms)
         return *add(totals[:2], (tile.total(e), d_kernel)), d_rows
 
@@ -193,11 +196,11 @@ def precision(kernel: Kernel, rows: Rows, terms: Terms) -> tuple[Float[Array, "n
     """The precision matrix times r, and its diagonal."""
 
     def step(totals: Any, rows: Rows, terms: Terms) -> Any:
-        tile = _Tile.of(_entries(kernel, rows.features), rows.noise, terms)
+        tile = _Tile.of(_entries(kernel, rows.features), rows.variance, terms)
         u = tile.last_and(rows.r[..., :0])
         weighted = tile.weights[:, None] * u
         return _scattered(
             totals, (weighted * jnp.sum(u * rows.r, 0), (weighted * u)[..., 0]), terms
         )
 
-    return _over_tiles(step, (jnp.zeros_like(rows.r), jnp.zeros_like(rows.noise)), rows, terms)
+    return _over_tiles(step, (jnp.zeros_like(rows.r), jnp.zeros_like(rows.variance)), rows, terms)

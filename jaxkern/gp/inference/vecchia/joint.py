@@ -15,7 +15,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxkern.covariance.draws import as_draws
 from jaxkern.covariance.matrices import tile_size
 from jaxkern.covariance.nystrom import nugget
-from jaxkern.gp.inference.vecchia.density import Rows
 from jaxkern.gp.inference.vecchia.graphs import Graph
 from jaxkern.kernels.base import Kernel
 from jaxkern.numerics.execution.tiles import map_rows, take
@@ -98,22 +97,20 @@ def joint(
 
     Every neighbour has at least the nugget for its noise, so rows may meet.
     """
-    data, seen = Rows(whole._features(centers), noise, r), kernel._features(centers)
+    data, seen = (whole._features(centers), noise, r), kernel._features(centers)
     new, j = kernel._features(X[graph.order]), graph.observed.shape[1]
 
     def one(place: Array, observed: Array, earlier: Array) -> Any:
-        rows, F = take(data, observed), take(new, jnp.append(earlier, place))
+        (G, known, targets), F = take(data, observed), take(new, jnp.append(earlier, place))
         cross = kernel._block(take(seen, observed), F)
-        K = jnp.block(
-            [[whole._block(rows.features, rows.features), cross], [cross.T, kernel._block(F, F)]]
-        )
+        K = jnp.block([[whole._block(G, G), cross], [cross.T, kernel._block(F, F)]])
         present, variance = jnp.append(observed, earlier) >= 0, jnp.diagonal(K)[:-1]
         floor = jnp.where(variance == 0, 1, nugget(K.dtype) * variance)
-        noises = jnp.where(present, jnp.maximum(jnp.pad(rows.noise, (0, len(earlier))), floor), 1)
+        noises = jnp.where(present, jnp.maximum(jnp.pad(known, (0, len(earlier))), floor), 1)
         L = cholesky(add_diagonal(jnp.where(present[:, None] & present, K[:-1, :-1], 0), noises))
         w = solve_triangular(L, jnp.where(present, K[-1, :-1], 0), lower=True)
         weights = solve_triangular(L, w, lower=True, trans=1)
-        return weights[j:], matmul(weights[:j], rows.r), safe_sqrt(K[-1, -1] - jnp.sum(w**2))
+        return weights[j:], matmul(weights[:j], targets), safe_sqrt(K[-1, -1] - jnp.sum(w**2))
 
     rows = jnp.arange(len(X), dtype=jnp.int32), graph.observed, graph.earlier
     size = max(1, tile_size() ** 2 // (j + graph.earlier.shape[1]) ** 2)

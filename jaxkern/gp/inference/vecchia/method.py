@@ -88,7 +88,7 @@ class Vecchia(Inference):
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
         if self._covers(X):
             return Exact()._evidence(kernel, X, residual, noise)
-        rows = Rows(kernel._features(X), noise, residual)
+        rows = Rows.of(kernel, X, noise, residual)
         value = log_density(kernel, rows, self._terms(kernel, X, noise))
         # A row that says nothing of f is its noise alone.
         heard = _heard(kernel, X, noise)[:, None]
@@ -98,7 +98,7 @@ class Vecchia(Inference):
 
     def _precision(self, kernel: Kernel, X: Array, B: Array, noise: Array) -> tuple[Array, Array]:
         """C⁻¹B and the diagonal of C⁻¹, for the C of the evidence."""
-        rows = Rows(kernel._features(X), noise, B)
+        rows = Rows.of(kernel, X, noise, B)
         solved, own = precision(kernel, rows, self._terms(kernel, X, noise))
         heard = _heard(kernel, X, noise)
         alone = ~heard / jnp.where(heard, 1, noise)
@@ -121,16 +121,14 @@ class Vecchia(Inference):
         if self._covers(X):
             return Exact()._condition(kernel, X, residual, noise)
         terms, heard = self._terms(kernel, X, noise), _heard(kernel, X, noise)
-        held, F, least = jax.lax.stop_gradient((kernel, kernel._features(X), noise))
+        held, rows = jax.lax.stop_gradient((kernel, Rows.of(kernel, X, noise, 0 * noise[:, None])))
 
         def factorises(jitter: Array) -> Array:
-            return jnp.isfinite(
-                log_density(held, Rows(F, least + jitter, 0 * least[:, None]), terms)
-            )
+            raised = rows._replace(variance=rows.variance + jitter)
+            return jnp.isfinite(log_density(held, raised, terms))
 
-        scale = jnp.sum(held._diagonal(F) * heard) / jnp.maximum(jnp.sum(heard), 1).astype(
-            noise.dtype
-        )
+        count = jnp.maximum(jnp.sum(heard), 1).astype(noise.dtype)
+        scale = jnp.sum(held._diagonal(rows.features) * heard) / count
         return Neighboured(X, residual, least_jitter(factorises, scale), kernel, noise, self)
 
     def _update(self, state: Any, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Any:
