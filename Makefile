@@ -5,6 +5,9 @@ TESTS ?= not slow and not release
 BENCHMARKS := first_call exact observations constrained research ridge iterative sparse \
 	variational kriging state_space svm_pca bayesopt laboratory
 
+# Installing compiles no bytecode: Python compiles and keeps the few modules that are imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-release test-oldest lint docs bench bench-all bench-device
 
 demo: .venv-demo/ready
@@ -48,5 +51,5 @@ bench-device: .venv-bench/ready
 .venv-bench/ready: EXTRA := bench
 %/ready: pyproject.toml
 	$(PYTHON) -m venv $*
-	$*/bin/python -m pip install --quiet --editable ".[$(EXTRA)]" $(PINS)
+	$*/bin/python -m pip install --quiet --no-compile --editable ".[$(EXTRA)]" $(PINS)
 	touch $@

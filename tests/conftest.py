@@ -21,9 +21,12 @@ QUICK = not os.environ.get("JAXKERN_PLAIN_XLA")
 if QUICK:
     jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     if jax.__version_info__ < (0, 11):
         os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
+# jaxlib 0.10 can deadlock on a pool of two threads: see "Platforms" in docs/precision.md.
+os.environ.setdefault("PJRT_NPROC", "8")
 jax.config.update("jax_enable_x64", True)
 if jax.__version_info__ < (0, 8):
     jax.enable_x64 = jax.experimental.enable_x64

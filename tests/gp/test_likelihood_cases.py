@@ -28,6 +28,7 @@ def test_a_run_of_zeros_has_a_small_rate_and_laplace_warns():
         fitted(jk.LatentGP(*parts), x, y)
 
 
+@pytest.mark.release
 def test_student_t_passes_neals_outliers_by(dataset):
     table, x = dataset("neal_outliers").query("test == 0"), np.linspace(-2.7, 2.7, 200)
     gp = jk.LatentGP(jk.RBF(), jk.StudentT(4.0), inference=jk.Variational())
@@ -36,20 +37,20 @@ def test_student_t_passes_neals_outliers_by(dataset):
     assert np.sqrt(np.mean((found - truth) ** 2)) <= 0.06
 
 
-@pytest.mark.parametrize("folds", [pytest.param(10, marks=pytest.mark.release), 2])
-def test_varying_noise_predicts_mcycle_better_than_constant_noise(dataset, folds):
+@pytest.mark.release
+def test_varying_noise_predicts_mcycle_better_than_constant_noise(dataset):
     x, y = dataset("mcycle").to_numpy().T
     kernels, means = (jk.RBF(), jk.RBF()), (jk.ConstantMean(), jk.ConstantMean())
     varying = jk.LatentGP(kernels, jk.Heteroscedastic(), means, inference=jk.Variational())
     scores, covered = np.zeros((2, len(x))), np.zeros(len(x))
-    for kept in np.arange(len(x)) % folds != np.arange(folds)[:, None]:
+    for kept in np.arange(len(x)) % 10 != np.arange(10)[:, None]:
         for i, gp in enumerate([jk.GP(jk.RBF(), jk.ConstantMean()), varying]):
             posterior = jk.condition(jk.fit(gp, x, y, where=kept).model, x, y, where=kept)
             prediction = jk.predict(posterior, x, noisy=True)
             scores[i, ~kept] = np.asarray(prediction.log_density(y))[~kept]
         lower, upper = map(np.asarray, prediction.interval())
         covered[~kept] = ((lower <= y) & (y <= upper))[~kept]
-    assert scores[1].mean() >= scores[0].mean() + (0.2 if folds == 10 else 0.1)
+    assert scores[1].mean() >= scores[0].mean() + 0.2
     assert 0.9 <= covered.mean() <= 0.99
 
 
@@ -82,9 +83,9 @@ def test_banana_agrees_with_gpytorch(dataset):
     assert_allclose(np.hstack([bound, *jax.tree.leaves(found)]), expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("count", [pytest.param(50_000, marks=pytest.mark.release), 2000])
-def test_patches_tell_tall_rectangles_from_wide_ones(dataset, count):
-    table = dataset("rectangles").sort_values("test", kind="stable")[: 1200 + count]
+@pytest.mark.release
+def test_patches_tell_tall_rectangles_from_wide_ones(dataset):
+    table = dataset("rectangles").sort_values("test", kind="stable")[:51_200]
     images = np.zeros((len(table), 28, 28))
     for image, (row, col, height, width, *_) in zip(images, table.to_numpy(), strict=True):
         image[row : row + height, col : col + width] = 1
