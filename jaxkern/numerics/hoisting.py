@@ -9,16 +9,19 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 from jaxtyping import Array
 
 from jaxkern.host import abstract
 from jaxkern.numerics.execution.memory import memory_limit
 from jaxkern.numerics.execution.programs import program
+from jaxkern.numerics.execution.tiles import take
 from jaxkern.numerics.jaxprs import plainly
 
 _CALLS = {"jit", "pjit", "checkpoint", "remat2"}
 _SHARE = 1 / 32  # of memory: the most that one loop over tiles may keep
+_FEW = 4  # rounds, up to which a loop is written out
 
 _Rest = Callable[[list[Any]], list[Any]]
 
@@ -97,14 +100,23 @@ def _scan(equation: Any, operands: list[Any]) -> _Rest | None:
     if sum(leaf.size * leaf.dtype.itemsize for leaf in rounds.known) > _SHARE * memory_limit():
         return None
 
+    # A loop copies each round's arrays out at every call, and under `vjp` its sums too.
+    apart = [take(rounds, i) for i in range(length)] if length <= _FEW and not reverse else []
+
     def rest(operands: list[Any]) -> list[Any]:
         def use(carry: list[Any], this: tuple[Hoisted, list[Any]]) -> tuple[list[Any], list[Any]]:
             results = this[0](*(operands[i] for i in unknown if i < first), *carry, *this[1])
             return results[:carried], results[carried:]
 
-        each = rounds, [operands[i] for i in unknown if i >= last]
-        carry, stacked = jax.lax.scan(use, operands[first:last], each, length, reverse)
-        return [*carry, *stacked]
+        carry, slices = operands[first:last], [operands[i] for i in unknown if i >= last]
+        if not apart:
+            carry, stacked = jax.lax.scan(use, carry, (rounds, slices), length, reverse)
+            return [*carry, *stacked]
+        outputs = []
+        for i, one in enumerate(apart):
+            carry, output = use(carry, (one, take(slices, i)))
+            outputs.append(output)
+        return [*carry, *map(jnp.stack, zip(*outputs, strict=True))]
 
     return rest
 

@@ -82,9 +82,11 @@ def cleaned(
     blown up into a constraint of its own: it is set to zero.
     """
     xp, is_free = namespace(J), np.arange(J.shape[1]) >= k
-    norms = xp.sqrt(J**2 @ (~is_free).astype(J.dtype))
+    norms = xp.sqrt(xp.einsum("ij,ij->i", J[:, :k], J[:, :k]))
     genuine = norms > 10 * rounding
-    return xp.where(genuine[:, None] | is_free, J, 0), xp.where(genuine, norms, 0)
+    if xp is jnp or not genuine.all():
+        J = xp.where(genuine[:, None] | is_free, J, 0)
+    return J, xp.where(genuine, norms, 0)
 
 
 def scales_of(lengths: Array, columns: Array, rounding: Array, norms: Array) -> Scales:
