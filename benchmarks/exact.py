@@ -28,8 +28,10 @@ def gradient(name, n, d=8):
     library = LIBRARIES[name](*problem(n, d))
     result = measure(library.gradient, repeats(n))
     if isinstance(library, Jaxkern):
-        memory = library.compiled.lower(library.raw, *library.arrays).compile().memory_analysis()
-        result["scratch / n²"] = memory.temp_size_in_bytes / (8 * n**2)
+        from jaxkern.numerics.execution.memory import peak_memory
+
+        traced = library.compiled.trace(library.raw, *library.arrays)
+        result["memory / n²"] = peak_memory(traced) / (8 * n**2)
     return result
 
 

@@ -67,6 +67,13 @@ def test_a_gradient_that_cannot_fit_is_refused_although_its_value_can(monkeypatc
         jax.grad(score)(1.0)
 
 
+def test_the_workspace_of_a_callback_counts(monkeypatch):
+    X, y = cloud(1499, 1)
+    monkeypatch.setattr(memory, "memory_limit", lambda: 1.3 * 8 * 1499**2)  # tiles take 0.6 n²
+    with pytest.raises(ValueError, match="1,499 × 1,499 problem needs at least"):
+        jk.log_marginal_likelihood(jk.GP(jk.RBF()), X, y)
+
+
 def test_a_loop_is_refused_before_its_first_program_runs(monkeypatch):
     X, y = cloud(413, 1)
     monkeypatch.setattr(memory, "memory_limit", lambda: 1.9 * 8 * 413**2)

@@ -90,9 +90,9 @@ def test_the_accelerator_path_has_no_callback_and_full_precision():
 
 
 @pytest.mark.parametrize("d", [8, 64])
-def test_the_gradient_needs_less_than_two_matrices_of_scratch(d):
+def test_the_gradient_needs_less_than_one_matrix_of_scratch_beside_lapacks(d):
     compiled = value_and_gradient.lower(jk.GP(jk.Matern52(np.ones(d))), *cloud(2000, d)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 2 * 8 * 2000**2
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 2000**2
 
 
 def test_leave_one_out_equals_conditioning_without_the_row():

@@ -1,5 +1,6 @@
 """The refusal of work that cannot fit in memory. Every compiled program passes through it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,11 +15,23 @@ from jaxtyping import Array
 
 from jaxkern.errors import is_traced
 from jaxkern.host import abstract
+from jaxkern.numerics.execution.tiles import on_cpu
 
 # The operations whose results XLA holds in memory. It may fuse any other away.
 _STORED = {"scan", "while", "dot_general", "buffer_callback", "sort", "cholesky", "eigh", "lu"}
 _STORED |= {"qr", "svd", "triangular_solve"}
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+
+
+@dataclasses.dataclass(frozen=True)
+class WithWorkspace:
+    """A host callback that allocates an array of its own, which the compiler's plan lacks."""
+
+    callback: Callable[..., None]
+    workspace: jax.ShapeDtypeStruct
+
+    def __call__(self, *buffers: Any) -> None:
+        self.callback(*buffers)
 
 
 @functools.cache
@@ -48,14 +61,23 @@ def _gigabytes(count: float) -> str:
     return f"{count / 1e9:,.{0 if count >= 1e10 else 2}f} GB"
 
 
-def _results(jaxpr: Any, operations: set[str]) -> Iterator[Any]:
+def _equations(jaxpr: Any, operations: set[str]) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         if equation.primitive.name in operations:
-            yield from (result.aval for result in equation.outvars)
+            yield equation
         for value in equation.params.values():
             for inner in value if isinstance(value, tuple) else [value]:
                 if isinstance(inner, Jaxpr | ClosedJaxpr):
-                    yield from _results(inner, operations)
+                    yield from _equations(inner, operations)
+
+
+def _results(traced: Any, operations: set[str]) -> list[Any]:
+    return [v.aval for found in _equations(traced.jaxpr, operations) for v in found.outvars]
+
+
+def _workspaces(traced: Any) -> list[Any]:
+    callbacks = [e.params["callback"] for e in _equations(traced.jaxpr, {"buffer_callback"})]
+    return [c.workspace for c in callbacks if isinstance(c, WithWorkspace) and on_cpu()]
 
 
 def _bytes(array: Any) -> int:
@@ -63,7 +85,7 @@ def _bytes(array: Any) -> int:
 
 
 def _stored_arrays(traced: Any) -> list[Any]:
-    return [*traced.jaxpr.out_avals, *_results(traced.jaxpr.jaxpr, _STORED)]
+    return [*traced.jaxpr.out_avals, *_results(traced, _STORED), *_workspaces(traced)]
 
 
 def largest_array(traced: Any) -> int:
@@ -76,7 +98,8 @@ def peak_memory(traced: Any) -> int:
     plan = traced.lower().compile().memory_analysis()
     planned = plan.argument_size_in_bytes + plan.temp_size_in_bytes + plan.output_size_in_bytes
     # LAPACK's eigenvalue routine takes a workspace of twice its matrix, outside that plan.
-    return planned + 2 * max(map(_bytes, _results(traced.jaxpr.jaxpr, {"eigh"})), default=0)
+    outside = [2 * _bytes(array) for array in _results(traced, {"eigh"})]
+    return planned + max([*outside, *map(_bytes, _workspaces(traced))], default=0)
 
 
 def require_fit(traced: Any, mend: str) -> bool:

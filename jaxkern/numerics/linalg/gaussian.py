@@ -17,6 +17,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
+from jaxkern.numerics.execution.memory import WithWorkspace
 from jaxkern.numerics.linalg.cholesky import add_diagonal, cholesky, pivots_hold
 from jaxkern.numerics.poison import or_impossible
 from jaxkern.numerics.precision import matmul
@@ -66,12 +67,14 @@ def _xla(tiles: Array, noise: Array, r: Array, *, gradient: bool) -> Any:
 
 @np.errstate(all="ignore")
 def _lapack(_context: Any, results: Any, *arguments: Any) -> None:
-    """`_xla` on XLA's own buffers. After a workspace, it fills in a value or a `_Gradient`."""
+    """`_xla` on XLA's own buffers. It fills in the value alone, or a whole `_Gradient`."""
     tiles, noise, r = map(np.asarray, arguments)
-    K, value, *slopes = map(np.asarray, results)
+    value, *slopes = map(np.asarray, results)
     (n, p), b = r.shape, tiles.shape[1]
     potrf, potri, trtrs = scipy.linalg.get_lapack_funcs(("potrf", "potri", "trtrs"), (r,))
     syrk = scipy.linalg.get_blas_funcs("syrk", (r,))
+    # NumPy reuses this memory or maps it in huge pages. A buffer of XLA's faults in on each call.
+    K = np.empty((n, n), r.dtype)
     # Every routine works in place on the lower triangle of K, which is the upper one of K.T.
     places = [(i * b, j * b) for i in range(_side(tiles)) for j in range(i + 1)]
     views = [K[i : i + b, j : j + b] for i, j in places]
@@ -106,10 +109,10 @@ def _evaluate(tiles: Array, noise: Array, r: Array, *, gradient: bool) -> Any:
     # Not `pure_callback`: it queues a copy of the tiles on XLA's threads, and can then wait for
     # ever on the very thread that was to make it.
     work, value = (jax.ShapeDtypeStruct(shape, r.dtype) for shape in [(len(r), len(r)), ()])
-    _, *results = buffer_callback(
-        _lapack,
-        (work, value, tiles, noise, r) if gradient else (work, value),
-        input_output_aliases={0: 2} if gradient else None,
+    results = buffer_callback(
+        WithWorkspace(_lapack, work),
+        (value, tiles, noise, r) if gradient else (value,),
+        input_output_aliases={0: 1} if gradient else None,
         vmap_method="sequential",
     )(tiles, noise, r)
     return _Gradient(*results) if gradient else results[0]
