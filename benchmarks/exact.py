@@ -28,7 +28,7 @@ def gradient(name, n, d=8):
     library = LIBRARIES[name](*problem(n, d))
     result = measure(library.gradient, repeats(n))
     if isinstance(library, Jaxkern):
-        from jaxkern.numerics.execution.memory import peak_memory
+        from jaxkern.runtime.memory import peak_memory
 
         traced = library.compiled.trace(library.raw, *library.arrays)
         result["memory / n²"] = peak_memory(traced) / (8 * n**2)

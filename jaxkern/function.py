@@ -7,21 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
+from jaxkern.core.arrays import is_traced, to_device, to_host
+from jaxkern.core.frames import Schema
+from jaxkern.core.inputs import as_floats, as_numbers, as_point, float_dtype
+from jaxkern.core.parameters import Parameter, cast, checked, fixed
+from jaxkern.core.precision import matmul, safe_sqrt
 from jaxkern.covariance.matrices import check_like, product, read_for
-from jaxkern.data.schema import Schema
-from jaxkern.errors import is_traced
-from jaxkern.host import to_device, to_host
-from jaxkern.inputs import as_floats, as_numbers, as_point, float_dtype
 from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.kernels.derived.integrals import quadrature
-from jaxkern.kernels.encoded.functionals import Rows, slots_of
-from jaxkern.kernels.encoded.observed import check_rows
+from jaxkern.kernels.integrals import quadrature
 from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
-from jaxkern.numerics.execution.programs import program
-from jaxkern.numerics.precision import matmul, safe_sqrt
 from jaxkern.observe import integrals
-from jaxkern.parameters import Parameter, cast, checked, fixed
-from jaxkern.usercode.pinning import Result, Traces, restored, schema_field, stored, traces_field
+from jaxkern.observe.functionals import Rows, slots_of
+from jaxkern.observe.kernels import check_rows
+from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.pinning import Result, Traces, restored, schema_field, stored, traces_field
+from jaxkern.runtime.programs import program
 
 
 class KernelFunction(Result):
@@ -76,11 +76,13 @@ class KernelFunction(Result):
     def _pinned_at(self) -> tuple[Any, Any]:
         return (self.kernel, self.mean), self.centers
 
+    @follows_data
     def __call__(self, x: Any) -> Float[Array, "*p"]:
         """f at one point of shape `(d,)`, or at a scalar when d = 1."""
         # A user's constraints are traced at each call, so a traced point is checked in the program.
         return _at(_checked(self), x if isinstance(x, jax.core.Tracer) else _point(self, x))
 
+    @follows_data
     def integral(self, a: Any, b: Any) -> Float[Array, "*p"]:
         """∫ₐᵇ f(t) dt for one input column and scalar limits.
 
@@ -160,12 +162,14 @@ def _checked(f: Any) -> KernelFunction:
     return restored(checked(f))
 
 
+@follows_data
 def evaluate(f: KernelFunction, X: Any) -> Float[Array, "n *p"]:
     """f at each row of `X`, in tiles, so that memory is linear in the rows and the centres."""
     pinned, X = _checked(f), f._schema.numbers(X)
     return _evaluate(pinned, check_like(pinned.kernel, X, f.centers, "X", "the centres have shape"))
 
 
+@follows_data
 def rkhs_norm(f: KernelFunction) -> Float[Array, ""]:
     """√(αᵀKα), the norm of f − m. With several outputs, their squared norms are added."""
     return _norm(_checked(f))

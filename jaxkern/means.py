@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxkern.host import namespace
-from jaxkern.inputs import as_floats, as_point, float_dtype
-from jaxkern.kernels.encoded.functionals import Rows, observed, points_of, slots_of
-from jaxkern.numerics.precision import matmul
-from jaxkern.parameters import Module, Parameter, Role, Scales, declare, replace
-from jaxkern.statics import require_callable
+from jaxkern.core.arrays import namespace
+from jaxkern.core.inputs import as_floats, as_point, float_dtype
+from jaxkern.core.parameters import Module, Parameter, Role, Scales, declare, replace
+from jaxkern.core.precision import matmul
+from jaxkern.core.statics import require_callable
+from jaxkern.observe.functionals import Rows, observed, points_of, slots_of
 
 Mean: TypeAlias = Callable[[Array], Any]
 

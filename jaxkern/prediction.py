@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,10 @@ import scipy.special
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
-from jaxkern.errors import is_traced
-from jaxkern.host import namespace, to_device, to_host
-from jaxkern.inputs import as_floats, require
-from jaxkern.numerics.precision import safe_sqrt
-from jaxkern.parameters import Module
+from jaxkern.core.arrays import is_traced, namespace, to_device, to_host
+from jaxkern.core.inputs import as_floats, require
+from jaxkern.core.parameters import Module
+from jaxkern.core.precision import safe_sqrt
 
 
 class Prediction(Module):
@@ -31,6 +30,9 @@ class Prediction(Module):
     mean: Float[Array, "m *p"]
     variance: Float[Array, "m *p"]
     covariance: Float[Array, "m m"] | None = None
+
+    _holds_data: ClassVar[bool] = True
+    _is_answer: ClassVar[bool] = True
 
     @property
     def std(self) -> Float[Array, "m *p"]:

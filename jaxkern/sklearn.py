@@ -18,37 +18,36 @@ from sklearn import base
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxkern.fitting.api import fit
+from jaxkern.core.inputs import as_nonnegative, unmasked
+from jaxkern.core.parameters import Module, Scales
+from jaxkern.fitting.fit import fit
 from jaxkern.function import evaluate
-from jaxkern.gp.inference.approximate.laplace import Laplace
-from jaxkern.gp.inference.exact import Exact
 from jaxkern.gp.latent import LatentGP
 from jaxkern.gp.posterior import Posterior
 from jaxkern.gp.regression import GP
 from jaxkern.gp.verbs import condition, predict
-from jaxkern.inputs import as_nonnegative, unmasked
+from jaxkern.inference.exact import Exact
+from jaxkern.inference.sites.laplace import Laplace
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.stationary import RBF
-from jaxkern.likelihoods.bernoulli import Bernoulli
-from jaxkern.likelihoods.softmax import Softmax
+from jaxkern.likelihoods.labels import Bernoulli, Softmax
 from jaxkern.means import ConstantMean, ZeroMean
-from jaxkern.parameters import Module, Scales
-from jaxkern.rkhs.estimators.classifier import svm
-from jaxkern.rkhs.estimators.pca import kernel_pca
-from jaxkern.rkhs.estimators.ridge import dense_ridge
-from jaxkern.rkhs.estimators.trend import check_regression
+from jaxkern.rkhs.pca import kernel_pca
+from jaxkern.rkhs.regression import check_regression
+from jaxkern.rkhs.ridge import dense_ridge
 from jaxkern.rkhs.statement import check_scalar
+from jaxkern.rkhs.svm import svm
+from jaxkern.runtime.float64 import enable_x64
 
 __all__ = ["SVC", "GPClassifier", "GPRegressor", "KernelPCA", "KernelRidge"]
 
-_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # before JAX 0.8
 _UNLIKE = 3  # the ratio of standard deviations past which outputs cannot share one model
 
 
 def _in_float64(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with _enable_x64(True):
+        with enable_x64(True):
             return method(*args, **kwargs)
 
     return wrapped

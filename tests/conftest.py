@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 
 import jaxkern as jk
-from jaxkern.numerics.execution import programs
-from jaxkern.numerics.optimise import lbfgs
+from jaxkern.optimise import lbfgs
+from jaxkern.runtime import programs
 
 # Most of the suite's time is compilation. So the workers and later runs share what is compiled, and
 # XLA optimises only for tests marked `heavy`, with its older, quicker code generator where it has
@@ -25,8 +25,6 @@ if QUICK:
     if jax.__version_info__ < (0, 11):
         os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
-# jaxlib 0.10 can deadlock on a pool of two threads: see "Platforms" in docs/precision.md.
-os.environ.setdefault("PJRT_NPROC", "8")
 jax.config.update("jax_enable_x64", True)
 if jax.__version_info__ < (0, 8):
     jax.enable_x64 = jax.experimental.enable_x64

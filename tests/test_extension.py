@@ -139,7 +139,7 @@ def test_a_subclass_of_exact_with_its_own_evidence_sees_no_padding():
 
 
 def test_a_method_that_delegates_to_exact_by_its_released_import_works():
-    from jaxkern.gp.inference import Inference
+    from jaxkern.inference.base import Inference
 
     class FirstRows(Inference):
         rows: int

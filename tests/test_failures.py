@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
-from jaxkern.numerics.linalg import gaussian
+from jaxkern.linalg import gaussian
 from tests.problems import cloud
 from tests.solvers import FLAGGED, SOLVERS
 

@@ -64,16 +64,14 @@ def test_bad_data_is_refused_with_the_argument_and_the_row(bad, message):
     "times", [1.7e9 + np.arange(40.0), 1_700_000_000 + 60 * np.arange(5000), [1.7e18, 1.7e18 + 1e9]]
 )
 def test_a_cast_that_merges_rows_is_refused(times):
-    with jax.enable_x64(False), pytest.raises(ValueError, match="Centre X.*jax_enable_x64"):
-        jk.gram_diagonal(jk.RBF(), times)
+    with pytest.raises(ValueError, match="Centre Z"):
+        jk.gram(jk.RBF(), np.float32([0]), times)
 
 
-def test_ordinary_float64_data_passes_while_64_bit_mode_is_off():
-    with jax.enable_x64(False):
-        for column in (np.random.default_rng(0).random(10**6), 1958 + np.arange(600) / 12, [0.1]):
-            assert jk.gram_diagonal(jk.RBF(), column).dtype == "float32"
-        single = likelihood(X, y)
-    np.testing.assert_allclose(single, likelihood(X, y), rtol=1e-6)
+def test_ordinary_float64_data_may_be_cast_to_float32():
+    for column in (np.random.default_rng(0).random(10**6), 1958 + np.arange(600) / 12, [0.1]):
+        found = jk.gram(jk.RBF(1e3), np.float32([0]), column)[0]
+        np.testing.assert_allclose(found, np.exp(-np.square(column) / 2e6), rtol=1e-5)
 
 
 def test_a_cast_that_merges_neighbours_but_keeps_the_spread_is_refused():
@@ -81,14 +79,13 @@ def test_a_cast_that_merges_neighbours_but_keeps_the_spread_is_refused():
     gp, y = jk.GP(jk.RBF(10.0), noise_variance=0.01), np.tile(np.sin(np.arange(50) / 5), 2)
     assert jk.log_marginal_likelihood(gp, t, y) == pytest.approx(88.36, abs=0.01)
     for times in (t, np.r_[t[:50], np.linspace(0, 1e9, 5000)]):
-        with jax.enable_x64(False), pytest.raises(ValueError, match="merges rows"):
-            jk.gram_diagonal(jk.RBF(), times)
+        with pytest.raises(ValueError, match="merges rows"):
+            jk.gram(jk.RBF(), np.float32([0]), times)
 
 
 def test_targets_that_level_off_may_merge_in_float32():
     x = np.linspace(0, 1, 30)
-    with jax.enable_x64(False):
-        single = likelihood(x, np.tanh(16 * x))
+    single = likelihood(np.float32(x), np.tanh(16 * x))
     np.testing.assert_allclose(single, likelihood(x, np.tanh(16 * x)), rtol=1e-5)
 
 

@@ -12,7 +12,8 @@ MODULES = ["jaxkern", "jaxkern.bayesopt", "jaxkern.observe", "jaxkern.plot", "ja
 def _signature(function):
     signature = inspect.signature(function)
     bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    return re.sub(r"\bself(, )?| object at 0x\w+", "", str(inspect.Signature(bare)))
+    text = str(inspect.Signature(bare)).replace(repr(dataclasses.MISSING), "MISSING")
+    return re.sub(r"\bself(, )?| object at 0x\w+", "", text)
 
 
 def interface():

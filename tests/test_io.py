@@ -58,10 +58,10 @@ def test_arrays_inside_any_pytree_of_a_users_are_kept(path):
     assert jk.load(path, like=kernel(5.0))(0, 1) == pytest.approx(np.exp(-2))
 
 
-def test_float64_is_not_loaded_while_64_bit_mode_is_off(path):
-    jk.save(path, GP)
-    with jax.enable_x64(False), pytest.raises(ValueError, match="model.jk.*jax_enable_x64"):
-        jk.load(path)
+def test_float64_keeps_its_digits_while_64_bit_mode_is_off(path):
+    jk.save(path, jk.RBF(0.1))
+    with jax.enable_x64(False):
+        assert float(jk.load(path).lengthscale) == 0.1
 
 
 def test_a_file_cut_anywhere_or_with_a_changed_value_is_refused(path):

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from jaxkern.numerics.execution import memory, programs
+from jaxkern.runtime import memory, programs
 from tests.problems import cloud
 
 MEASURE = r"""
 import json, re, sys, jax, jaxkern as jk, numpy as np
 from pathlib import Path
-from jaxkern.numerics.execution.memory import peak_memory
+from jaxkern.runtime.memory import peak_memory
 jax.config.update("jax_enable_x64", True)
 X = np.random.default_rng(0).normal(size=(2500, 2))
 gp, latent, y = jk.GP(jk.RBF()), jk.LatentGP(jk.RBF(), jk.Bernoulli(), tol=0.5), X[:, 0] > 0

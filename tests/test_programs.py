@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxkern as jk
-from jaxkern.numerics.execution import programs, threads
+from jaxkern.runtime import programs, threads
 from tests.problems import assert_trees_close, cloud, compilations
 
 GP = jk.GP(jk.RBF(), jk.ConstantMean(), 0.1)

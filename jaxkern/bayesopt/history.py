@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxkern.bayesopt.spaces import Space, floats
-from jaxkern.errors import is_traced
-from jaxkern.inputs import unmasked
+from jaxkern.core.arrays import is_traced
+from jaxkern.core.inputs import unmasked
 
 
 class History(NamedTuple):
@@ -36,7 +36,9 @@ class History(NamedTuple):
     def plus(self, x: np.ndarray, returned: Any) -> "History":
         """The history with what the objective `returned` at x."""
         row = x, *_as_outcome(returned, self.constraints.shape[1])
-        return History(*(np.concatenate([a, [b]]) for a, b in zip(self, row, strict=True)))
+        return History(
+            *(np.concatenate([a, np.array([b])]) for a, b in zip(self, row, strict=True))
+        )
 
 
 def _as_measured(values: Any, name: str) -> Any:

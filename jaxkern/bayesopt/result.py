@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from jaxkern.bayesopt.history import History
 from jaxkern.bayesopt.proposal import learnt_from
 from jaxkern.bayesopt.spaces import Space
-from jaxkern.bayesopt.targets import evaluations, moments, padded_size, usable
+from jaxkern.bayesopt.surrogate import evaluations, moments, padded_size, usable
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -9,11 +9,16 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from jaxtyping import Float
 
-from jaxkern.bayesopt.cube import Cube
-from jaxkern.bayesopt.variables import Real, Variable, from_unit, is_inside, to_unit
-from jaxkern.errors import is_traced
-from jaxkern.host import namespace
-from jaxkern.inputs import as_numbers, require
+from jaxkern.bayesopt.variables import (
+    Cube,
+    Real,
+    Variable,
+    from_unit,
+    is_inside,
+    to_unit,
+)
+from jaxkern.core.arrays import is_traced, namespace
+from jaxkern.core.inputs import as_numbers, require
 
 
 def floats(array: Any) -> Any:

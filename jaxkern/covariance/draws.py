@@ -1,4 +1,4 @@
-"""Joint normal draws with covariance K at more rows than a Cholesky factor allows."""
+"""Draws with covariance K that need no Cholesky factor."""
 
 from typing import Any
 
@@ -7,13 +7,15 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxkern.core.inputs import float_dtype
+from jaxkern.core.precision import matmul
+from jaxkern.covariance.matrices import Covariance, multiply
 from jaxkern.covariance.nystrom import block_size, rounding_error
-from jaxkern.covariance.operator import Covariance, multiply
 from jaxkern.kernels.base import Kernel
-from jaxkern.numerics.execution.sharding import from_tiles, stream, to_tiles
-from jaxkern.numerics.linalg.square_root import square_root_times
-from jaxkern.numerics.linalg.triangular import times_upper
-from jaxkern.numerics.precision import matmul
+from jaxkern.kernels.spectra import Plane, Source, Waves, repeat
+from jaxkern.linalg.cholesky import times_upper
+from jaxkern.linalg.krylov import square_root_times
+from jaxkern.runtime.tiles import from_tiles, stream, to_tiles
 
 
 def completed_draws(
@@ -55,3 +57,31 @@ def completed_draws(
 def as_draws(columns: Float[Array, "m k"], count: int) -> Float[Array, "count m p"]:
     """Draws that stand side by side as columns, in the layout of `sample`."""
     return jnp.swapaxes(columns.reshape(len(columns), count, -1), 0, 1)
+
+
+# Draws from a kernel's prior as functions: a sum of random waves for each term of the kernel.
+
+
+def draw_paths(
+    key: PRNGKeyArray, kernel: Kernel, X: Array, batch: tuple[int, ...], count: int
+) -> tuple[Waves | Plane, ...]:
+    """Independent draws with `count` waves a term, for inputs like X, whose values are not used.
+
+    Each draw has frequencies of its own, so the draws' covariance is the kernel for any `count`.
+    """
+    terms = kernel._terms(X)
+
+    def one(source: Source) -> tuple[Waves | Plane, ...]:
+        return tuple(part._draw(source, rows.shape[1], variance) for part, rows, variance in terms)
+
+    return repeat(one, key, batch, count, float_dtype(X))
+
+
+def path_values(
+    kernel: Kernel, paths: tuple[Waves | Plane, ...], X: Array, origin: Array | None
+) -> Float[Array, "*batch m"]:
+    """The draws at the rows of X. Phases count from one row, so an offset costs no digits."""
+    rows = [term.X for term in kernel._terms(X)]
+    origins = [0] * len(rows) if origin is None else [term.X for term in kernel._terms(origin)]
+    values = [path(x, start) for path, x, start in zip(paths, rows, origins, strict=True)]
+    return sum(values[1:], values[0])

@@ -2,22 +2,36 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxkern.data.schema import Schema, read
-from jaxkern.inputs import as_floats, float_dtype
+from jaxkern.core.frames import Schema, read
+from jaxkern.core.inputs import as_floats, float_dtype
+from jaxkern.core.parameters import cast, checked, modules_in
+from jaxkern.core.precision import matmul
 from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.kernels.encoded.functionals import Rows
-from jaxkern.kernels.encoded.observed import check_rows, in_precision, on_arrays
-from jaxkern.numerics.execution.programs import program
-from jaxkern.numerics.execution.tiles import count_rows, map_rows, on_cpu, split_rows, take
-from jaxkern.numerics.precision import matmul
-from jaxkern.parameters import cast, checked, modules_in
-from jaxkern.usercode.pinning import pinned
+from jaxkern.observe.functionals import Rows
+from jaxkern.observe.kernels import check_rows, in_precision, on_arrays
+from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.pinning import pinned
+from jaxkern.runtime.programs import program
+from jaxkern.runtime.tiles import (
+    count_devices,
+    count_rows,
+    from_tiles,
+    map_rows,
+    on_cpu,
+    share_out,
+    split_rows,
+    stream,
+    take,
+    to_tiles,
+)
 
 
 def tile_size() -> int:
@@ -147,6 +161,7 @@ def _check_both(kernel: Kernel, X: Any, Z: Any) -> tuple[Kernel, Rows, Rows]:
     return kernel, X, check_like(kernel, schema.numbers(Z, "Z"), X, "Z", "X has shape")
 
 
+@follows_data
 def gram(kernel: Kernel, X: Any, Z: Any = None) -> Float[Array, "n m"]:
     """The matrix of k(xᵢ, zⱼ), in the precision of `X`. `Z` defaults to `X`.
 
@@ -160,11 +175,13 @@ def gram(kernel: Kernel, X: Any, Z: Any = None) -> Float[Array, "n m"]:
     return _run(*_check_both(kernel, X, Z), None)
 
 
+@follows_data
 def gram_diagonal(kernel: Kernel, X: Any) -> Float[Array, " n"]:
     """k(xᵢ, xᵢ) for each row of `X`, in linear time and memory."""
     return _run_diagonal(*check_kernel(kernel, X, observations=True))
 
 
+@follows_data
 def gram_matvec(kernel: Kernel, X: Any, Z: Any, V: Any) -> Float[Array, "n *p"]:
     """`gram(kernel, X, Z) @ V` in tiles, so that memory is linear, under `grad` too.
 
@@ -177,3 +194,62 @@ def gram_matvec(kernel: Kernel, X: Any, Z: Any, V: Any) -> Float[Array, "n *p"]:
             f"V has shape {V.shape} and Z has shape {Z.shape}, but V needs a row for each row of Z."
         )
     return _run(kernel, X, Z, V)
+
+
+# K + diag(noise) as an operator, which evaluates each pair of tiles once and stores none.
+
+
+class Covariance(NamedTuple):
+    """C = K + diag(noise), where `features` is `kernel._features(X)`."""
+
+    kernel: Kernel
+    features: Any
+    noise: Float[Array, " n"]
+
+
+def _pairs(tiles: int, mesh: Mesh | None, dtype: Any) -> tuple[Array, Array]:
+    """The lower triangle's pairs of tiles, in equal shares, each with the weight of its mirror.
+
+    A tile on the diagonal is its own mirror image, so it counts half. Padding counts for nothing.
+    """
+    pairs = np.stack(np.tril_indices(tiles), axis=1).astype(np.int32)
+    weights = np.where(pairs[:, 0] == pairs[:, 1], 0.5, 1).astype(dtype)
+    extra = -len(pairs) % count_devices(mesh)
+    return jnp.asarray(np.pad(pairs, ((0, extra), (0, 0)))), jnp.pad(weights, (0, extra))
+
+
+def multiply(C: Covariance, V: Float[Array, "n k"], mesh: Mesh | None) -> Float[Array, "n k"]:
+    """C @ V. Each device takes an equal share of the tiles."""
+
+    def local(shared: Any, pairs: Any) -> tuple[Array, None]:
+        kernel, F, V = shared
+
+        def term(pair: Array, weight: Array) -> Array:
+            K, (left, right) = pair_block(kernel, F, pair), weight * V[pair]
+            return jnp.stack([matmul(K, right), matmul(left.T, K).T])
+
+        def add(total: Array, item: Any) -> tuple[Array, None]:
+            return total.at[item[0]].add(jax.checkpoint(term, prevent_cse=False)(*item)), None
+
+        return jax.lax.scan(add, jnp.zeros_like(V), pairs)
+
+    F, tiles = to_tiles(C.features, tile_size(), None, "edge"), to_tiles(V, tile_size(), None)
+    total, _ = share_out(local, (C.kernel, F, tiles), _pairs(len(tiles), mesh, V.dtype), mesh)
+    return from_tiles(total, len(V), None) + C.noise[:, None] * V
+
+
+def contract(
+    C: Covariance, U: Float[Array, "n k"], V: Float[Array, "n k"], mesh: Mesh | None
+) -> Float[Array, ""]:
+    """The sum of U * (C @ V), in the form whose gradient in C is cheapest."""
+
+    def term(shared: Any, item: Any) -> tuple[Array, None]:
+        (kernel, F, U, V), (pair, weight) = shared, item
+        U, V = U[pair], V[pair]
+        W = matmul(weight * jnp.hstack([U[0], V[0]]), jnp.hstack([V[1], U[1]]).T)
+        return jnp.sum(W * pair_block(kernel, F, pair)), None
+
+    F = to_tiles(C.features, tile_size(), None, "edge")
+    shared = C.kernel, F, *to_tiles((U, V), tile_size(), None)
+    total, _ = stream(term, shared, _pairs(count_rows(F), mesh, V.dtype), mesh)
+    return total + jnp.sum(C.noise[:, None] * U * V)

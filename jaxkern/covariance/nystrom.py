@@ -8,10 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxkern.covariance.matrices import check_like, tile_size
 from jaxkern.kernels.base import Kernel
-from jaxkern.numerics.linalg.cholesky import add_diagonal, jittered_cholesky
-from jaxkern.numerics.linalg.triangular import (
-    inverse_root,
-)
+from jaxkern.linalg.cholesky import add_diagonal, inverse_root, jittered_cholesky
 
 
 def block_size() -> int:

@@ -11,11 +11,10 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxkern.data.dates import durations_in_days
-from jaxkern.errors import is_traced
-from jaxkern.host import namespace, to_host
-from jaxkern.parameters import Role, roles
-from jaxkern.paths import ENTRY, at_path
+from jaxkern.core.arrays import is_traced, namespace, to_host
+from jaxkern.core.dates import durations_in_days
+from jaxkern.core.parameters import Role, roles
+from jaxkern.core.paths import ENTRY, at_path
 
 
 class Box(NamedTuple):

@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from jaxkern.fitting.coordinates import Coordinates
-from jaxkern.fitting.problem import Problem
-from jaxkern.gp.inference.base import TOO_LARGE
-from jaxkern.host import namespace, repeat_for, select, to_device, to_host
-from jaxkern.inputs import float_dtype
-from jaxkern.numerics.execution.programs import driver, program
-from jaxkern.numerics.optimise.lbfgs import Path
-from jaxkern.progress import watching
-from jaxkern.usercode.traces import Traced, abstract_in, trace
+from jaxkern.core.arrays import namespace, to_device, to_host
+from jaxkern.core.inputs import float_dtype
+from jaxkern.fitting.objective import Coordinates, Problem
+from jaxkern.inference.base import TOO_LARGE
+from jaxkern.optimise.lbfgs import Path
+from jaxkern.runtime.loops import repeat_for, select, watching
+from jaxkern.runtime.programs import driver, program
+from jaxkern.runtime.traces import Traced, abstract_in, trace
 
 
 class Optimizer(NamedTuple):

@@ -8,18 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxkern.core.arrays import on_host, to_host
+from jaxkern.core.inputs import as_mask, as_point, as_targets, float_dtype, without_gaps
+from jaxkern.core.parameters import Module, Scales, replace, start
 from jaxkern.covariance.nystrom import spread_rows
 from jaxkern.covariance.solve import count_field, tol_field
 from jaxkern.function import KernelFunction
-from jaxkern.gp.inference.approximate.base import Approximation, Latents, Limits
-from jaxkern.gp.inference.approximate.laplace import Laplace
-from jaxkern.gp.inference.approximate.variational import independent
-from jaxkern.gp.inference.base import Conditioned, Evidence
 from jaxkern.gp.model import Data, Model
-from jaxkern.host import on_host, to_host
-from jaxkern.inputs import as_mask, as_point, as_targets, float_dtype, without_gaps
+from jaxkern.inference.base import Conditioned, Evidence
+from jaxkern.inference.sites.base import Approximation, Latents, Limits
+from jaxkern.inference.sites.laplace import Laplace
+from jaxkern.inference.sites.variational import independent
 from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.kernels.encoded.functionals import (
+from jaxkern.likelihoods.base import Likelihood
+from jaxkern.means import Mean, Trend, ZeroMean, mean_values, require_mean
+from jaxkern.observe.functionals import (
     Rows,
     Slots,
     as_values,
@@ -28,12 +31,9 @@ from jaxkern.kernels.encoded.functionals import (
     points_of,
     slots_of,
 )
-from jaxkern.kernels.encoded.observed import check_rows, over
-from jaxkern.likelihoods.base import Likelihood
-from jaxkern.means import Mean, Trend, ZeroMean, mean_values, require_mean
-from jaxkern.numerics.execution.programs import program
-from jaxkern.parameters import Module, Scales, replace, start
+from jaxkern.observe.kernels import check_rows, over
 from jaxkern.prediction import Prediction
+from jaxkern.runtime.programs import program
 
 
 def _as_given(parts: Any) -> Any:

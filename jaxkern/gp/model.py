@@ -7,27 +7,20 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxkern.core.inputs import concrete
+from jaxkern.core.parameters import Module, Scales, replace, start
 from jaxkern.covariance.matrices import dense, diagonal
 from jaxkern.function import KernelFunction
-from jaxkern.gp.inference.approximate.base import Latents
-from jaxkern.gp.inference.base import Conditioned, Evidence
-from jaxkern.gp.trend import Coefficients
-from jaxkern.inputs import concrete
+from jaxkern.inference.base import Conditioned, Evidence
+from jaxkern.inference.sites.base import Latents
+from jaxkern.inference.trend import Coefficients
 from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.kernels.encoded.functionals import (
-    Rows,
-    Slots,
-    as_values,
-    from_layout,
-    laid_out,
-    slots_of,
-)
-from jaxkern.kernels.encoded.observed import check_rows, over
 from jaxkern.means import Mean, Trend, mean_values, require_mean
-from jaxkern.numerics.execution.programs import program
-from jaxkern.numerics.execution.tiles import on_rows
-from jaxkern.parameters import Module, Scales, replace, start
+from jaxkern.observe.functionals import Rows, Slots, as_values, from_layout, laid_out, slots_of
+from jaxkern.observe.kernels import check_rows, over
 from jaxkern.prediction import Prediction
+from jaxkern.runtime.programs import program
+from jaxkern.runtime.tiles import on_rows
 
 
 class Data(NamedTuple):

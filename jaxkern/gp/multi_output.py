@@ -7,32 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkern.errors import is_traced
+from jaxkern.core.arrays import is_traced, namespace, to_host
+from jaxkern.core.inputs import as_array, as_mask, as_targets, without_gaps
+from jaxkern.core.parameters import Parameter, Scales, amount, replace, start
+from jaxkern.core.precision import matmul
 from jaxkern.function import KernelFunction
-from jaxkern.gp.gaussian import Gaussian
-from jaxkern.gp.inference.base import Conditioned, Inference
-from jaxkern.gp.inference.exact import Exact
-from jaxkern.gp.inference.kronecker import Decomposed, Kronecker
 from jaxkern.gp.model import Data
 from jaxkern.gp.noise import as_known_noise, noise_field
-from jaxkern.host import namespace, to_host
-from jaxkern.inputs import as_array, as_mask, as_targets, without_gaps
+from jaxkern.gp.regression import Gaussian
+from jaxkern.inference.base import Conditioned, Inference
+from jaxkern.inference.exact import Exact
+from jaxkern.inference.kronecker import Decomposed, Kronecker
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.discrete.coregional import Coregional, for_each_output
-from jaxkern.kernels.encoded.functionals import (
-    Rows,
-    Slots,
-    as_values,
-    from_layout,
-    laid_out,
-    slots_of,
-)
-from jaxkern.kernels.encoded.observed import over
-from jaxkern.kernels.encoded.outputs import Outputs
+from jaxkern.kernels.categorical import Coregional, for_each_output
 from jaxkern.means import ConstantMean, Mean, ZeroMean, mean_values
-from jaxkern.numerics.precision import matmul
-from jaxkern.parameters import Parameter, Scales, amount, replace, start
+from jaxkern.observe.functionals import Rows, Slots, as_values, from_layout, laid_out, slots_of
+from jaxkern.observe.kernels import Outputs, over
 
 
 def _parts(kernel: Kernel) -> tuple[Kernel, ...]:

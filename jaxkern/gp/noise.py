@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkern.host import namespace, to_host
-from jaxkern.inputs import as_nonnegative, float_dtype, require
-from jaxkern.kernels.encoded.functionals import INTEGRAL, Rows, points_of, sizes_of, slots_of
-from jaxkern.numerics.execution.programs import program
-from jaxkern.numerics.execution.tiles import on_rows
-from jaxkern.parameters import Role, amount, cast, declare
+from jaxkern.core.arrays import namespace, to_host
+from jaxkern.core.inputs import as_nonnegative, float_dtype, require
+from jaxkern.core.parameters import Role, amount, cast, declare
+from jaxkern.observe.functionals import INTEGRAL, Rows, points_of, sizes_of, slots_of
+from jaxkern.runtime.programs import program
+from jaxkern.runtime.tiles import on_rows
 
 
 def noise_field() -> Any:

@@ -5,22 +5,25 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxkern.data.schema import Schema
-from jaxkern.display import describe
+from jaxkern.core.arrays import namespace, on_host, to_device, to_host
+from jaxkern.core.errors import unless
+from jaxkern.core.frames import Schema
+from jaxkern.core.parameters import replace
+from jaxkern.core.paths import describe
+from jaxkern.core.precision import matmul
 from jaxkern.function import KernelFunction
-from jaxkern.gp.inference.base import Conditioned
-from jaxkern.gp.model import Model
-from jaxkern.gp.trend import Coefficients
-from jaxkern.host import namespace, to_device, to_host
+from jaxkern.gp.model import Data, Model
+from jaxkern.inference.base import Conditioned
+from jaxkern.inference.trend import Coefficients
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.encoded.functionals import Rows, Slots, joined, points_of, slots_of
 from jaxkern.means import FittedTrend, Trend
-from jaxkern.numerics.poison import unless
-from jaxkern.numerics.precision import matmul
+from jaxkern.observe.functionals import Observations, Rows, Slots, joined, points_of, slots_of
 from jaxkern.prediction import Prediction, shaped
-from jaxkern.usercode.pinning import (
+from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.pinning import (
     Result,
     Traces,
     remembering,
@@ -28,6 +31,7 @@ from jaxkern.usercode.pinning import (
     schema_field,
     traces_field,
 )
+from jaxkern.runtime.tiles import SMALL, pad_rows, shared_size
 
 
 class Posterior(Result):
@@ -93,6 +97,7 @@ class Posterior(Result):
         return self.model._mean_at(X, shape) + unless(~self.converged, draws).reshape(count, *shape)
 
     @property
+    @follows_data
     def trend(self) -> Prediction:
         """The distribution of a `Trend`'s coefficients: shape `(q,)`, or `(q, p)` for p outputs."""
         if self._trend is None:
@@ -103,6 +108,7 @@ class Posterior(Result):
         return to_device(shaped(mean.reshape(-1, *self._output_shape), variance, covariance))
 
     @property
+    @follows_data
     def mean_function(self) -> KernelFunction:
         """The posterior mean of f, as a function that can be called and differentiated."""
         model, state = restored(self).model, self._state
@@ -137,3 +143,50 @@ def require_posterior(posterior: Any) -> None:
             f"posterior is a {type(posterior).__name__}, but must be the result of "
             "condition(model, X, y)."
         )
+
+
+# Small problems are padded on the host, exactly, so that neighbouring sizes share programs.
+#
+# Results are cut back before a user sees them. Larger problems, and traced ones, are left alone.
+
+
+def _is_small(X: Rows, *others: Any) -> bool:
+    return len(X) <= SMALL and not isinstance(X, Observations) and on_host(X, others)
+
+
+def _padded(tree: Any, size: int) -> Any:
+    return jax.tree.map(lambda rows: pad_rows(rows, size) if rows.ndim else rows, to_host(tree))
+
+
+def padded_data(model: Model, data: Data) -> Data:
+    """The data with further rows that `where` leaves out, if the model can take them."""
+    if not model._pads or not _is_small(data.X, model, data):
+        return data
+    n, size = len(data.X), shared_size(len(data.X))
+    padded, real = _padded(data, size), np.arange(size) < n
+    return padded._replace(where=real if data.where is None else real & padded.where)
+
+
+def padded_queries(source: Any, X: Rows, y_variance: Any) -> tuple[Any, ...]:
+    """A prior or a posterior that predicts the same, and the queries with further rows."""
+    if isinstance(source, Posterior):
+        n = len(source._state.centers)
+        if (
+            n > SMALL
+            or not source._state._pads
+            or source.model._block > 1
+            or not on_host(source, X)
+        ):
+            return source, X, y_variance
+        state: Any = source._state
+        source = replace(source, _state=state._padded(shared_size(n)))
+    if not _is_small(X, source, y_variance):
+        return source, X, y_variance
+    return source, *_padded((X, y_variance), shared_size(len(X)))
+
+
+def cropped_rows(prediction: Prediction, m: int) -> Prediction:
+    """The first m rows of a prediction that has no covariance."""
+    if len(prediction._known.mean) == m:
+        return prediction
+    return to_device(to_host(prediction)._map_rows(lambda rows: rows[:m]))

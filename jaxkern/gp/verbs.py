@@ -6,20 +6,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxkern.core.arrays import is_traced
+from jaxkern.core.errors import about_precision
+from jaxkern.core.frames import Schema
+from jaxkern.core.inputs import as_count, concrete, float_dtype, require_key
+from jaxkern.core.parameters import cast, checked, replace
 from jaxkern.covariance.matrices import conformed, read_for
-from jaxkern.data.schema import Schema
-from jaxkern.errors import about_precision, is_traced
-from jaxkern.gp.inference.base import NOT_POSITIVE, TOO_LARGE, Evidence
 from jaxkern.gp.model import Data, Model
-from jaxkern.gp.padding import cropped_rows, padded_data, padded_queries
-from jaxkern.gp.posterior import Posterior
-from jaxkern.inputs import as_count, concrete, float_dtype, require_key
-from jaxkern.kernels.encoded.functionals import Rows, slots_of
-from jaxkern.numerics.execution.programs import program
-from jaxkern.numerics.linalg.cholesky import jitter_cap
-from jaxkern.parameters import cast, checked, replace
+from jaxkern.gp.posterior import Posterior, cropped_rows, padded_data, padded_queries
+from jaxkern.inference.base import NOT_POSITIVE, TOO_LARGE, Evidence
+from jaxkern.linalg.cholesky import jitter_cap
+from jaxkern.observe.functionals import Rows, slots_of
 from jaxkern.prediction import Prediction, shaped
-from jaxkern.usercode.pinning import pinned, remembering, restored, stored
+from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.pinning import pinned, remembering, restored, stored
+from jaxkern.runtime.programs import program
 
 _TOO_MANY = "Ask for the joint distribution at fewer rows, or draw with sample_functions."
 
@@ -57,8 +58,8 @@ def check_queries(source: Any, X: Any) -> tuple[Any, Array]:
     return pinned(source, X), X
 
 
-def _vouched(source: Model | Posterior, values: Array) -> Array:
-    return source._state.vouched(values) if isinstance(source, Posterior) else values
+def _checked_values(source: Model | Posterior, values: Array) -> Array:
+    return source._state.checked_values(values) if isinstance(source, Posterior) else values
 
 
 def _has_nan(values: Array) -> bool:
@@ -71,6 +72,7 @@ def evidence(gp: Model, data: Data) -> Evidence:
     return cast(gp, data.y.dtype)._evidence(data)
 
 
+@follows_data
 def log_marginal_likelihood(
     gp: Model, /, X: Any, y: Any, *, y_variance: Any = None, where: Any = None
 ) -> Float[Array, ""]:
@@ -107,6 +109,7 @@ def conditioned(gp: Model, data: Data) -> Posterior:
     return Posterior(gp, state, gp._outputs(data.y), _slots=slots_of(data.X), _trend=beta)
 
 
+@follows_data
 def condition(
     gp: Model, /, X: Any, y: Any, *, y_variance: Any = None, where: Any = None
 ) -> Posterior:
@@ -144,6 +147,7 @@ def _predict(
     return model._observe(latent, X, y_variance) if noisy else latent
 
 
+@follows_data
 def predict(
     gp_or_posterior: Model | Posterior,
     /,
@@ -175,7 +179,7 @@ def predict(
     prediction = cropped_rows(_predict(*arguments, **options), len(X))
     if prediction._known is not prediction:
         return prediction
-    return replace(prediction, variance=_vouched(source, prediction.variance))
+    return replace(prediction, variance=_checked_values(source, prediction.variance))
 
 
 @program(mend=_TOO_MANY, reversible=False)
@@ -188,6 +192,7 @@ def _sample(key: PRNGKeyArray, source: Model | Posterior, X: Array, *, count: in
     return mean + draws.reshape(count, *mean.shape)
 
 
+@follows_data
 def sample(
     key: PRNGKeyArray, /, gp_or_posterior: Model | Posterior, X: Any, num_samples: int
 ) -> Float[Array, "num_samples m *p"]:
@@ -204,7 +209,7 @@ def sample(
     draws = _sample(
         key, *check_queries(gp_or_posterior, X), count=as_count(num_samples, "num_samples")
     )
-    draws = _vouched(gp_or_posterior, draws)
+    draws = _checked_values(gp_or_posterior, draws)
     if _has_nan(draws):
         message = NOT_POSITIVE.format(cap=jitter_cap(draws.dtype))
         raise ValueError(about_precision(f"{message} With Iterative, raise max_steps or rank."))
@@ -224,6 +229,7 @@ def _leave_one_out(gp: Model, data: Data) -> Prediction:
     return prediction._map_rows(lambda kept, gap: jnp.where(data.where.T, kept.T, gap.T).T, new)
 
 
+@follows_data
 def leave_one_out(
     gp: Model, /, X: Any, y: Any, *, y_variance: Any = None, where: Any = None
 ) -> Prediction:

@@ -9,42 +9,35 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxkern.data.schema import Schema
-from jaxkern.fitting.api import FitResult
+from jaxkern.core.frames import Schema
+from jaxkern.fitting.fit import FitResult
 from jaxkern.fitting.summary import Summary
 from jaxkern.function import KernelFunction
-from jaxkern.gp.inference.approximate.laplace import AtMode, Laplace
-from jaxkern.gp.inference.approximate.variational import Bounded, Independent, Variational
-from jaxkern.gp.inference.exact import Exact, Factorised
-from jaxkern.gp.inference.iterative.method import Iterative, Solved
-from jaxkern.gp.inference.kronecker import Decomposed
-from jaxkern.gp.inference.sparse.method import Induced, Sparse
-from jaxkern.gp.inference.state_space import Smoothed, StateSpace, Swept
-from jaxkern.gp.inference.vecchia.method import Neighboured, Vecchia
 from jaxkern.gp.latent import LatentGP, Stacked
 from jaxkern.gp.multi_output import MultiOutputGP
+from jaxkern.gp.pathwise import FunctionDraws
 from jaxkern.gp.posterior import Posterior
 from jaxkern.gp.regression import GP
-from jaxkern.gp.tools.diagnostics import Diagnostics
-from jaxkern.gp.tools.pathwise import FunctionDraws
-from jaxkern.gp.trend import Coefficients
-from jaxkern.host import int32
+from jaxkern.gp.tools import Diagnostics
+from jaxkern.inference.exact import Exact, Factorised
+from jaxkern.inference.iterative.method import Iterative, Solved
+from jaxkern.inference.kronecker import Decomposed
+from jaxkern.inference.sites.laplace import AtMode, Laplace
+from jaxkern.inference.sites.variational import Bounded, Independent, Variational
+from jaxkern.inference.sparse import Induced, Sparse
+from jaxkern.inference.state_space.blockwise import Swept
+from jaxkern.inference.state_space.method import StateSpace
+from jaxkern.inference.state_space.stepwise import MaternProcess, Smoothed
+from jaxkern.inference.trend import Coefficients
+from jaxkern.inference.vecchia.method import Neighboured, Vecchia
 from jaxkern.kernels.algebra import Exponentiated, Power, Product, Scaled, Sum
-from jaxkern.kernels.arc_cosine import ArcCosine
-from jaxkern.kernels.brownian import Brownian
+from jaxkern.kernels.categorical import Categorical, Coregional
 from jaxkern.kernels.convolutional import Convolutional
-from jaxkern.kernels.derived.waves import Plane, Waves
-from jaxkern.kernels.discrete.categorical import Categorical
-from jaxkern.kernels.discrete.coregional import Coregional
-from jaxkern.kernels.discrete.graph import GraphDiffusion, GraphMatern
-from jaxkern.kernels.discrete.text import Spectrum
-from jaxkern.kernels.dot_product import Constant, Linear, Polynomial
-from jaxkern.kernels.encoded.functionals import Observations
-from jaxkern.kernels.encoded.observed import Observed
-from jaxkern.kernels.encoded.outputs import Outputs
-from jaxkern.kernels.spatial.geographic import Geographic
-from jaxkern.kernels.spatial.matern import Matern
-from jaxkern.kernels.spatial.spherical import Spherical
+from jaxkern.kernels.dot_product import ArcCosine, Brownian, Constant, Linear, Polynomial
+from jaxkern.kernels.graph import GraphDiffusion, GraphMatern
+from jaxkern.kernels.matern import Matern
+from jaxkern.kernels.spatial import Geographic, Spherical
+from jaxkern.kernels.spectra import Plane, Waves
 from jaxkern.kernels.spectral_mixture import SpectralMixture
 from jaxkern.kernels.stationary import (
     RBF,
@@ -54,18 +47,19 @@ from jaxkern.kernels.stationary import (
     Periodic,
     RationalQuadratic,
 )
+from jaxkern.kernels.text import Spectrum
 from jaxkern.kernels.wrappers import Columns, FunctionKernel, Warped
 from jaxkern.likelihoods.base import Density, DiscretePrediction, NoisyPrediction
-from jaxkern.likelihoods.bernoulli import Bernoulli
-from jaxkern.likelihoods.heteroscedastic import Heteroscedastic
-from jaxkern.likelihoods.poisson import NegativeBinomial, Poisson
-from jaxkern.likelihoods.softmax import Softmax
-from jaxkern.likelihoods.student_t import StudentT
+from jaxkern.likelihoods.continuous import Heteroscedastic, StudentT
+from jaxkern.likelihoods.counts import NegativeBinomial, Poisson
+from jaxkern.likelihoods.labels import Bernoulli, Softmax
 from jaxkern.means import ConstantMean, FittedTrend, LinearMean, Silenced, Trend, ZeroMean
-from jaxkern.numerics.markov import MaternProcess
-from jaxkern.numerics.status import CONVERGED, OUT_OF_STEPS, Report
+from jaxkern.observe.functionals import Observations
+from jaxkern.observe.kernels import Observed, Outputs
 from jaxkern.prediction import Prediction
-from jaxkern.rkhs.solution import Solution
+from jaxkern.rkhs.statement import Solution
+from jaxkern.runtime.loops import int32
+from jaxkern.runtime.status import CONVERGED, OUT_OF_STEPS, Report
 
 FORMAT = 2
 

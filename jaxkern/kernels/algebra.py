@@ -10,15 +10,13 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxkern.errors import is_traced
-from jaxkern.host import namespace, select
-from jaxkern.inputs import as_count
+from jaxkern.core.arrays import is_traced, namespace
+from jaxkern.core.inputs import as_count
+from jaxkern.core.parameters import Parameter, Scales, replace, scalar
 from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.kernels.derived.spectra import Frequencies, of_product
-from jaxkern.kernels.derived.waves import Term
-from jaxkern.numerics.series.chains import Chain, multiplied
-from jaxkern.numerics.uniforms import Source
-from jaxkern.parameters import Parameter, Scales, replace, scalar
+from jaxkern.kernels.chains import Chain, multiplied
+from jaxkern.kernels.spectra import Frequencies, Source, Term, of_product
+from jaxkern.runtime.loops import select
 
 
 class _Combination(Kernel):

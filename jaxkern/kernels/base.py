@@ -6,23 +6,24 @@ import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
-from jaxkern.errors import is_traced
-from jaxkern.host import select
-from jaxkern.inputs import as_inputs, as_point, float_dtype
-from jaxkern.kernels.derived.integrals import by_quadrature, twice_by_quadrature
-from jaxkern.kernels.derived.spectra import Frequencies
-from jaxkern.kernels.derived.waves import Plane, Term, Waves, random_waves
-from jaxkern.numerics.execution.programs import program
-from jaxkern.numerics.execution.tiles import on_rows
-from jaxkern.numerics.poison import corner
-from jaxkern.numerics.series.chains import Chain
-from jaxkern.numerics.uniforms import Source
-from jaxkern.parameters import Module, Scales, cast, replace, reset_hooks
+from jaxkern.core.arrays import is_traced
+from jaxkern.core.errors import corner
+from jaxkern.core.inputs import as_inputs, as_point, float_dtype
+from jaxkern.core.parameters import Module, Scales, cast, replace, reset_hooks
+from jaxkern.kernels.chains import Chain
+from jaxkern.kernels.integrals import by_quadrature, twice_by_quadrature
+from jaxkern.kernels.spectra import Frequencies, Plane, Source, Term, Waves, random_waves
+from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.loops import select
+from jaxkern.runtime.pinning import Replay
+from jaxkern.runtime.programs import program
+from jaxkern.runtime.tiles import on_rows
 
 _FAST_PATH = ("_features", "_block", "_diagonal")
 _CLOSED_FORMS = (
@@ -40,6 +41,7 @@ _CLOSED_FORMS = (
 
 
 def _on_points(call: Callable[..., Array]) -> Callable[..., Array]:
+    @follows_data
     @functools.wraps(call)
     def checked_call(self: "Kernel", x: Any, z: Any) -> Array:
         x, z = as_point(x, "x"), as_point(z, "z")
@@ -204,7 +206,6 @@ class Kernel(Module):
 
     def _replay(self, traces: Any) -> "Kernel":
         """This kernel, if it is a user's, as it was when it was traced."""
-        from jaxkern.kernels.replayed import ReplayedKernel
 
         return ReplayedKernel(self, traces, fast=self._has_fast_path and traces.hold_for(self))
 
@@ -275,3 +276,36 @@ def corners(X: Float[Array, "n d"], Z: Float[Array, "m d"], smoothness: Any) -> 
     if is_traced(smoothness):  # then up to the eighth derivative
         return sum(corner(2 * s + 2, u, meet & (smoothness == s)) for s in range(4))
     return corner(2 * smoothness + 2, u, meet)
+
+
+# A user's own kernel class, pinned to what it computed when it was traced.
+
+
+class ReplayedKernel(Kernel, Replay):
+    """`source` by its trace. Its own fast path serves for as long as it computes the same."""
+
+    fast: bool = eqx.field(static=True, kw_only=True)
+
+    def __call__(self, x: Array, z: Array) -> Array:  # type: ignore[override]
+        return self.traces.call(self.source, x, z)
+
+    def check_inputs(self, X: Any, name: str = "X") -> Array:
+        """The source's check."""
+        return self.source.check_inputs(X, name)
+
+    def _features(self, X: Array) -> Any:
+        return self.source._features(X) if self.fast else X
+
+    def _block(self, F: Any, G: Any) -> Array:
+        return self.source._block(F, G) if self.fast else super()._block(F, G)
+
+    def _diagonal(self, F: Any) -> Array:
+        return self.source._diagonal(F) if self.fast else super()._diagonal(F)
+
+    @property
+    def _smoothness(self) -> int | None:  # type: ignore[override]
+        return self.source._smoothness
+
+    @property
+    def _name(self) -> str:
+        return self.source._name

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkern.host import namespace, select
-from jaxkern.inputs import as_count, as_inputs
+from jaxkern.core.arrays import namespace
+from jaxkern.core.inputs import as_count, as_inputs
+from jaxkern.core.parameters import Parameter, Role, Scales, declare, replace
+from jaxkern.core.precision import matmul
 from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.numerics.execution.programs import program
-from jaxkern.numerics.execution.tiles import map_rows, on_cpu
-from jaxkern.numerics.linalg.cholesky import add_diagonal, jittered_cholesky
-from jaxkern.numerics.linalg.triangular import inverse_root
-from jaxkern.numerics.precision import matmul
-from jaxkern.parameters import Parameter, Role, Scales, declare, replace
+from jaxkern.linalg.cholesky import add_diagonal, inverse_root, jittered_cholesky
+from jaxkern.runtime.loops import select
+from jaxkern.runtime.programs import program
+from jaxkern.runtime.tiles import map_rows, on_cpu
 
 _SAMPLE = 64  # images, from which a start takes its scales
 

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkern.host import namespace, select, to_host
+from jaxkern.core.arrays import namespace, to_host
+from jaxkern.core.parameters import Parameter, Role, Scales, declare, replace
+from jaxkern.core.precision import matmul
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.derived.spectra import Frequencies, normal_frequencies
-from jaxkern.numerics.execution.programs import program
-from jaxkern.numerics.linalg.distance import squared_distances
-from jaxkern.numerics.periodogram import Periodogram, lowest_alias, periodogram
-from jaxkern.numerics.precision import matmul
-from jaxkern.numerics.uniforms import Source
-from jaxkern.parameters import Parameter, Role, Scales, declare, replace
+from jaxkern.kernels.distance import squared_distances
+from jaxkern.kernels.periodogram import Periodogram, lowest_alias, periodogram
+from jaxkern.kernels.spectra import Frequencies, Source, normal_frequencies
+from jaxkern.runtime.loops import select
+from jaxkern.runtime.programs import program
 
 _ROWS = 1024  # the most that a start's periodogram looks at
 

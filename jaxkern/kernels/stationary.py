@@ -10,23 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxkern.errors import is_traced
-from jaxkern.host import namespace, select
-from jaxkern.inputs import require
+from jaxkern.core.arrays import is_traced, namespace
+from jaxkern.core.inputs import require
+from jaxkern.core.parameters import Parameter, Role, Scales, declare, replace, scalar
 from jaxkern.kernels.base import Kernel, corners, per_column
-from jaxkern.kernels.derived.integrals import by_primitive, twice_by_primitive
-from jaxkern.kernels.derived.spectra import (
+from jaxkern.kernels.chains import Chain, Harmonics, Lag
+from jaxkern.kernels.distance import squared_distances
+from jaxkern.kernels.integrals import by_primitive, twice_by_primitive
+from jaxkern.kernels.periodogram import lowest_alias, periodogram
+from jaxkern.kernels.spectra import (
     SHORTEST_PERIODIC,
     Frequencies,
+    Source,
     normal_frequencies,
     periodic_harmonics,
     scale_mixture,
 )
-from jaxkern.numerics.linalg.distance import squared_distances
-from jaxkern.numerics.periodogram import lowest_alias, periodogram
-from jaxkern.numerics.series.chains import Chain, Harmonics, Lag
-from jaxkern.numerics.uniforms import Source
-from jaxkern.parameters import Parameter, Role, Scales, declare, replace, scalar
+from jaxkern.runtime.loops import select
 
 
 class Radial(Kernel):

@@ -10,16 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxkern.host import namespace
-from jaxkern.inputs import as_inputs, as_rows, float_dtype, on_device
+from jaxkern.core.arrays import namespace
+from jaxkern.core.inputs import as_inputs, as_rows, float_dtype, on_device
+from jaxkern.core.parameters import Scales, replace
+from jaxkern.core.statics import require_callable
 from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.kernels.derived.spectra import Frequencies
-from jaxkern.kernels.derived.waves import Term
-from jaxkern.numerics.execution.programs import program
-from jaxkern.numerics.execution.tiles import on_rows
-from jaxkern.numerics.uniforms import Source
-from jaxkern.parameters import Scales, replace
-from jaxkern.statics import require_callable
+from jaxkern.kernels.spectra import Frequencies, Source, Term
+from jaxkern.runtime.programs import program
+from jaxkern.runtime.tiles import on_rows
 
 
 class Mapped(Kernel):

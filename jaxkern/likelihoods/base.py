@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, Self
 
 import equinox as eqx
 import jax
@@ -11,17 +11,16 @@ import jax.numpy as jnp
 from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float
 
-from jaxkern.errors import is_traced
-from jaxkern.host import namespace, to_host
-from jaxkern.inputs import as_floats, float_dtype, require
-from jaxkern.numerics import mixtures
-from jaxkern.numerics.execution.programs import program
-from jaxkern.numerics.execution.tiles import map_rows
-from jaxkern.numerics.expectations import at_nodes, expectation, normal_nodes, scattered_nodes
-from jaxkern.numerics.poison import corner
-from jaxkern.parameters import Module, cast, replace, reset_hooks
+from jaxkern.core.arrays import is_traced, namespace, to_host
+from jaxkern.core.errors import corner
+from jaxkern.core.inputs import as_floats, float_dtype, require
+from jaxkern.core.parameters import Module, Scales, cast, replace, reset_hooks
+from jaxkern.likelihoods import mixtures
+from jaxkern.likelihoods.expectations import at_nodes, expectation, normal_nodes, scattered_nodes
 from jaxkern.prediction import Prediction
-from jaxkern.usercode.pinning import pinned
+from jaxkern.runtime.pinning import Replay, pinned
+from jaxkern.runtime.programs import program
+from jaxkern.runtime.tiles import map_rows
 
 _PREDICTION_NODES = 8192  # for several latent functions
 # What rests on the formula of `log_density`.
@@ -140,7 +139,6 @@ class Likelihood(Module):
 
     def _replay(self, traces: Any) -> "Likelihood":
         """This likelihood, if it is a user's, as it was when it was traced."""
-        from jaxkern.likelihoods.replayed import ReplayedLikelihood
 
         return ReplayedLikelihood(self, traces)
 
@@ -220,7 +218,8 @@ class Likelihood(Module):
                 return weights.astype(y.dtype) @ at_nodes(given, mean, variance, nodes)
 
             ends = jax.vmap(functools.partial(mixtures.quantile, cdf))(jnp.stack([tail, 1 - tail]))
-            return tuple(ends + corner(1, jnp.sum(mean + variance), jnp.asarray(True)))
+            lower, upper = ends + corner(1, jnp.sum(mean + variance), jnp.asarray(True))
+            return lower, upper
 
         return self._over(one, latent)
 
@@ -324,3 +323,45 @@ class Density(_Observed, Module):
     @property
     def _known(self) -> Prediction:
         return self.latent
+
+
+# A user's own likelihood, pinned to what its `log_density` computed when it was traced.
+
+
+def _from_source(name: str) -> Any:
+    return property(lambda self: getattr(self.source, name))
+
+
+class ReplayedLikelihood(Likelihood, Replay):
+    """`source` by its trace. Its other hooks, and its fields, are read as they are."""
+
+    def log_density(self, y: Array, f: Array) -> Array:
+        value = jnp.asarray(self.traces.call(self.source, y, f), f.dtype)
+        if value.shape != ():
+            raise ValueError(
+                f"{self._name}.log_density returned shape {value.shape} for one row, where f has "
+                f"shape {f.shape}, but must return a scalar."
+            )
+        return value
+
+    def _guess(self, y: Array) -> Array:
+        is_own = type(self.source)._guess is not Likelihood._guess
+        return self.source._guess(y) if is_own else super()._guess(y)
+
+    def _start(self, scales: Scales) -> Self:
+        return replace(self, source=self.source._start(scales))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "source":
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
+    n_latent = _from_source("n_latent")
+    _name = _from_source("_name")
+    _rule = _from_source("_rule")
+    _allows = _from_source("_allows")
+    _is_log_concave = _from_source("_is_log_concave")
+    _is_discrete = _from_source("_is_discrete")
+    _has_moments = _from_source("_has_moments")
+    _conditional_moments = _from_source("_conditional_moments")
+    _cdf = _from_source("_cdf")

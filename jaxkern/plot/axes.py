@@ -8,10 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.dates import ConciseDateFormatter
 
-from jaxkern.data.columns import Column, is_missing, split
-from jaxkern.data.dates import DATES, as_dates
-from jaxkern.data.schema import read
-from jaxkern.inputs import as_array, as_count, as_numbers, as_rows
+from jaxkern.core.dates import DATES, as_dates
+from jaxkern.core.frames import Column, is_missing, read, split
+from jaxkern.core.inputs import as_array, as_count, as_numbers, as_rows
 
 
 def new_unless(ax: Axes | None) -> Axes:

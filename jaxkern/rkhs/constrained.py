@@ -1,14 +1,234 @@
 """The functions of smallest norm or loss that meet equalities, inequalities and complementarity."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+from jaxtyping import Array
+
+from jaxkern.constrained import complementarity, sqp
+from jaxkern.constrained.dense import Dense
+from jaxkern.constrained.equalities import Factored
+from jaxkern.constrained.matrix_free import MatrixFree
+from jaxkern.constrained.problem import MEND, Method, Problem, Sizes
+from jaxkern.core.arrays import is_traced, namespace, to_host
+from jaxkern.core.parameters import replace
 from jaxkern.covariance.solve import Solver
-from jaxkern.rkhs.optimiser import Functions, optimise
-from jaxkern.rkhs.solution import Solution
-from jaxkern.rkhs.statement import check_scalar
+from jaxkern.optimise.implicit import constant, differentiable
+from jaxkern.rkhs.coordinates import (
+    Coordinates,
+    Owners,
+    Part,
+    Parts,
+    Stacked,
+    check_unknowns,
+    count,
+    owners_of,
+    precision_of,
+    traced_on,
+)
+from jaxkern.rkhs.statement import (
+    DETAIL,
+    RAN_AWAY,
+    Solution,
+    check_args,
+    check_limits,
+    check_scalar,
+    check_solver,
+    checked_solution,
+    count_numbers,
+    place_of,
+    reported,
+    require_pair,
+    shaped_like,
+    shapes_of,
+    tolerance,
+)
+from jaxkern.runtime import status
+from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.hoisting import hoisted
+from jaxkern.runtime.loops import watching
+from jaxkern.runtime.memory import require_memory
+from jaxkern.runtime.programs import driver
+from jaxkern.runtime.status import Report
+from jaxkern.runtime.threads import threads_for_lapack
+from jaxkern.runtime.traces import Traced
+
+_FACTORED_FROM = 1000  # unknowns
+
+_MESSAGES = {
+    status.INFEASIBLE: (
+        "found the constraints infeasible: they contradict each other, or no function on these "
+        "centres meets them at working precision. Drop or relax some, add centres, take a rougher "
+        "kernel, or fit them with least_squares. Nonlinear ones may need another start."
+    ),
+    status.NON_FINITE: (
+        "met non-finite values (NaN or inf) in your functions or their derivatives. Check args, "
+        "and that the kernels are positive semi-definite. Start the unknowns where the functions "
+        "are defined."
+    ),
+    status.OUT_OF_STEPS: (
+        "ran out of steps. Raise max_steps, or start the unknowns nearer to a solution."
+    ),
+    status.RAN_AWAY: RAN_AWAY,
+    status.STALLED: (
+        "stalled short of tol. The constraints may have a corner at the solution, or be too "
+        "ill-conditioned: raise tol, take a rougher kernel or a shorter lengthscale, or fit them "
+        "with least_squares."
+    ),
+}
+_OF_LOSS = (
+    " The loss must be bounded below, and smooth: state a corner, as of abs or maximum, by an "
+    "unknown that inequalities hold above each piece."
+)
+_OF_SOLVER = " Or raise the solver's max_steps or rank."
 
 
+class Functions(NamedTuple):
+    """A user's constraints, in the order of their rows."""
+
+    equalities: Any
+    inequalities: Any
+    complementarity: Any
+
+
+def optimise(
+    name: str,
+    unknowns: Any,
+    given: Functions,
+    objective: tuple[Any, Array] | None = None,
+    *,
+    args: Any,
+    tol: Any,
+    throw: bool,
+    frozen: Any = None,
+    max_steps: Any = 200,
+    solver: Solver | None = None,
+    progress: bool | None = None,
+    method: Method | None = None,
+) -> Solution:
+    """The call `name`. Its `objective` is a loss and a penalty, or None for the squared norm."""
+    loss, penalty = objective or (None, None)
+    check_solver(solver, inequalities=given.inequalities, complementarity=given.complementarity)
+    owners, (unknowns, parts) = owners_of(unknowns), check_unknowns(unknowns, frozen)
+    args, limits = check_args(args), check_limits(tol, max_steps)
+    functions = Functions(
+        *(
+            g if g is None else traced_on(unknowns, args, g, key)
+            for key, g in given._asdict().items()
+        )
+    )
+    require_pair(functions.complementarity)
+    loss = None if penalty is None else traced_on(unknowns, args, loss, "loss")
+
+    n = count(unknowns, parts, Part.PENALISED, Part.FREE)
+    if solver is None and method is None:  # the host's matrices are in no program
+        shape = n + sum(map(count_numbers, functions)), n + count_numbers(functions.equalities)
+        require_memory(6 * precision_of(unknowns).itemsize * math.prod(shape), shape, MEND)
+    settings = _Settings(
+        name, parts, owners, method or _method(solver, functions, loss, n), progress
+    )
+    with threads_for_lapack():
+        *found, misses = _optimise(
+            unknowns,
+            functions,
+            loss,
+            penalty,
+            args,
+            *limits,
+            rows=0 if solver else n,
+            settings=settings,
+        )
+
+    more = _OF_LOSS * (loss is not None) + _OF_SOLVER * (solver is not None)
+    messages = {
+        code: f"{name} {text}{more * (code in (status.STALLED, status.OUT_OF_STEPS))}"
+        for code, text in _MESSAGES.items()
+    }
+    failed = not is_traced(found) and not found[1].converged
+    detail = f"{_worst(functions, np.asarray(misses))}{DETAIL}" if failed else DETAIL
+    return checked_solution(found, messages, throw and (solver is None or solver.throw), detail)
+
+
+def matrix_free(solver: Solver, function: Traced | None) -> MatrixFree:
+    """The method that a user's solver asks for, when the equalities are this function's results."""
+    shapes = shapes_of(function) if count_numbers(function) else ((1,),)
+    return MatrixFree(shapes, solver.rank, solver.seed, solver.tol, solver.max_steps)
+
+
+def _method(solver: Solver | None, functions: Functions, loss: Any, n: int) -> Method:
+    if solver is not None:
+        return matrix_free(solver, functions.equalities)
+    e, *others = map(count_numbers, functions)
+    is_plain = loss is None and not any(others) and e <= n
+    return Factored() if is_plain and n >= _FACTORED_FROM else Dense()
+
+
+def _worst(functions: Functions, misses: np.ndarray) -> str:
+    """A sentence on the constraint that fails by most, as part of a format string."""
+    if not misses.any():
+        return ""
+    row = int(np.argmax(misses))  # or the first NaN
+    pairs = functions.complementarity and functions.complementarity.shapes[0]
+    shapes = (*(g and g.shapes for g in functions[:2]), pairs)
+    place = place_of(dict(zip(Functions._fields, shapes, strict=True)), row)
+    place = place.replace("{", "{{").replace("}", "}}")
+    return f"The worst constraint is {place}, which is off by {misses[row]:.3g}. "
+
+
+class _Settings(NamedTuple):
+    name: str
+    parts: Parts
+    owners: Owners
+    method: Method
+    progress: bool | None
+
+
+@driver(mend=MEND, host_algebra=True)
+def _optimise(
+    unknowns: Any,
+    functions: Functions,
+    loss: Traced | None,
+    penalty: Array | None,
+    args: Any,
+    tol: Array | None,
+    max_steps: Array,
+    *,
+    settings: _Settings,
+) -> tuple[Solution, Report, Array]:
+    coordinates = Coordinates.of(unknowns, settings.parts, settings.owners)
+    values, start = Stacked(coordinates, functions, args, loss), coordinates.start()
+    e, i, sides = map(count_numbers, functions)
+    sizes, p = Sizes(coordinates.penalised, e if e + i + sides else 1), sides // 2
+    penalty = None if penalty is None else to_host(penalty).astype(start.dtype)
+    affine = constant(values).is_affine(start, with_loss=False)
+    linear = affine and constant(values).is_affine(start, with_loss=True)
+    problem = Problem(values, penalty, sizes, affine, linear)
+    held = replace(constant(problem), values=hoisted(constant(values), start))
+    limits = tolerance(tol, start.dtype), max_steps
+
+    with watching(settings.name, None, settings.progress, start, "residual") as watch:
+        if p:
+            rho, point, report = complementarity.solve(held, p, start, *limits, watch)
+            problem = complementarity.penalised(problem, rho, p)
+        else:
+            point, report = sqp.solve(held, start, *limits, method=settings.method, watch=watch)
+    optimum = sqp.ConstrainedOptimum(coordinates, problem, point, settings.method)
+    x, multipliers = differentiable(optimum, (point.x, point.multipliers), report.converged)
+
+    xp = namespace(multipliers)
+    # The solver's objective is half of the squared norm.
+    multipliers = xp.where(point.active, multipliers, 0) * (2 if loss is None else 1)
+    named = (
+        shaped_like(functions.equalities, multipliers[:e]),
+        shaped_like(functions.inequalities, multipliers[e : e + i]),
+    )
+    misses = complementarity.misses(point.c, sizes.equalities, p)
+    return *reported(coordinates.decode(x), report, misses.max(), named), misses
+
+
+@follows_data
 def min_norm(
     unknowns: Any,
     equalities: Callable[[Any, Any], Any] | None = None,
@@ -78,6 +298,7 @@ def min_norm(
     )
 
 
+@follows_data
 def min_loss(
     unknowns: Any,
     loss: Callable[[Any, Any], Any],

@@ -12,22 +12,20 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
+from jaxkern.core.arrays import namespace, to_host
+from jaxkern.core.inputs import as_floats, float_dtype
+from jaxkern.core.parameters import cast, checked, roles, trainable
 from jaxkern.covariance.matrices import dense, jitter_scale
 from jaxkern.function import KernelFunction
-from jaxkern.host import namespace, to_host
-from jaxkern.inputs import as_floats, float_dtype
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.encoded.functionals import slots_of
-from jaxkern.numerics.execution.programs import program
-from jaxkern.numerics.linalg.cholesky import add_diagonal, jittered_cholesky
-from jaxkern.numerics.linalg.either import solve_lower
-from jaxkern.numerics.optimise.affine import is_affine
-from jaxkern.numerics.optimise.implicit import constant
-from jaxkern.parameters import cast, checked, roles, trainable
+from jaxkern.linalg.cholesky import add_diagonal, jittered_cholesky, solve_lower
+from jaxkern.observe.functionals import slots_of
+from jaxkern.optimise.implicit import constant
 from jaxkern.rkhs.statement import count_numbers, flattened, traced_numbers
-from jaxkern.usercode.fingerprint import contents
-from jaxkern.usercode.pinning import renewed, restored
-from jaxkern.usercode.traces import Traced, abstract_in
+from jaxkern.runtime.jaxprs import is_affine
+from jaxkern.runtime.pinning import restored, retraced
+from jaxkern.runtime.programs import program
+from jaxkern.runtime.traces import Traced, abstract_in, contents
 
 
 class Part(enum.Enum):
@@ -88,7 +86,7 @@ def check_unknowns(unknowns: Any, frozen: Callable[[Any], Any] | None) -> tuple[
     is_module = lambda node: isinstance(node, eqx.Module)  # noqa: E731
     unknowns = checked(jax.tree.map_with_path(one, unknowns, is_leaf=is_module))
     unknowns = jax.tree.map(
-        lambda u: renewed(u) if _is_function(u) else u, unknowns, is_leaf=_is_function
+        lambda u: retraced(u) if _is_function(u) else u, unknowns, is_leaf=_is_function
     )
     parts = parts_of(unknowns, frozen)
     if count(unknowns, parts, Part.PENALISED, Part.FREE) == 0:

@@ -8,18 +8,13 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array
 
+from jaxkern.constrained import sqp
+from jaxkern.constrained.problem import Method, Problem, Sizes
+from jaxkern.core.arrays import namespace, to_host
 from jaxkern.covariance.solve import Solver
-from jaxkern.host import namespace, to_host
-from jaxkern.numerics import status
-from jaxkern.numerics.execution.programs import driver
-from jaxkern.numerics.hoisting import hoisted
-from jaxkern.numerics.optimise import gauss_newton
-from jaxkern.numerics.optimise.constrained import sqp
-from jaxkern.numerics.optimise.constrained.linearisation import Sizes
-from jaxkern.numerics.optimise.constrained.problem import Method, Problem
-from jaxkern.numerics.optimise.implicit import constant, differentiable
-from jaxkern.numerics.status import Report
-from jaxkern.progress import watching
+from jaxkern.optimise import gauss_newton
+from jaxkern.optimise.implicit import constant, differentiable
+from jaxkern.rkhs.constrained import matrix_free
 from jaxkern.rkhs.coordinates import (
     Coordinates,
     Owners,
@@ -31,17 +26,25 @@ from jaxkern.rkhs.coordinates import (
     owners_of,
     traced_on,
 )
-from jaxkern.rkhs.optimiser import matrix_free
-from jaxkern.rkhs.solution import RAN_AWAY, Solution, checked_solution, reported
 from jaxkern.rkhs.statement import (
+    RAN_AWAY,
+    Solution,
     check_args,
     check_limits,
     check_scalar,
     check_solver,
+    checked_solution,
     count_numbers,
+    reported,
     tolerance,
 )
-from jaxkern.usercode.traces import Traced
+from jaxkern.runtime import status
+from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.hoisting import hoisted
+from jaxkern.runtime.loops import watching
+from jaxkern.runtime.programs import driver
+from jaxkern.runtime.status import Report
+from jaxkern.runtime.traces import Traced
 
 _MESSAGES = {
     status.INFEASIBLE: (
@@ -64,6 +67,7 @@ _MESSAGES = {
 }
 
 
+@follows_data
 def least_squares(
     unknowns: Any,
     residuals: Callable[[Any, Any], Any],

@@ -1,21 +1,25 @@
-"""The arguments and limits with which a user states a problem."""
+"""How a user states a problem, and the solution that comes back."""
 
 import itertools
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxkern.core.arrays import is_traced, to_device, to_host
+from jaxkern.core.errors import unless
+from jaxkern.core.inputs import as_count, as_nonnegative, require, unmasked
+from jaxkern.core.parameters import hold, replace
+from jaxkern.core.paths import describe
+from jaxkern.core.precision import default_tolerance
+from jaxkern.core.statics import require_callable
 from jaxkern.covariance.solve import Solver
-from jaxkern.host import to_host
-from jaxkern.inputs import as_count, as_nonnegative, require, unmasked
-from jaxkern.numerics.optimise.implicit import constant
-from jaxkern.numerics.precision import default_tolerance
-from jaxkern.parameters import hold
-from jaxkern.statics import require_callable
-from jaxkern.usercode.traces import Traced, trace
+from jaxkern.optimise.implicit import constant
+from jaxkern.runtime.status import Report
+from jaxkern.runtime.traces import Traced, trace
 
 
 def check_args(args: Any) -> Any:
@@ -134,3 +138,64 @@ def place_of(results: dict[str, Any], row: int) -> str:
                 return f"{name}{jax.tree_util.keystr(path)}{at}{within}"
             row -= leaf.size
     return "none"
+
+
+# The result of an iterative solver.
+
+
+DETAIL = (
+    "After {steps} step(s), the best point had residual {residual:.3g}; throw=False returns it."
+)
+RAN_AWAY = (
+    "found no solution: an unknown ran off towards infinity, until its slope vanished. Start it "
+    "nearer to a solution, or state the problem so that it has one."
+)
+
+
+class Solution(eqx.Module):
+    """What a solver found, and how well it meets the conditions for an optimum.
+
+    Attributes:
+        value: The function that was fitted, or a pytree with the structure of `unknowns`.
+        converged: Whether `residual` is at most the solver's `tol`.
+        steps: The number of steps taken. For `min_norm`, a step is one quadratic program.
+        residual: The largest violation of the optimality conditions at `value`, relative to the
+            problem's own scale.
+        violation: By how much the worst constraint fails, in its own units; zero if there is none.
+        multipliers: `{"equalities": λ, "inequalities": μ}`, each shaped like that function's
+            result or None, for the Lagrangian objective − λᵀg − μᵀh with μ ≥ 0. Like `violation`,
+            it is None in a file from release 0.1.
+    """
+
+    value: Any
+    converged: Bool[Array, ""]
+    steps: Int[Array, ""]
+    residual: Float[Array, ""]
+    violation: Float[Array, ""] | None = None
+    multipliers: dict[str, Any] | None = eqx.field(default=None, repr=False)
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+
+def reported(
+    value: Any, report: Report, violation: Any = None, multipliers: tuple[Any, Any] = (None, None)
+) -> tuple[Solution, Report]:
+    """A solver's result, and the report that `checked_solution` needs."""
+    violation = report.residual.dtype.type(0) if violation is None else violation
+    named = dict(zip(("equalities", "inequalities"), multipliers, strict=True))
+    solution = Solution(value, report.converged, report.steps, report.residual, violation, named)
+    return to_device(solution), report
+
+
+def checked_solution(
+    found: tuple[Solution, Report], messages: dict[int, str], throw: bool, detail: str = DETAIL
+) -> Solution:
+    """The solution, unless it failed and `throw` is set. Call it outside the program."""
+    solution, report = found
+    if not throw:
+        return solution
+    if is_traced(report):  # where nothing can be raised, as on a TPU, the failure still shows
+        value, multipliers = unless(~report.converged, (solution.value, solution.multipliers))
+        solution = replace(solution, value=value, multipliers=multipliers)
+    return report.unless_failed(solution, messages, detail)

@@ -2,7 +2,7 @@ import jax
 import mpmath
 import numpy as np
 
-from jaxkern.bayesopt.acquisitions import log_expected_improvement
+from jaxkern.bayesopt.proposal import log_expected_improvement
 
 GAPS = np.array([-50.0, -1.0, 0.0, 1.0, 3.999, 4.0, 4.001, 10.0, 40.0, 1e3, 1e8])
 

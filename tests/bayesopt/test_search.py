@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jaxkern as jk
 from jaxkern.bayesopt import minimize, suggest
-from jaxkern.bayesopt.targets import padded_size
+from jaxkern.bayesopt.surrogate import padded_size
 
 pytestmark = pytest.mark.heavy
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
-from jaxkern.parameters import trainable
+from jaxkern.core.parameters import trainable
 
 
 def moved(part, step):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
-from jaxkern.numerics.periodogram import lowest_alias, periodogram
+from jaxkern.kernels.periodogram import lowest_alias, periodogram
 
 DAYS = np.arange(120.0)
 UNEVEN = np.sort(np.random.default_rng(3).uniform(0, 120, 120))

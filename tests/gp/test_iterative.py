@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 
 import jaxkern as jk
-from jaxkern.gp.inference.iterative import cache
+from jaxkern.inference.iterative import cache
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(601, 2))  # two tiles, one of them padded

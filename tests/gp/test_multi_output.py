@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxkern as jk
-from jaxkern.numerics.linalg import kronecker
+from jaxkern.inference import kronecker
 from tests.conformance.checks import (
     assert_float32_holds,
     assert_transformations_hold,

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 import jaxkern as jk
-from jaxkern.gp.inference.state_space import blockwise
+from jaxkern.inference.state_space import blockwise
 
 rng = np.random.default_rng(0)
 T = rng.permutation(np.r_[rng.uniform(0, 5, 19), 1.0, 1.0, 1.0, 2.5, 2.5])

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxkern as jk
-from jaxkern.gp.inference.approximate import tiled
+from jaxkern.inference.sites import tiled
 from tests.problems import assert_trees_close
 
 rng = np.random.default_rng(0)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist, pdist
 
 import jaxkern as jk
-from jaxkern.gp.inference.vecchia import graphs, joint, method, search
+from jaxkern.inference.vecchia import method, neighbours
 
 rng = np.random.default_rng(0)
 X = rng.uniform(0, 1, (150, 2))
@@ -137,17 +137,17 @@ def layout(kind, seed, n=300):
 @given(st.sampled_from(["even", "sorted", "tied", "all tied", "clustered"]), st.integers(1, 40))
 def test_the_search_finds_the_nearest_earlier_sites_and_orders_every_site(kind, count):
     sites = layout(kind, count)
-    found, expected = search.nearest_earlier(sites, count), earlier_by_sorting(sites, count)
+    found, expected = neighbours.nearest_earlier(sites, count), earlier_by_sorting(sites, count)
     distances = [np.linalg.norm(sites[near] - sites[:, None], axis=2) for near in (found, expected)]
     assert_array_equal(found < 0, expected < 0)
     assert (found < np.arange(300)[:, None]).all()
     assert_allclose(*distances, atol=1e-9 * np.ptp(sites))
-    assert_array_equal(np.sort(search.coarse_to_fine(sites)), np.arange(300))
+    assert_array_equal(np.sort(neighbours.coarse_to_fine(sites)), np.arange(300))
 
 
 def test_each_prefix_of_the_order_is_spread_over_the_sites():
     sites = np.random.default_rng(0).uniform(size=(4000, 2))
-    ordered = sites[search.coarse_to_fine(sites)]
+    ordered = sites[neighbours.coarse_to_fine(sites)]
     for k in (16, 64, 256):  # a random prefix has pairs about 0.7 / k apart, and a grid 1 / √k
         assert np.median(np.sort(cdist(ordered[:k], ordered[:k]))[:, 1]) > 0.55 / k**0.5
         assert cdist(sites, ordered[:k]).min(axis=1).max() < 1.5 / k**0.5
@@ -158,7 +158,7 @@ def test_neighbours_are_found_in_the_coordinates_that_the_kernel_reads():
     globe = jk.Columns(jk.Geographic(jk.Matern12()), [0, 1])
     kernel = 2 * globe + globe * jk.Columns(jk.RBF(), [2]) + jk.Constant()
     chord = 2 * 6371 * np.sin(np.radians(1))
-    assert_allclose(pdist(graphs.sites_of(kernel, rows)), np.hypot(chord, 1))
+    assert_allclose(pdist(neighbours.sites_of(kernel, rows)), np.hypot(chord, 1))
 
 
 @pytest.mark.slow
@@ -272,7 +272,7 @@ def test_a_large_fit_searches_a_sketch_from_each_start_and_the_whole_from_one(mo
 
 
 def test_rows_are_searched_once(monkeypatch):
-    calls, plain = [], search.nearest_earlier
+    calls, plain = [], neighbours.nearest_earlier
     monkeypatch.setattr(search, "nearest_earlier", lambda *a: calls.append(0) or plain(*a))
     for variance in (1.0, 2.0):
         gp = eqx.tree_at(lambda gp: gp.kernel.variance, both()[0], jnp.asarray(variance, float))

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
-from jaxkern.numerics.uniforms import repeat
+from jaxkern.kernels.spectra import repeat
 
 LAGS = np.r_[np.zeros((1, 2)), np.random.default_rng(0).uniform(-1, 1, (9, 2))]
 KERNELS = [

@@ -5,10 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxkern.numerics.execution.sharding import from_tiles, to_tiles
-from jaxkern.numerics.linalg.cg import conjugate_gradients, within
-from jaxkern.numerics.linalg.square_root import square_root_times
-from jaxkern.numerics.linalg.triangular import cross_product, mirror, times_lower, times_upper
+from jaxkern.linalg.cholesky import cross_product, mirror, times_lower, times_upper
+from jaxkern.linalg.krylov import conjugate_gradients, square_root_times, within
+from jaxkern.runtime.tiles import from_tiles, to_tiles
 
 N = 40
 seeds = st.integers(0, 2**16)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxkern.numerics.hoisting import hoisted
+from jaxkern.runtime.hoisting import hoisted
 
 
 @pytest.mark.parametrize(("rounds", "reverse"), [(3, False), (3, True), (6, False)])

@@ -9,11 +9,10 @@ from jax.tree_util import Partial
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-from jaxkern.numerics import status
-from jaxkern.numerics.optimise.affine import is_affine
-from jaxkern.numerics.optimise.constrained import sqp
-from jaxkern.numerics.optimise.constrained.linearisation import Sizes
-from jaxkern.numerics.optimise.constrained.problem import Problem
+from jaxkern.constrained import sqp
+from jaxkern.constrained.problem import Problem, Sizes
+from jaxkern.runtime import status
+from jaxkern.runtime.jaxprs import is_affine
 
 N, EQUALITIES, M = 18, 6, 26
 

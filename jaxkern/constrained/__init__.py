@@ -1,0 +1,1 @@
+"""Optimisers with constraints, on arrays and callables."""

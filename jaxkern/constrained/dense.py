@@ -1,0 +1,222 @@
+"""Newton's model with its Jacobian and Hessian as matrices, for any constraints.
+
+Only the values and their derivatives are compiled. Given NumPy's arrays, the host does the rest.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxkern.constrained import kkt, qp
+from jaxkern.constrained.problem import (
+    MEND,
+    Constraints,
+    Local,
+    Plan,
+    Point,
+    Problem,
+    Scales,
+    Sizes,
+    Sums,
+    cleaned,
+    directions,
+    free_scales,
+    loss_goal,
+    norm_goal,
+    optimality,
+    penalised_part,
+    rounding_in,
+    scales_of,
+    units,
+)
+from jaxkern.constrained.qp import length
+from jaxkern.core.arrays import namespace, to_host
+from jaxkern.linalg.cholesky import plus_diagonal
+from jaxkern.runtime import status
+from jaxkern.runtime.loops import FALSE, branch, int32, repeat_while
+from jaxkern.runtime.programs import applied, for_loop, program
+from jaxkern.runtime.status import Report
+
+
+def _along_directions(fn: Callable[[Array], Any], x: Array, sizes: Sizes) -> tuple[Any, Any]:
+    return jax.vmap(lambda v: jax.jvp(fn, (x,), (v,)), out_axes=(None, 0))(directions(x, sizes))
+
+
+@program(mend=MEND)
+def _slopes(values: Constraints, x: Array, *, sizes: Sizes) -> tuple[Array, Array]:
+    """The values, and their derivatives along `directions`."""
+    return _along_directions(values, x, sizes)
+
+
+@program(mend=MEND)
+def _expand(
+    values: Constraints, x: Array, weights: Array, *, sizes: Sizes
+) -> tuple[Float[Array, " m"], Float[Array, "r m"], Float[Array, "r n"]]:
+    """`_slopes`, and the derivatives of the gradient of the values' weighted sum."""
+
+    def value_and_pullback(x: Array) -> tuple[Array, Array]:
+        c, pullback = jax.vjp(values, x)
+        return c, pullback(weights)[0]
+
+    (c, _), (derivatives, curvature) = _along_directions(value_and_pullback, x, sizes)
+    return c, derivatives, curvature
+
+
+def scaled(
+    problem: Problem, x: Array, c: Array, J: Array, rounding: Array, bend: Array, slope: Any
+) -> tuple[Float[Array, "m n"], Scales, Float[Array, ""]]:
+    """The Jacobian without its rows of rounding, its scales, and the objective's unit."""
+    xp, k = namespace(J), problem.sizes.penalised
+    J, norms = cleaned(J, rounding, k)
+    free = free_scales(J[:, k:], norms)
+    lengths = lambda free: xp.sqrt(norms**2 + J[:, k:] ** 2 @ free**2)  # noqa: E731
+    reach = lengths(free if k else xp.ones_like(free))
+    distances = xp.where(reach > 0, (c - J @ x) / reach, 0)
+    unit, columns = units(problem, x, free, bend, slope, distances)
+    return J, scales_of(lengths(columns[k:]), columns, rounding, norms), unit
+
+
+def _linearised(
+    problem: Problem, x: Array, c: Array, derivatives: Array, bend: Array
+) -> tuple[Float[Array, "m n"], Scales, Float[Array, ""]]:
+    n, (derivatives, slope) = len(x), problem.split(derivatives)
+    slope = None if problem.penalty is None else slope[:n]
+    rounding = rounding_in(derivatives, problem.sizes)
+    return scaled(problem, x, c, derivatives[:n].T, rounding, bend, slope)
+
+
+def solve_affine(problem: Problem, start: Array, tol: Array | float) -> tuple[Point, Report]:
+    """The least norm under affine constraints. The start matters to free unknowns only."""
+    xp, (k, e) = namespace(start), problem.sizes
+    x = start - penalised_part(start, k)
+    c, derivatives = to_host(_slopes(problem.values, x, sizes=problem.sizes))
+    J, scales, unit = _linearised(problem, x, c, derivatives, xp.zeros_like(x))
+    (rows, columns), H = scales[:2], xp.diag(penalised_part(xp.ones_like(x), k))
+    hard = qp.Program(H, xp.zeros_like(x), J * columns / rows[:, None], c / rows, 0 * unit)
+    answer, data = qp.solve(hard, e, identity=k == len(x)), abs(qp.violation(c / rows, e)).max()
+    finite = xp.isfinite(c @ scales.rounding)
+
+    x, multipliers = x + columns * answer.x, answer.multipliers / rows
+    c = to_host(applied(problem.values, x))
+    local = Local(c, scales, Sums.of(J, x, multipliers, k), norm_goal(x, k))
+    verdict = optimality(problem, x, multipliers, local)
+    # Infeasible means that every feasible point is provably far beyond the data or the answer.
+    beyond_data = data * np.finfo(x.dtype).eps ** -0.25
+    remote = xp.minimum(beyond_data, 10 * xp.maximum(data, length(answer.x)))
+    outcome = status.first(
+        (~finite, status.NON_FINITE),
+        (verdict.residual <= tol, status.CONVERGED),
+        ((verdict.infeasibility > tol) & (answer.radius > remote), status.INFEASIBLE),
+        otherwise=status.STALLED,
+    )
+    active = qp.active_set(c / rows, answer.multipliers, e)
+    point = Point(x, multipliers, c, active, rows, columns, unit, FALSE)
+    return point, Report(verdict.residual, int32(1), outcome)
+
+
+def _local(problem: Problem, expand: Callable[..., Any], x: Array, multipliers: Array) -> Local:
+    xp, n, (k, e) = namespace(x), len(x), problem.sizes
+    values, derivatives, curvature = expand(x, problem.weights(multipliers))
+    c, loss = problem.split(values)
+    J, scales, unit = _linearised(problem, x, c, derivatives, abs(curvature[:n].diagonal()))
+    goal, columns = norm_goal(x, k), scales.columns
+    if problem.penalty is not None:
+        roundoff = 10 * np.finfo(x.dtype).eps * (abs(x) @ abs(curvature[:n]))
+        roundoff += rounding_in(curvature, problem.sizes) * length(x[:k]) / max(k, 1) ** 0.5
+        roundoff = xp.where(xp.isfinite(roundoff), roundoff, 0)
+        goal = loss_goal(x, problem, unit, columns, loss, derivatives[:n, -1], roundoff)
+
+    def plan(rows: Array, softness: Array, damping: Array, active: Array) -> Plan:
+        H = (-columns / unit)[:, None] * curvature[:n] * columns
+        diagonal = goal.ridge * penalised_part(xp.ones_like(x), k) + damping
+        H = plus_diagonal(xp.where(xp.isfinite(H), H, 0), diagonal)
+        model = qp.Program(H, goal.g, J * columns / rows[:, None], c / rows, softness)
+        return _plan(model, active, e, goal.ridge)
+
+    return Local(c, scales, Sums.of(J, x, multipliers, k), goal, plan)
+
+
+def _plan(model: qp.Program, active: Bool[Array, " m"], e: int, ridge: Array) -> Plan:
+    """Make the program convex, solve it, and find the rows that hold the step."""
+    system, stiffness, shift = _convexify(model, active, e, ridge)
+    model = model._replace(H=system.H)
+    xp, (H, g, C, c, softness) = namespace(model.H), model
+    if e == len(c):
+        d, pushes = kkt.solve(system, -g, -c, passes=2)
+        slopes, multipliers = C @ d, pushes
+    else:
+        d, pushes, _ = qp.solve(model, e)
+        slopes = C @ d
+        active = qp.active_set(c + slopes + softness * pushes, pushes, e)
+        multipliers = pushes - stiffness * slopes
+        multipliers = xp.where(np.arange(len(c)) < e, multipliers, xp.maximum(multipliers, 0))
+        system = kkt.factor(H, C, xp.where(active, softness, np.finfo(H.dtype).max ** 0.5), e)
+
+    def correction(change: Array) -> Array:
+        return kkt.solve(system, xp.zeros_like(g), change, passes=1)[0]
+
+    return Plan(d, slopes, multipliers, length(pushes), active, shift, correction)
+
+
+def _convexify(
+    model: qp.Program, active: Bool[Array, " m"], e: int, ridge: Array
+) -> tuple[kkt.System, Float[Array, " m"], Float[Array, ""]]:
+    """Add to H until it is positive on the null space of the equalities, and factorise it.
+
+    Stiffness along the active inequalities comes first: while they stay active, it changes no
+    step. Only then is the diagonal shifted.
+    """
+    H, _, C, c, softness = model
+    xp, has_inequalities = namespace(H), e < len(c)
+    held = (active & (np.arange(len(c)) >= e)) * (100 * abs(H).max(initial=1))
+    least = 1e-4 * xp.maximum(ridge, np.finfo(H.dtype).eps ** 0.5)
+
+    def additions(level: Array) -> tuple[Array, Array]:
+        rung = (level - has_inequalities).astype(H.dtype)
+        return held * (level > 0), least * 8**rung * (rung > 0)
+
+    def attempt(state: tuple[Array, kkt.System]) -> tuple[Array, kkt.System]:
+        level, (stiffness, shift) = state[0] + 1, additions(state[0] + 1)
+        stiffened = lambda: H + C[e:].T @ (stiffness[e:, None] * C[e:])  # noqa: E731
+        M = branch(level > 0, stiffened, lambda: H) if has_inequalities else H
+        return level, kkt.factor(plus_diagonal(M, shift), C[:e], xp.full(e, softness), e)
+
+    first: Any = int32(-1), kkt.unfactored(H, C[:e])
+    level, system = repeat_while(lambda state: ~state[1].ok & (state[0] < 40), attempt, first)
+    return system, *additions(level)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    """The `Method` that factorises the whole system."""
+
+    def expander(self, problem: Problem) -> Callable[[Array, Array], Local]:
+        """A function of x and λ, for many calls."""
+        expand = for_loop(_expand, problem.values, sizes=problem.sizes)
+        return functools.partial(_local, problem, expand)
+
+    def inverse(self, problem: Problem, point: Point) -> Callable[[Any, Array], Array]:
+        """`solve(multiply, right)` for the scaled conditions, which are symmetric in (x, −λ)."""
+        (x, multipliers, _, active, rows, columns, unit, _), n = point, len(point.x)
+        (k, e), weights = problem.sizes, problem.weights(jnp.where(active, multipliers, 0))
+        _, derivatives, curvature = _expand(problem.values, x, weights, sizes=problem.sizes)
+        derivatives = problem.split(derivatives)[0]
+        J, _ = cleaned(derivatives[:n].T, rounding_in(derivatives, problem.sizes), k)
+        ridge = penalised_part(
+            jnp.full_like(x, 1 if problem.penalty is None else problem.penalty), k
+        )
+        H = columns[:, None] * plus_diagonal(-curvature[:n], ridge) * columns / unit
+        C = jnp.where(active[:, None], J * columns / rows[:, None], 0)
+        system = kkt.factor(H, C, (~active).astype(x.dtype), e)
+
+        def solve(_: Any, right: Array) -> Array:
+            dx, d_multipliers = kkt.solve(system, right[:n], right[n:], passes=5)
+            return jnp.append(dx, -d_multipliers)
+
+        return solve

@@ -1,0 +1,1 @@
+"""Parameters and their paths, inputs, frames and dates, precision and errors."""

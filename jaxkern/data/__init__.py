@@ -1,1 +1,0 @@
-"""Data as people hold it: dates, and the names and categories of a frame's columns."""

@@ -1,0 +1,236 @@
+"""`fit`: hyperparameters by optax."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxkern.core.arrays import is_traced, to_device, to_host
+from jaxkern.core.errors import ConvergenceWarning, about_precision
+from jaxkern.core.frames import read
+from jaxkern.core.inputs import (
+    as_count,
+    as_inputs,
+    as_mask,
+    as_nonnegative,
+    as_targets,
+    require_key,
+    without_gaps,
+)
+from jaxkern.core.parameters import Frozen, Module, checked, replace, trainable
+from jaxkern.core.paths import describe, shown
+from jaxkern.core.statics import require_callable
+from jaxkern.fitting.batches import in_batches, require_batches
+from jaxkern.fitting.bounds import as_boxes
+from jaxkern.fitting.descent import descend, traced_optimizer
+from jaxkern.fitting.objective import Coordinates, Problem
+from jaxkern.fitting.search import from_starts
+from jaxkern.gp.model import Data, Model
+from jaxkern.gp.verbs import check_problem
+from jaxkern.optimise import lbfgs
+from jaxkern.optimise.implicit import constant
+from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.pinning import record
+from jaxkern.runtime.traces import Traced, abstract_in, trace
+
+
+class FitResult(Module):
+    """What `fit` found.
+
+    Attributes:
+        model: The best finite iterate, or with batches the last, in natural units and the structure
+            that was given.
+        losses: The negative objective at the beginning of each step from the winning start. Under
+            `jit` its length is the limit on steps, and its last value fills the rest.
+        steps: How many steps that start took.
+        converged: Whether it ended at a stationary point.
+    """
+
+    model: Any
+    losses: Float[Array, " steps"]
+    steps: Int[Array, ""]
+    converged: Bool[Array, ""]
+    _value: Float[Array, ""] | None = None  # of what was maximised, at `model`
+    _measure: str = eqx.field(static=True, default="objective")
+
+    def __repr__(self) -> str:
+        value = f"FitResult with a final {self._measure} of {shown(self._value, 8)}"
+        return describe(self).replace("FitResult", value, 1)
+
+
+def _scalar_function(
+    function: Any, name: str, call: Callable[..., Any], *args: Any
+) -> Traced | None:
+    """What a user's objective or prior computes now, where `call` applies it to `args`."""
+    if function is None:
+        return None
+    require_callable(function, name, "that returns a scalar")
+    traced = trace(lambda *args: jnp.asarray(call(*args)), *args, origin=function)
+    if traced.shapes.shape != ():
+        raise ValueError(
+            f"{name} returned shape {traced.shapes.shape}, but must return a scalar. Sum it."
+        )
+    return traced
+
+
+def _by_path(tree: Any) -> dict[Any, Any]:
+    return dict(jax.tree.flatten_with_path(tree)[0])
+
+
+def as_problem(model: Any, data: Data, frozen: Any, objective: Any, log_prior: Any) -> Problem:
+    """What to minimise, for a checked model and data."""
+    mask = trainable(model, frozen)
+    if isinstance(model, Model) and (prepared := model._prepared(data.X)) is not model:
+        # Whatever the method has added is held.
+        trained = dict(zip(_by_path(model), mask, strict=True))
+        model, mask = prepared, tuple(trained.get(path, False) for path in _by_path(prepared))
+
+    def on_data(model: Any, data: Data) -> Any:
+        given = {"y_variance": data.y_variance, "where": data.where}
+        extra = {name: value for name, value in given.items() if value is not None}
+        return objective(model, data.X, data.y, **extra)
+
+    shapes = abstract_in(model, data.y.dtype)
+    return Problem(
+        model,
+        data,
+        record((model,), data.X) if isinstance(model, Model) else None,
+        _scalar_function(objective, "objective", on_data, shapes, data),
+        _scalar_function(log_prior, "log_prior", log_prior, shapes),
+        mask,
+        pads=objective is None,
+    )
+
+
+def _bounded(problem: Problem, bounds: Any) -> Problem:
+    with np.errstate(all="ignore"):
+        coordinates = Coordinates.of(to_host(constant(problem)))
+    found = iter(jax.tree.leaves(coordinates.unravel(coordinates.units)))
+    units = [next(found) if moves else None for moves in problem.mask]
+    boxes = as_boxes(bounds, problem.model, units)
+    return replace(problem, boxes=tuple(itertools.compress(boxes, problem.mask)))
+
+
+def _as_data(model: Any, objective: Any, X: Any, y: Any, y_variance: Any, where: Any) -> Data:
+    if objective is None or isinstance(model, Model):
+        return check_problem(model, X, y, y_variance, where)[1]
+    X = as_inputs(read(X)[0])
+    where = None if where is None else as_mask(where, (len(X),))
+    y = as_targets(without_gaps(y, where), X)
+    known = None if y_variance is None else as_nonnegative(y_variance, "y_variance", y.dtype)
+    return Data(X, y, known, where)
+
+
+def _warn(path: lbfgs.Path, limit: int) -> None:
+    if not math.isfinite(path.value):
+        cause = (
+            "the objective or its gradient was not finite at any point tried. Repeated rows need a "
+            "positive noise_variance; a kernel of your own must have a derivative at x = z, which "
+            "a square root has not; and Iterative may need a higher rank or max_steps"
+        )
+    elif path.steps == limit:
+        cause = f"it is not stationary after {limit} steps. Raise steps, or fit the result again"
+    else:
+        cause = (
+            "no step improves the objective, although its gradient is not small. The optimum may "
+            "lie where the Gram matrix is singular, as for data without noise: freeze a small "
+            "noise_variance, or work in float64. With Iterative, raise rank or max_steps"
+        )
+    message = f"fit did not converge, and returns its best iterate: {cause}."
+    warnings.warn(about_precision(message), ConvergenceWarning, stacklevel=3)
+
+
+@follows_data
+def fit(
+    model: Any,
+    /,
+    X: Any,
+    y: Any,
+    *,
+    y_variance: Any = None,
+    where: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int | None = None,
+    frozen: Frozen = None,
+    bounds: Mapping[str, tuple[Any, Any]] | None = None,
+    log_prior: Callable[[Any], Any] | None = None,
+    objective: Callable[..., Any] | None = None,
+    key: PRNGKeyArray | None = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+) -> FitResult:
+    """Maximise the log marginal likelihood, or another objective, over a model's leaves.
+
+    By default L-BFGS runs from the given values and from starts taken from the data's own scales,
+    and the best result is kept, so the data need no standardising. It works under `jit`, `vmap`
+    and `grad`; outside them, a `ConvergenceWarning` tells when it did not converge.
+
+    Args:
+        model: A `GP`, `MultiOutputGP` or `LatentGP`; with an `objective`, any pytree.
+        X: Inputs of shape `(n, d)` or `(n,)`.
+        y: Targets of shape `(n,)` or `(n, p)`.
+        y_variance: The known noise variance of each row.
+        where: Booleans that say which targets count. The others may be NaN.
+        optimizer: Any optax optimizer. It takes exactly `steps` steps from the given values, on
+            the leaves of `unconstrain(model)`.
+        steps: The optimizer's steps, or the limit for each start of L-BFGS. By default 1,000.
+        frozen: Leaves or subtrees to hold: a path such as `"kernel.period"`, a list of paths, or a
+            function such as `lambda gp: gp.kernel.period`. They come back bit-identical.
+        bounds: `{path: (lower, upper)}` in natural units, with None for no limit. A fit that ends
+            on a bound has converged.
+        log_prior: `log_prior(model)`, in natural units, is added to the objective.
+        objective: `objective(model, X, y)` is maximised in place of the likelihood. It gets
+            `y_variance=` and `where=` when those are given.
+        key: Adds five random starts to those of L-BFGS, or draws the batches.
+        batch_size: With `Sparse` or `Variational` on inducing points, the rows that each step of
+            `optimizer` sees. Large NumPy arrays and memory maps then stay where they are.
+        progress: Force the progress bar on or off. By default a long fit shows it in a terminal
+            or a notebook.
+
+    Example:
+        ```python
+        X = jnp.linspace(0, 10, 30)
+        y = jnp.sin(X) + 0.1 * jax.random.normal(jax.random.key(0), (30,))
+        result = jk.fit(jk.GP(jk.RBF()), X, y)
+        posterior = jk.condition(result.model, X, y)
+        ```
+    """
+    if key is not None:
+        require_key(key)
+    steps = 1000 if steps is None else as_count(steps, "steps")
+    model, arrays = checked(model), (X, y, y_variance, where)
+
+    def problem_of(data: Data) -> Problem:
+        problem = as_problem(model, data, frozen, objective, log_prior)
+        return problem if bounds is None else _bounded(problem, bounds)
+
+    if batch_size is not None:
+        require_batches(model, optimizer, objective, key)
+        problem, path = in_batches(
+            model, arrays, problem_of, batch_size, optimizer, key, steps=steps, progress=progress
+        )
+    else:
+        problem = problem_of(_as_data(model, objective, *arrays))
+        options = {"rows": len(problem.data.X), "steps": steps, "progress": progress}
+        if optimizer is None:
+            path = from_starts(problem, key, **options)
+        else:
+            path = descend(problem, traced_optimizer(optimizer, problem), **options)
+    trained, losses = _by_path(problem.snapped(path.x)), path.losses
+    fitted = to_device(jax.tree.map_with_path(trained.get, model))
+    if not is_traced(path):
+        seen = to_host(path)
+        losses = seen.losses[: max(1, seen.steps)]
+        if not seen.converged:
+            _warn(seen, steps)
+    measure = "objective" if objective or log_prior else "log marginal likelihood"
+    found = losses, path.steps, path.converged, -to_host(path.value)
+    return FitResult(fitted, *to_device(found), measure)

@@ -1,1 +1,0 @@
-"""The default fit, which searches for an optimum from several starts."""

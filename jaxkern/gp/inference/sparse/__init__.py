@@ -1,1 +1,0 @@
-"""Inference through inducing points."""

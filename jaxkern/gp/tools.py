@@ -1,0 +1,221 @@
+"""What can be done with a posterior beyond predicting: its parts, further rows, its accuracy."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxkern.core.arrays import is_traced
+from jaxkern.core.frames import Schema
+from jaxkern.core.inputs import as_array, without_gaps
+from jaxkern.core.parameters import Module, replace
+from jaxkern.covariance.matrices import conformed
+from jaxkern.gp.model import Data
+from jaxkern.gp.posterior import Posterior, require_posterior
+from jaxkern.gp.regression import Gaussian
+from jaxkern.gp.verbs import check_problem, evidence
+from jaxkern.inference.base import AFRESH, TOO_LARGE, Conditioned
+from jaxkern.inference.iterative.method import Iterative
+from jaxkern.kernels.algebra import Sum
+from jaxkern.means import Silenced, Trend, ZeroMean
+from jaxkern.observe.functionals import Slots, joined, slots_of
+from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.pinning import restored, unpinned
+from jaxkern.runtime.programs import program
+
+
+def _as_indices(index: int | Sequence[int], count: int) -> tuple[int, ...]:
+    given = np.empty(0) if is_traced(index) else np.atleast_1d(index)
+    if given.ndim == 1 and given.size and given.dtype.kind in "iu":
+        indices = sorted({int(i) % count for i in given.tolist() if -count <= i < count})
+        if len(indices) == given.size:
+            return tuple(indices)
+    raise ValueError(
+        f"index is {index!r}, but must be a static integer from 0 to {count - 1}, or a list of "
+        f"different ones: the kernel is a sum of {count} parts."
+    )
+
+
+def component(
+    posterior: Posterior, /, index: int | Sequence[int], *, include_mean: bool = False
+) -> Posterior:
+    """The posterior of one part of f = m + f₀ + f₁ + …, for a kernel k₀ + k₁ + ….
+
+    With C the covariance of the data, part i has mean kᵢ(x, X) C⁻¹(y − m) and covariance
+    kᵢ(x, z) − kᵢ(x, X) C⁻¹ kᵢ(X, z). The parts' means add up to the posterior mean less m. Their
+    variances do not add up, because the data tie the parts together. Nothing is factorised again.
+
+    Args:
+        posterior: The result of `condition`, under any inference method.
+        index: The position of the part in `posterior.model.kernel.kernels`, or a list of
+            positions for the sum of those parts.
+        include_mean: Add the model's mean m to this component. It belongs to none by default.
+
+    Returns:
+        A posterior for `predict`, `sample`, `sample_functions` and `.mean_function`.
+
+    Example:
+        ```python
+        t = jnp.linspace(0, 5, 60)
+        gp = jk.GP(jk.RBF(5.0) + jk.Periodic(), noise_variance=0.01)
+        posterior = jk.condition(gp, t, t / 2 + jnp.sin(2 * jnp.pi * t))
+        trend = jk.predict(jk.component(posterior, 0, include_mean=True), t)
+        ```
+    """
+    require_posterior(posterior)
+    model = posterior.model
+    if not isinstance(model.kernel, Sum):
+        raise ValueError(
+            f"The posterior's kernel is a {type(model.kernel).__name__}, but component needs a "
+            "Sum, k1 + k2. Write c * (k1 + k2) as c * k1 + c * k2."
+        )
+    parts = model.kernel.kernels
+    indices = _as_indices(index, len(parts))
+    if not include_mean and isinstance(model.mean, Trend):
+        mean: Any = Trend(Silenced(model.mean))
+    else:
+        mean = model.mean if include_mean else ZeroMean()
+    return replace(
+        posterior,
+        model=replace(model._restricted(indices), mean=mean),
+        _state=posterior._state.restricted(model.kernel, indices),
+        _others=(*(posterior._others or ()), *(k for i, k in enumerate(parts) if i not in indices)),
+    )
+
+
+# Further rows for a posterior, without starting again.
+
+
+@program(mend=TOO_LARGE)
+def _update(posterior: Any, data: Data, *, slots: Slots) -> Conditioned:
+    model, state = posterior.model, posterior._state
+    if slots != posterior._slots:  # the old rows get the new rows' slots, unused
+        centers = model._view(model._unviewed(state.centers, posterior._slots), slots)[1]
+        if model._block > 1:
+            centers = centers.at[:, -model._block :].set(state.centers[:, -model._block :])
+        state = replace(state, centers=centers)
+    return model._update(state, data, slots)
+
+
+@follows_data
+def update(
+    posterior: Posterior, /, X_new: Any, y_new: Any, *, y_variance: Any = None, where: Any = None
+) -> Posterior:
+    """The posterior given further rows too. It equals `condition` on all the rows.
+
+    With `Exact` it extends the Cholesky factor, in O(n²) for each new row, and factorises afresh
+    only if the new rows call for more jitter. With `Sparse` it costs O(m³) and needs none of the
+    old rows, and with `StateSpace` it filters again in O(n). The hyperparameters are held.
+
+    Args:
+        posterior: The result of `condition` or `update`, for a `GP` or a `MultiOutputGP`.
+        X_new: The new inputs, of shape `(k, d)`, or `(k,)` for one column.
+        y_new: The new targets, with as many outputs as before.
+        y_variance: The known noise variance of each new row, which is added to the model's.
+        where: Which of the new targets count.
+
+    Example:
+        ```python
+        posterior = jk.condition(jk.GP(jk.RBF(), noise_variance=0.1), [0.0, 1.0], [0.3, -0.2])
+        posterior = jk.update(posterior, [2.0], [0.1])
+        ```
+    """
+    require_posterior(posterior)
+    model = posterior.model
+    if posterior._others is not None:
+        raise ValueError(
+            "posterior is a component, but data bear on the whole sum. Update the posterior that "
+            "it came from, and take the component of the result."
+        )
+    if not isinstance(model, Gaussian):
+        raise ValueError(
+            f"update needs the posterior of a GP. In a {type(model).__name__}, new rows move the "
+            f"approximation at every old one. {AFRESH}"
+        )
+    if posterior._trend is not None:
+        raise ValueError(f"update cannot move the coefficients of a Trend. {AFRESH}")
+    X = model._check_rows(posterior._schema.numbers(X_new, "X_new"), "X_new")
+    X = conformed(X, posterior._inputs, "X_new", "the training inputs")
+    y, shape = as_array(y_new, "y_new"), (len(X), *posterior._output_shape)
+    if y.shape[:1] != shape[:1] or y.size != math.prod(shape):
+        raise ValueError(
+            f"y_new has shape {y.shape} and X_new has shape {X.shape}, but y_new must have those "
+            f"rows, and the outputs that were conditioned on: shape {shape}."
+        )
+    if where is None:
+        without_gaps(y, None, "y_new")
+    pinned, data = restored(posterior), model._check_targets(X, y, y_variance, where)
+    pinned.model._check_problem(data)
+    slots = joined(posterior._slots, slots_of(X))
+    state = _update(pinned, data, slots=slots)
+    columns, rows = posterior._schema.columns, posterior._schema.rows
+    schema = Schema(columns, rows and data.rows and rows + data.rows)
+    return replace(posterior, _state=unpinned(state).checked(), _slots=slots, _schema=schema)
+
+
+# How accurate a result of `Iterative` is.
+
+
+class Diagnostics(Module):
+    """How accurate a result of `Iterative` is.
+
+    Attributes:
+        converged: Whether every solve reached its tolerance.
+        residual: The largest relative residual ‖b − Ca‖ / ‖b‖, from a fresh product with C.
+        steps: The number of conjugate-gradient steps.
+        value: The estimate that `log_marginal_likelihood` returns; None for a posterior.
+        standard_error: That of the estimate, from the spread of its probes; None for a posterior.
+    """
+
+    converged: Bool[Array, ""]
+    residual: Float[Array, ""]
+    steps: Int[Array, ""]
+    value: Float[Array, ""] | None = None
+    standard_error: Float[Array, ""] | None = None
+
+
+@follows_data
+def diagnose(
+    gp_or_posterior: Any,
+    /,
+    X: Any = None,
+    y: Any = None,
+    *,
+    y_variance: Any = None,
+    where: Any = None,
+) -> Diagnostics:
+    """The accuracy of a likelihood or a posterior under `Iterative`. A failed solve does not raise.
+
+    `diagnose(gp, X, y)` computes the log marginal likelihood, with its standard error.
+    `diagnose(posterior)` reports on the solve that `condition` made.
+
+    Example:
+        ```python
+        X = jnp.linspace(0, 10, 300)
+        gp = jk.GP(jk.Matern32(), noise_variance=0.01, inference=jk.Iterative(rank=50))
+        found = jk.diagnose(gp, X, jnp.sin(X))
+        found.value, found.standard_error, found.residual, found.converged
+        ```
+    """
+    source, is_posterior = gp_or_posterior, isinstance(gp_or_posterior, Posterior)
+    method = getattr(source.model if is_posterior else source, "inference", source)
+    if method is source or not isinstance(method, Iterative):
+        raise ValueError(
+            f"diagnose needs a GP with inference=Iterative(), or its posterior, but got "
+            f"{type(method).__name__}. No other method estimates its results."
+        )
+    if (X is None, y is None) != (is_posterior, is_posterior):
+        raise ValueError(
+            "diagnose takes a model with both X and y, or a posterior with neither: "
+            "diagnose(gp, X, y) or diagnose(posterior)."
+        )
+    if is_posterior:
+        report = source._state.report
+        return Diagnostics(report.converged, report.residual, report.steps)
+    found = evidence(*check_problem(source, X, y, y_variance, where))
+    report = found.report
+    return Diagnostics(
+        report.converged, report.residual, report.steps, found.value, found.standard_error
+    )

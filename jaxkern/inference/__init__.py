@@ -1,0 +1,1 @@
+"""The methods that solve Gaussian regression, and the reductions of other problems to it."""

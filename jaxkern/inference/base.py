@@ -1,0 +1,268 @@
+"""What an inference method provides. A new method is one file that subclasses these.
+
+Every method is called inside `jit`, with checked inputs and a model cast to their precision.
+Targets come with the mean taken off, as `(n, p)`, and the noise as one variance for each row.
+"""
+
+import abc
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+
+from jaxkern.core.arrays import is_traced, to_host
+from jaxkern.core.errors import JitterWarning, about_precision, or_impossible
+from jaxkern.core.parameters import Module, replace, reset_hooks
+from jaxkern.core.precision import matmul, safe_sqrt
+from jaxkern.covariance.matrices import dense, diagonal, jitter_scale, rows_per_tile, strips
+from jaxkern.kernels.algebra import Sum
+from jaxkern.kernels.base import Kernel
+from jaxkern.linalg.cholesky import jitter_cap, jittered_cholesky
+from jaxkern.runtime.tiles import map_rows
+
+AFRESH = "Call condition(posterior.model, X, y) on all the rows."
+TOO_LARGE = (
+    "Use fewer rows, or inference=Iterative(), which never stores the matrix, or Sparse(points), "
+    "Vecchia() or Variational(points). With those, lower rank or the number of inducing_points, "
+    "or give a mesh."
+)
+NOT_POSITIVE = (
+    "The covariance matrix does not factorise, even with a jitter of {cap:g} times the prior "
+    "variance. Check that the kernel is finite and positive semi-definite on these inputs, add "
+    "noise, or work in float64."
+)
+
+
+class Evidence(Module):
+    """A log marginal likelihood. A method that iterates or estimates subclasses it."""
+
+    value: Float[Array, ""]
+
+    def checked(self) -> Float[Array, ""]:
+        """The value for a user. It is called outside `jit`, where it may raise."""
+        return self.value
+
+    def for_fitting(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """The value, −inf where it is unusable, and the standard error of its estimate."""
+        return self.value, jnp.zeros_like(self.value)
+
+    def _hint(self) -> Any:
+        """What an inner search has found, from which that of a similar model may start."""
+
+    def _affine(self, factor: float, shift: Any) -> Self:
+        """The evidence whose value is factor·value + shift."""
+        return replace(self, value=or_impossible(factor * self.value + shift))
+
+
+class AtRows(NamedTuple):
+    """A `Conditioned`'s methods, with their kernel and rows given."""
+
+    moments: Callable[[], tuple[Array, Array]]
+    covariance: Callable[[], Array]
+    sample: Callable[[PRNGKeyArray, int], Array]
+
+
+class Conditioned(Module):
+    """What a method keeps of the data. The posterior mean is Σᵢ coefficientsᵢ k(x, centersᵢ).
+
+    The methods take the kernel, which may be one part of the sum that was conditioned on.
+
+    Attributes:
+        centers: The rows that the mean is made of.
+        coefficients: Their weights, with a column for each output.
+        jitter: What was added to a diagonal to factorise it: usually zero, and NaN on failure.
+    """
+
+    centers: Shaped[Array, "n d"]
+    coefficients: Float[Array, "n p"]
+    jitter: Float[Array, ""]
+
+    _pads: ClassVar[bool] = False  # whether it has `_padded` and `_cropped`
+
+    @abc.abstractmethod
+    def moments(self, kernel: Kernel, X: Array) -> tuple[Float[Array, "m p"], Float[Array, " m"]]:
+        """The mean and variance of f − m at each row, in memory that is linear in the rows."""
+
+    @abc.abstractmethod
+    def covariance(self, kernel: Kernel, X: Array) -> Float[Array, "m m"]:
+        """The joint covariance of f at the rows."""
+
+    def sample(self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int) -> Array:
+        """Joint draws of f − m, of shape `(count, m, p)`."""
+        mean, p = self.moments(kernel, X)[0], self.coefficients.shape[1]
+        return mean + correlated_normals(key, self.covariance(kernel, X), kernel, X, count, p)
+
+    def _at(self, kernel: Kernel, X: Array) -> AtRows:
+        """For several results at the same rows, which a method may get from one computation."""
+        return AtRows(
+            lambda: self.moments(kernel, X),
+            lambda: self.covariance(kernel, X),
+            lambda key, count: self.sample(key, kernel, X, count),
+        )
+
+    def _weights(self) -> Float[Array, "n p"]:
+        """The coefficients, if they give the mean."""
+        return self.coefficients
+
+    def _explained(self, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Float[Array, "n k"]:
+        """β such that f − k(·, centers) β has this covariance, given the prior's f at those."""
+        raise ValueError(
+            "sample_functions knows the posteriors of Exact, Iterative, Sparse, StateSpace and "
+            "LatentGP, but not this inference method's. Use sample."
+        )
+
+    def restricted(self, kernel: Sum, indices: tuple[int, ...]) -> "Conditioned":
+        """The state for some parts of the sum, if the methods need more than their kernel."""
+        return self
+
+    @property
+    def converged(self) -> Bool[Array, ""]:
+        """Whether the method reached its tolerance. A direct one only needs to factorise."""
+        return ~jnp.isnan(self.jitter)
+
+    def checked(self) -> "Conditioned":
+        """The state for a user. It is called outside `jit`, where it may warn or raise."""
+        if is_traced(jitter := to_host(self.jitter)):
+            return self
+        if math.isnan(jitter):
+            raise ValueError(
+                about_precision(NOT_POSITIVE.format(cap=jitter_cap(self.jitter.dtype)))
+            )
+        if jitter > 0:
+            message = (
+                f"The Gram matrix is singular in {self.jitter.dtype}, so a jitter of "
+                f"{jitter:.2g} was added to its diagonal; posterior.jitter holds it. A "
+                "larger noise_variance avoids that."
+            )
+            warnings.warn(about_precision(message), JitterWarning, stacklevel=3)
+        return self
+
+    def checked_values(self, values: Array) -> Array:
+        """Variances or draws for a user. It is called outside `jit`, where it may raise."""
+        return values
+
+
+class Whitened(Conditioned):
+    """A posterior whose covariance is k(x, z) − w(x)·w(z), for a linear map w of k(x, centers)."""
+
+    @abc.abstractmethod
+    def whiten(self, cross: Float[Array, "m n"]) -> Float[Array, "m r"]:
+        """w, for each row of k(X, centers)."""
+
+    def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
+        centers = kernel._features(self.centers)
+
+        def tile(rows: Array) -> tuple[Array, Array]:
+            cross = strips(kernel, rows, centers)
+            mean = matmul(cross, self.coefficients)
+            # A product with ones is faster than XLA's sum, which would transpose first.
+            squares = self.whiten(cross) ** 2
+            return mean, kernel._diagonal(rows) - matmul(squares, jnp.ones_like(squares[0]))
+
+        return map_rows(tile, kernel._features(X), rows_per_tile(len(self.centers)))
+
+    def covariance(self, kernel: Kernel, X: Array) -> Array:
+        w = self.whiten(dense(kernel, X, self.centers))
+        return dense(kernel, X) - matmul(w, w.T)
+
+
+class Inference(Module):
+    """A way to compute with y = f(X) + noise. A new one defines `_evidence` and `_condition`.
+
+    Both get `(kernel, X, residual, noise)` inside `jit`: the targets less the mean, of shape
+    `(n, p)`, and one noise variance for each row.
+    """
+
+    # Whether rows with no covariance, which pad a small problem, leave its answers as they are.
+    _pads: ClassVar[bool] = False
+
+    _is_exact: ClassVar[bool] = False  # whether any other exact factorisation may stand in for it
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Another posterior must not inherit the shortcuts of the old one.
+        reset_hooks(cls, Inference, "_condition", ("_update", "_pads", "_is_exact"))
+        reset_hooks(cls, Inference, "_evidence", ("_pads", "_solved", "_is_exact", "_sketch"))
+
+    def _check_problem(self, kernel: Kernel, X: Array, noise: Callable[[], Any]) -> None:
+        """Refuse what this method cannot do, given the model's own kernel and its points.
+
+        It is called outside `jit`, on checked data. `noise()` gives the variances of the kept rows.
+        """
+
+    def _prepare(self, kernel: Kernel, X: Array) -> Self:
+        """Work that `fit` does once, for the starting kernel: a method of the same class.
+
+        The result serves every step, and is not trained further than this one would be. The
+        fitted model keeps the method as it was given.
+        """
+        return self
+
+    def _sketch(self, rows: int) -> "Inference | None":
+        """A much cheaper method with the same leaves, on which `fit` may compare its starts."""
+
+    @abc.abstractmethod
+    def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
+        """The log marginal likelihood, summed over the columns of `residual`."""
+
+    @abc.abstractmethod
+    def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Conditioned:
+        """The posterior of f − m."""
+
+    def _solved(self, kernel: Kernel, X: Array, B: Float[Array, "n k"], noise: Array) -> Array:
+        """C⁻¹B, for the C that the evidence takes the targets to have."""
+        return -jax.grad(lambda B: self._evidence(kernel, X, B, noise).value)(B)
+
+    def _update(
+        self, state: Any, kernel: Kernel, X: Array, residual: Array, noise: Array
+    ) -> Conditioned:
+        """`_condition` on all the rows, given its `state` for the earlier ones and the new rows."""
+        raise ValueError(
+            "update extends the factorisation of Exact, Sparse, StateSpace or Vecchia, but this "
+            f"posterior's inference method keeps none: {type(self).__name__} has no _update. "
+            + AFRESH
+        )
+
+    def _sample_prior(
+        self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int
+    ) -> Array:
+        """Joint draws of f − m from the prior, of shape `(count, m, p)`."""
+        return correlated_normals(key, dense(kernel, X), kernel, X, count, p)
+
+    def _leave_one_out(
+        self, kernel: Kernel, X: Array, residual: Array, noise: Array
+    ) -> tuple[Float[Array, "n p"], Float[Array, " n"]]:
+        """For each row, its error and variance when it is predicted from all the others."""
+        raise ValueError(
+            f"leave_one_out has a closed form for Exact, StateSpace and Vecchia, but this model "
+            f"has {type(self).__name__}. Use one of those, on a subset of the rows if need be."
+        )
+
+
+def correlated_normals(
+    key: PRNGKeyArray, covariance: Array, kernel: Kernel, X: Array, count: int, p: int
+) -> Float[Array, "count m p"]:
+    """Centred draws. Jitter is relative to the prior, whose size sets the rounding error."""
+    L, _ = jittered_cholesky(covariance, jitter_scale(diagonal(kernel, X), kernel._is_encoded))
+    normals = jax.random.normal(key, (count, p, len(X)), L.dtype)
+    return jnp.swapaxes(matmul(normals, L.T), 1, 2)
+
+
+def with_noise(key: PRNGKeyArray, values: Float[Array, "n k"], noise: Float[Array, " n"]) -> Array:
+    """Draws of f at some rows, as they would be observed with these noise variances."""
+    return values + safe_sqrt(noise)[:, None] * jax.random.normal(key, values.shape, values.dtype)
+
+
+def uninformative_noise(variance: Array) -> Array:
+    """A noise variance at which a row with this variance changes no digit of any result."""
+    variance = jax.lax.stop_gradient(variance)
+    return jnp.where(variance > 0, variance, 1) * jnp.finfo(variance.dtype).eps ** -1.5
+
+
+def is_informative(variance: Array, noise: Array) -> Bool[Array, " n"]:
+    """Whether each row says anything: one that a model leaves out has a `uninformative_noise`."""
+    return noise * jnp.finfo(noise.dtype).eps < variance

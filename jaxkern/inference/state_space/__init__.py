@@ -1,0 +1,1 @@
+"""Inference in linear time on one column."""

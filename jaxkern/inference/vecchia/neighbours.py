@@ -1,0 +1,225 @@
+"""Orders and nearest neighbours, in NumPy and SciPy's k-d trees. −1 marks a missing neighbour."""
+
+import functools
+import hashlib
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+from jaxtyping import Array, Bool, Float, Int
+from scipy.spatial import KDTree
+
+from jaxkern.core.inputs import float_dtype
+from jaxkern.kernels.base import Kernel
+
+Sites = Float[np.ndarray, "n d"]
+
+_ENTRIES = 2**20  # of one query's answer
+_FINEST = 1e-10  # the share of the sites' extent below which they count as tied
+
+
+def _nudged(sites: Sites) -> Sites:
+    """The sites, moved by a hair. That breaks ties, of a grid too, in a way that rounding keeps."""
+    centred = sites - sites[:1]
+    hair = _FINEST * (np.abs(centred).max(initial=0) or 1)
+    return centred + hair * np.random.default_rng(0).random(sites.shape)
+
+
+def _nearest_to_centres(cells: Sites, is_free: np.ndarray) -> np.ndarray:
+    """In each unit cell whose sites are all free, the one nearest to its centre."""
+    corners = np.floor(cells)
+    keys = corners.astype(np.int64) @ np.random.default_rng(0).integers(2**62, size=cells.shape[1])
+    distance = np.where(is_free, np.sum((cells - corners - 0.5) ** 2, axis=1).round(9), -1)
+    ranked = np.lexsort((distance, keys))
+    firsts = ranked[np.append(True, np.diff(keys[ranked]) != 0)]
+    return firsts[is_free[firsts]]
+
+
+def coarse_to_fine(sites: Sites) -> Int[np.ndarray, " n"]:
+    """An order in which each site is about as far as can be from those before it (maxmin).
+
+    Ever finer grids each add a site to their empty cells. Repeated sites come last. Up to those,
+    the result does not depend on the order of the rows.
+    """
+    rows, random = np.lexsort(sites.T), np.random.default_rng(0)
+    is_new = np.append(True, np.diff(sites[rows], axis=0).any(axis=1))
+    distinct = sites[rows[is_new]] - (sites.min(axis=0) + sites.max(axis=0)) / 2
+    distinct /= 2.0137 * np.abs(distinct).max() or 1  # no grid of the data's lies on cells' edges
+    is_free, side, levels = np.ones(len(distinct), bool), 1.0, []
+    while is_free.sum() > len(distinct) // 100 and side > _FINEST:
+        levels.append(random.permutation(_nearest_to_centres(distinct / side + 0.5, is_free)))
+        is_free[levels[-1]], side = False, side / 1.41
+    order = np.concatenate([*levels, random.permutation(np.flatnonzero(is_free))])
+    return np.concatenate([rows[is_new][order], random.permutation(rows[~is_new])])
+
+
+def _query(tree: KDTree, sites: Sites, count: int) -> np.ndarray:
+    return tree.query(sites, count, workers=-1 if len(sites) > 2000 else 1)[1].reshape(-1, count)
+
+
+def _batches(rows: np.ndarray, width: int) -> list[np.ndarray]:
+    return np.array_split(rows, 1 + len(rows) * width // _ENTRIES)
+
+
+def nearest(sites: Sites, queries: Sites, count: int) -> Int[np.ndarray, "m count"]:
+    """The `count` sites that are nearest to each query."""
+    found, k = np.full((len(queries), count), -1, np.int32), min(count, len(sites))
+    if k:
+        tree, queries = KDTree(_nudged(sites)), queries - sites[0]
+        for rows in _batches(np.arange(len(queries)), k):
+            found[rows, :k] = _query(tree, queries[rows], k)
+    return found
+
+
+def nearest_earlier(sites: Sites, count: int) -> Int[np.ndarray, "n count"]:
+    """The `count` sites that are nearest to each, among those before it.
+
+    A tree on a prefix serves that prefix's last fifth. A site that finds too many later ones
+    there asks again, for twice as many.
+    """
+    sites, found, end = _nudged(sites), np.full((len(sites), count), -1, np.int32), len(sites)
+    while end > 1 and count:
+        start = 4 * end // 5 if end > 4 * count else 1
+        tree, asked = KDTree(sites[:end], balanced_tree=False), 4 * count // 3 + 3
+        waiting = tree.indices[tree.indices >= start]  # in this order, queries stay in the cache
+        while len(waiting):
+            asked, unserved = min(asked, end), []
+            for rows in _batches(waiting, asked):
+                near = _query(tree, sites[rows], asked)
+                is_earlier = near < rows[:, None]
+                places = np.cumsum(is_earlier, axis=1)
+                i, j = np.nonzero(is_earlier & (places <= count))
+                found[rows[i], places[i, j] - 1] = near[i, j]
+                unserved.append(rows[places[:, -1] < np.minimum(count, rows)])
+            waiting, asked = np.concatenate(unserved), 2 * asked
+        end = start
+    return found
+
+
+def _colours(sites: Sites, earlier: np.ndarray, reach: np.ndarray, count: int) -> np.ndarray:
+    """One of `count` colours for each site, such that sites of a colour bear on different places.
+
+    A site inherits the presence of each colour from its `earlier` neighbours, by inverse distance,
+    and takes the faintest. An observation at the distance `reach` damps what it inherits.
+    """
+    found = np.arange(len(sites), dtype=np.int32)
+    if len(sites) <= count:
+        return found
+    presence = np.zeros((len(sites) + 1, count), np.float32)  # the last row is for no neighbour
+    sites, earlier = _nudged(sites), earlier[:, :12]
+    squares: Any = sum((column[earlier] - column[:, None]) ** 2 for column in sites.T)
+    weights = (earlier >= 0) / np.where(earlier >= 0, squares, 1)
+    weights /= weights.sum(axis=1, keepdims=True) + 1 / (reach[:, None] ** 2 + squares[-1, 0])
+    for i, (parents, shares) in enumerate(zip(earlier, weights.astype(np.float32), strict=True)):
+        presence[i] = shares @ presence[parents] + 1e-20  # which is clear of subnormal numbers
+        found[i] = i if i < count else presence[i].argmin()
+        presence[i, found[i]] += 1
+    return found
+
+
+# Which rows depend on which. A program asks the host, which remembers its latest answers.
+#
+# Neighbours depend on no hyperparameter, so all the steps of a fit share one search.
+
+
+_KEPT_BYTES, _KEPT_ANSWERS = 2**27, 256  # beyond the latest answer
+_lock, _answers = threading.Lock(), dict[Any, tuple[np.ndarray, ...]]()
+
+
+def _remembered(fn: Callable[..., Any], options: tuple, *arrays: Any) -> tuple[np.ndarray, ...]:
+    arrays = tuple(map(np.ascontiguousarray, arrays))
+    key = fn, options, *((a.shape, a.dtype, hashlib.sha256(a.data).digest()) for a in arrays)
+    with _lock:
+        if key not in _answers:
+            # A site that is not a number gets some neighbours, and spoils the result by itself.
+            _answers[key] = fn(
+                *(np.nan_to_num(a.astype(float), False, 0, 0, 0) for a in arrays), *options
+            )
+        found = _answers[key] = _answers.pop(key)
+        sizes = [sum(part.nbytes for part in answer) for answer in _answers.values()][:-1]
+        while sum(sizes) > _KEPT_BYTES or len(sizes) > _KEPT_ANSWERS:
+            del _answers[next(iter(_answers))], sizes[0]
+    return found
+
+
+def _ask_host(fn: Callable[..., Any], options: tuple, shapes: list[tuple], *arrays: Array) -> Any:
+    """`fn(*arrays, *options)`, which returns integer arrays of these shapes."""
+    answer = functools.partial(_remembered, fn, options)
+    types = tuple(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes)
+
+    def fill(_context: Any, results: Any, *buffers: Any) -> None:
+        for result, value in zip(results, answer(*map(np.asarray, buffers)), strict=True):
+            np.asarray(result)[...] = value
+
+    # On a CPU, `pure_callback` may wait for ever on the thread that was to copy its arguments.
+    return jax.lax.platform_dependent(
+        *jax.lax.stop_gradient(arrays),
+        cpu=buffer_callback(fill, types, vmap_method="sequential"),
+        default=functools.partial(jax.pure_callback, answer, types, vmap_method="sequential"),
+    )
+
+
+def sites_of(kernel: Kernel, X: Array) -> Float[Array, "n d"]:
+    """The rows, in the coordinates that the kernel reads."""
+    columns = kernel._coordinates(X, tuple(range(X.shape[1]))).values()
+    return jnp.stack(list(columns) or [0 * X[:, 0]], axis=1).astype(float_dtype(X))
+
+
+def _order(sites: np.ndarray, ordering: str) -> np.ndarray:
+    is_given = ordering == "given" or not len(sites)
+    return np.arange(len(sites)) if is_given else coarse_to_fine(sites)
+
+
+def _renumbered(found: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return np.append(rows, -1).astype(np.int32)[found]
+
+
+def _families(sites: np.ndarray, informative: np.ndarray, count: int, ordering: str) -> Any:
+    (rows,) = np.nonzero(informative)
+    rows, table = (
+        rows[_order(sites[rows], ordering)],
+        np.full((len(sites), count + 1), -1, np.int32),
+    )
+    table[: len(rows), :-1] = _renumbered(nearest_earlier(sites[rows], count), rows)
+    table[: len(rows), -1] = rows
+    return (table,)
+
+
+def families(
+    sites: Array, informative: Bool[Array, " n"], count: int, ordering: str
+) -> Int[Array, "n count+1"]:
+    """In order, each informative row's nearest earlier ones, and then that row. The rest is −1."""
+    return _ask_host(_families, (count, ordering), [(len(sites), count + 1)], sites, informative)[0]
+
+
+class Graph(NamedTuple):
+    """How new rows depend on the data and on each other. All but `order` are in that order."""
+
+    order: Int[Array, " m"]
+    observed: Int[Array, "m j"]  # the nearest rows of the data
+    earlier: Int[Array, "m k"]  # the places of the nearest new rows that come before
+    colours: Int[Array, " m"]
+
+
+def _graph(
+    new: Any, sites: Any, informative: Any, j: int, k: int, ordering: str, colours: int
+) -> Any:
+    order, (rows,) = _order(new, ordering), np.nonzero(informative)
+    new, rows = new[order], rows[np.lexsort(sites[rows].T)]
+    observed = _renumbered(nearest(sites[rows], new, j), rows)
+    earlier = nearest_earlier(new, k)
+    reach = np.linalg.norm(new - sites[observed[:, 0]], axis=1)
+    return order.astype(np.int32), observed, earlier, _colours(new, earlier, reach, colours)
+
+
+def graph(
+    new: Array, sites: Array, informative: Array, count: int, ordering: str, colours: int
+) -> Graph:
+    """Up to `count` neighbours of each kind for the `new` sites."""
+    m, j, k = len(new), min(count, len(sites)), min(count, max(len(new) - 1, 1))
+    shapes = [(m,), (m, j), (m, k), (m,)]
+    return Graph(*_ask_host(_graph, (j, k, ordering, colours), shapes, new, sites, informative))

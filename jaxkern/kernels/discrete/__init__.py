@@ -1,1 +1,0 @@
-"""Kernels on nodes, categories and tokens."""

@@ -1,1 +1,0 @@
-"""Functionals, outputs and padding as further columns of X, and the kernels that read them."""

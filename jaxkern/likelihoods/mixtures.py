@@ -1,0 +1,174 @@
+"""Distributions whose parameter is normal, by quadrature that holds for any variance.
+
+One fixed rule fails once the normal is much wider or narrower than the likelihood. So the panels
+of a Gauss–Legendre rule are cut at the scales of both. Each function takes scalars.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import logsumexp, ndtr
+from jaxtyping import Array, Float
+
+from jaxkern.core.precision import log_gamma_density
+
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
+_NORMAL = np.array([-8.5, -6, -4, -2, 0, 2, 4, 6, 8.5])
+_SKEWED = np.array([-36, -24, -16, -11, -8, -6, -4, -2, -1, 0, 1, 2, 3, 4, 6, 9, 14, 22, 36])
+_CLOSING_IN = np.hstack([0, np.outer([-1, 1], 8 / 2.5 ** np.arange(16)).ravel()])
+
+
+def _panels(cuts: Array) -> tuple[Array, Array]:
+    """Nodes and weights between the least and the greatest of the cuts."""
+    cuts = jnp.sort(jax.lax.stop_gradient(cuts))[:, None]
+    half, nodes = (cuts[1:] - cuts[:-1]) / 2, jnp.asarray(_NODES, cuts.dtype)
+    return cuts[:-1] + half * (1 + nodes), half * jnp.asarray(_WEIGHTS, cuts.dtype)
+
+
+def log_ratio_kernel(a: Array, b: Array, delta: Array) -> Array:
+    """The log density of δ = log((A / a) / (B / b)) for gamma variables, less its value at 0."""
+
+    def term(own: Array, other: Array, x: Array) -> Array:
+        # log(1 + change), in whichever form keeps its digits.
+        change = other / (a + b) * jnp.expm1(jnp.minimum(x, 40))
+        far = jnp.logaddexp(-jnp.log1p(other / own), x - jnp.log1p(own / other))
+        is_near = (change > -0.5) & (x < 40)
+        return own * jnp.where(is_near, jnp.log1p(jnp.where(is_near, change, 0)), far)
+
+    return -term(a, b, -delta) - term(b, a, delta)
+
+
+def _crossing(is_below: Callable[[Array], Array], like: Array) -> Array:
+    """The z at which a test turns false, at any distance from zero."""
+
+    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] + ends[1]) / 2
+        below = is_below(jnp.sinh(middle))
+        return jnp.where(below, middle, ends[0]), jnp.where(below, ends[1], middle)
+
+    ends = jnp.full_like(like, -40), jnp.full_like(like, 40)
+    return jax.lax.stop_gradient(jnp.sinh(jax.lax.fori_loop(0, 40, halve, ends)[0]))
+
+
+def log_marginal(
+    log_p: Callable[[Array], Array], mean: Array, std: Array, bend: Array, width: Array | None
+) -> Array:
+    """log ∫ p(f) N(f; mean, std²) df, with relative accuracy far into the tails.
+
+    Args:
+        log_p: The log likelihood of a scalar.
+        mean: That of the normal.
+        std: Its standard deviation.
+        bend: Where log p peaks or turns.
+        width: The scale on which it does, if it is concave. None takes more nodes, for any shape.
+    """
+    mu, sigma, bend, width = jax.lax.stop_gradient((mean, std, bend, width))
+    normal, slope = jnp.asarray(_NORMAL, mean.dtype), jax.grad(log_p)
+
+    def rising(z: Array) -> Array:
+        pull = jax.lax.stop_gradient(sigma * slope(mu + sigma * z))
+        return jnp.where(jnp.isfinite(pull), pull > z, z < 0)
+
+    # In z = (f − mean)/std a log-concave integrand is no wider than a standard normal.
+    peak, unit = _crossing(rising, mu), jnp.where(sigma > 0, sigma, 1)
+    narrow = jax.lax.rsqrt(1 + jnp.fmax(-(sigma**2) * jax.grad(slope)(mu + sigma * peak), 0))
+    cuts, ends = [normal, narrow * normal], (normal[0], normal[-1])
+    if width is None:  # there may be a second peak, at the normal's own or at the bend
+        cuts += [normal - peak, (bend - mu) / unit - peak + _CLOSING_IN.astype(mean.dtype)]
+        ends = jnp.minimum(-peak, 0) + ends[0], jnp.maximum(-peak, 0) + ends[1]
+    else:
+        cuts += [(bend - mu + width * _SKEWED.astype(mean.dtype)) / unit - peak]
+    offsets, weights = _panels(jnp.clip(jnp.hstack(cuts), *ends))
+    z = peak + offsets
+    terms = jax.vmap(log_p)(mean + std * z.ravel()).reshape(z.shape) - z**2 / 2
+    return logsumexp(terms + jnp.log(weights)) - 0.5 * math.log(2 * math.pi)
+
+
+def average_cdf(cdf: Callable[[Array], Array], mean: Array, std: Array) -> Array:
+    """∫ cdf(f) N(f; mean, std²) df, for a probability that may pass ½ very steeply."""
+    first = cdf(mean - 9 * std) > 0.5
+    step = _crossing(lambda z: (cdf(mean + std * jnp.clip(z, -9, 9)) > 0.5) == first, mean)
+    cuts = jnp.hstack([_NORMAL.astype(mean.dtype), step + _CLOSING_IN.astype(mean.dtype)])
+    z, weights = map(jnp.ravel, _panels(jnp.clip(cuts, -8.5, 8.5)))
+    weights *= jnp.exp(-(z**2) / 2)
+    return jnp.sum(weights * jax.vmap(cdf)(mean + std * z)) / jnp.sum(weights)
+
+
+def quantile(cdf: Callable[[Array], Array], level: Array) -> Array:
+    """The least float y with cdf(y) ≥ level, by bisection on its bits. It has no derivative."""
+    integer = np.dtype(f"int{8 * level.dtype.itemsize}")
+    least, most = np.array([np.finfo(level.dtype).tiny, np.inf], level.dtype).view(integer)
+
+    def as_float(rank: Array) -> Array:
+        size = jax.lax.bitcast_convert_type(abs(rank) + least, level.dtype)
+        return jnp.sign(rank).astype(level.dtype) * size
+
+    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] & ends[1]) + ((ends[0] ^ ends[1]) >> 1)
+        found = cdf(as_float(middle))  # NaN is taken to lie outside the support
+        enough = jnp.where(jnp.isnan(found), middle > 0, found >= level)
+        return jnp.where(enough, ends[0], middle), jnp.where(enough, middle, ends[1])
+
+    ends = jnp.asarray(least - most), jnp.asarray(most - least)
+    y = as_float(jax.lax.fori_loop(0, 8 * integer.itemsize, halve, ends)[1])
+    return y + jax.lax.stop_gradient(0 * (level + cdf(y)))
+
+
+def half_width(tail: Array, variances: Float[Array, " k"], log_weights: Array) -> Array:
+    """The point with this much above it, in a mixture of centred normals."""
+    weights, stds = jax.nn.softmax(log_weights), jnp.sqrt(variances)
+
+    def excess(w: Array) -> Array:
+        return jnp.sum(weights * ndtr(-w / stds)) - tail
+
+    unit = jax.lax.stop_gradient(stds[jnp.argmax(weights)])
+    w = unit * _crossing(lambda z: jax.lax.stop_gradient(excess(unit * z)) > 0, tail)
+    # One Newton step supplies the last digits, and the derivative.
+    return w - excess(w) / jax.lax.stop_gradient(jax.grad(excess)(w))
+
+
+def _count_tail(count: Array, mean: Array, std: Array, side: Array, shape: Array | None) -> Array:
+    """P(Y ≤ count) for side 1, or P(Y > count) for −1."""
+    # Y ≤ count just when arrival number count + 1 of a unit-rate process comes after the rate.
+    a, centre = count + 1, mean - jnp.log1p(count)
+    own = jnp.asarray(_SKEWED, mean.dtype)
+    if shape is None:
+        own = own[:-3] * jax.lax.rsqrt(a)
+    else:
+        own = jnp.hstack([own * jnp.sqrt(1 / a + 1 / shape), own[4:], own[9:] / shape])
+    other = jnp.clip(centre + std * jnp.asarray(_NORMAL, mean.dtype), own.min(), own.max())
+    delta, weights = _panels(jnp.hstack([own, other]))
+    logs = log_gamma_density(a, delta) if shape is None else log_ratio_kernel(a, shape, delta)
+    weights *= jnp.exp(logs)
+    later = ndtr(side * (delta - centre) / jnp.maximum(std, jnp.finfo(std.dtype).eps))
+    return jnp.sum(weights * later) / jnp.sum(weights)
+
+
+def count_quantile(
+    tail: Array, side: Array, mean: Array, std: Array, shape: Array | None = None
+) -> Array:
+    """The least k with P(Y ≤ k) ≥ tail for side 1, or with P(Y > k) ≤ tail for side −1.
+
+    Y is Poisson with rate exp f, times a gamma variable with mean one if it has a `shape`.
+    """
+    tail, mean, std, shape = jax.lax.stop_gradient((tail, mean, std, shape))
+
+    def middle(low: Array, high: Array) -> Array:
+        return jnp.clip(jnp.floor(jnp.sqrt(low + 2) * jnp.sqrt(high + 2) - 2), low + 1, high - 1)
+
+    def apart(ends: tuple[Array, Array]) -> Array:
+        return (ends[0] < middle(*ends)) & (middle(*ends) < ends[1])
+
+    def halve(ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        k = middle(*ends)
+        enough = side * (_count_tail(k, mean, std, side, shape) - tail) >= 0
+        return jnp.where(enough, ends[0], k), jnp.where(enough, k, ends[1])
+
+    largest = jnp.finfo(mean.dtype).max / 4
+    margin = 2 if shape is None else 4 + 80 / shape
+    high = jnp.minimum(jnp.ceil(margin * jnp.exp(mean + 9 * std) + 100 + 0 * tail), largest)
+    k = jax.lax.while_loop(apart, halve, (jnp.full_like(high, -1), high))[1]
+    return jnp.where(k == largest, jnp.inf, k)

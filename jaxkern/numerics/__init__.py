@@ -1,1 +1,0 @@
-"""Linear algebra and solvers on arrays and callables; nothing here knows about kernels."""

@@ -1,1 +1,0 @@
-"""How work is compiled, tiled, shared between devices and held to memory."""

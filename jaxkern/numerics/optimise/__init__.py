@@ -1,1 +1,0 @@
-"""Optimisers, and the derivatives of their solutions."""

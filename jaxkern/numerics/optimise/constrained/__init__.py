@@ -1,1 +1,0 @@
-"""Optimisers under equalities and inequalities."""

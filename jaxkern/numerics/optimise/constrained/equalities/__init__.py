@@ -1,1 +1,0 @@
-"""Newton steps under equalities alone, which never form the Hessian."""

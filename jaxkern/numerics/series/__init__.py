@@ -1,1 +1,0 @@
-"""Gaussian processes on a line, in linear time: their states, and the recursions on those."""

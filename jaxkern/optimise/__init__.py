@@ -1,0 +1,1 @@
+"""Optimisers without constraints, and the derivatives of what they find."""

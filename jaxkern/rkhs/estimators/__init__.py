@@ -1,1 +1,0 @@
-"""Kernel machines that are fitted to rows of data."""
