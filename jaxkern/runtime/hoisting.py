@@ -4,17 +4,18 @@ A user's constraints evaluate kernels at fixed points, and a solver calls them m
 own partial evaluation would drop custom derivative rules, and repeat what is checkpointed.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
+from jax.extend.core import Literal
 from jaxtyping import Array
 
 from jaxkern.core.arrays import abstract
-from jaxkern.runtime.jaxprs import plainly
+from jaxkern.runtime.jaxprs import evaluate, opened, plainly
 from jaxkern.runtime.memory import memory_limit
 from jaxkern.runtime.programs import program
 from jaxkern.runtime.tiles import take
@@ -34,12 +35,12 @@ class Hoisted(eqx.Module):
     known: list[Array]
 
     def __call__(self, *args: Array) -> Any:
-        return self.results.unflatten(jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.known))(*args))
+        return self.results.unflatten(evaluate(self.jaxpr, *self.known, *args))
 
 
 def _closed(rest: Callable[..., Any], *types: Any) -> Hoisted:
     closed, shapes = jax.make_jaxpr(rest, return_shape=True)(*map(abstract, types))
-    return Hoisted(closed.jaxpr, jax.tree.structure(shapes), list(closed.consts))
+    return Hoisted(opened(closed), jax.tree.structure(shapes), list(closed.consts))
 
 
 def _staged(closed: Any, args: list[Any]) -> tuple[list[Any], _Rest]:
@@ -77,11 +78,17 @@ def _equation(equation: Any, operands: list[Any]) -> tuple[list[Any], _Rest | No
     return [None] * len(equation.outvars), rest or (lambda operands: plainly(equation, operands))
 
 
+def _count_whole(outside: Any, inside: Any) -> int:
+    return sum(atom.aval.ndim == kind.ndim for atom, kind in zip(outside, inside, strict=True))
+
+
 def _scan(equation: Any, operands: list[Any]) -> _Rest | None:
     """One loop that keeps what each round knows, and one that uses it; None if that is too much."""
     body, length, reverse = (equation.params[name] for name in ("jaxpr", "length", "reverse"))
-    first, carried = equation.params["num_consts"], equation.params["num_carry"]
-    last = first + carried
+    # The operands are constants, the carry and what is sliced; only the last lose an axis inside.
+    last = _count_whole(equation.invars, body.in_avals)
+    carried = _count_whole(equation.outvars, body.out_avals)
+    first = last - carried
     unknown = [i for i, operand in enumerate(operands) if operand is None or first <= i < last]
     if all(operand is None for operand in operands[last:]):
         return None
@@ -124,6 +131,10 @@ def _scan(equation: Any, operands: list[Any]) -> _Rest | None:
 @program(mend="Use fewer centres or constraints.")
 def hoisted(function: Callable[[Array], Any], x: Array) -> Hoisted:
     """A callable pytree, for many calls on arrays like x."""
-    closed, shapes = jax.make_jaxpr(lambda x: function(x), return_shape=True)(x)
-    finish = _staged(closed, [None])[1]
-    return _closed(lambda x: jax.tree.unflatten(jax.tree.structure(shapes), finish([x])), x)
+    whole = _closed(lambda x: function(x), x)
+    if not whole.jaxpr.effects:  # whose order matters
+        # The function has been traced, so an error here means a jaxpr of a form that is new to us.
+        with contextlib.suppress(Exception):
+            finish = _staged(whole.jaxpr, [*whole.known, None])[1]
+            return _closed(lambda x: whole.results.unflatten(finish([*whole.known, x])), x)
+    return whole

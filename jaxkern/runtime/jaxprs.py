@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 from jax.interpreters.partial_eval import convert_constvars_jaxpr
 from jaxtyping import Array, Float
 
@@ -18,6 +18,11 @@ Rule: TypeAlias = Callable[[Any, list[Any]], list[Any]]
 def opened(closed: Any) -> Any:
     """The jaxpr without its constants, which may be tracers. They become its first arguments."""
     return convert_constvars_jaxpr(closed.jaxpr)
+
+
+def evaluate(jaxpr: Any, *values: Any) -> list[Any]:
+    """The results of an opened jaxpr, given its constants and then its arguments."""
+    return jaxpr_as_fun(ClosedJaxpr(jaxpr, []))(*values)
 
 
 def plainly(equation: Any, operands: list[Any]) -> list[Any]:

@@ -10,12 +10,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.extend.linear_util import WrappedFun
 from jaxtyping import Array
 
 from jaxkern.core.arrays import abstract, is_traced
 from jaxkern.core.statics import Static
+from jaxkern.runtime.jaxprs import evaluate, opened
 
 
 class Fingerprint:
@@ -130,9 +131,8 @@ class Traced(eqx.Module):
         """The function, for arguments with the structure and shapes that it was traced for."""
         jaxpr, known = self.computation.jaxpr, jax.lax.stop_gradient(self.copies)
         constants = self.computation.built_in | known | self.tracers
-        captured = [_like(constants[i], variable) for i, variable in enumerate(jaxpr.constvars)]
-        arrays = map(_like, jax.tree.leaves(args), jaxpr.invars)
-        results = jaxpr_as_fun(ClosedJaxpr(jaxpr, captured))(*arrays)
+        arrays = [constants[i] for i in range(len(constants))] + jax.tree.leaves(args)
+        results = evaluate(jaxpr, *map(_like, arrays, jaxpr.invars))
         return self.computation.results.unflatten(results)
 
     @property
@@ -183,7 +183,7 @@ def trace(fn: Callable[..., Any], *args: Any, origin: Any, build_in: bool = Fals
             copies[i] = _copy(constant)
     code = jax.tree.map(lambda leaf: None if eqx.is_array_like(leaf) else Static(leaf), origin)
     computation = _Computation(
-        closed.jaxpr, jax.tree.structure(results), built_in, jax.tree.structure(code)
+        opened(closed), jax.tree.structure(results), built_in, jax.tree.structure(code)
     )
     return Traced(computation, copies, tracers)
 

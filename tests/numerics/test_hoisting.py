@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from jaxkern.runtime import hoisting
 from jaxkern.runtime.hoisting import hoisted
 
 
@@ -23,3 +24,9 @@ def test_a_hoisted_loop_keeps_its_values_and_derivatives_but_not_its_fixed_work(
     for pair in zip(found, expected, strict=True):
         assert_allclose(*pair, rtol=1e-12)
     assert " cos " not in str(quick.jaxpr)
+
+
+def test_a_jaxpr_that_cannot_be_read_is_run_as_it_is(monkeypatch):
+    monkeypatch.setattr(hoisting, "_scan", lambda equation, _: equation.params["renamed"])
+    plain = jax.tree_util.Partial(lambda a, x: jax.lax.map(lambda t: jnp.cos(t) * x, a), np.ones(3))
+    assert_allclose(hoisted(plain, np.zeros(()))(np.float64(2)), 2 * np.cos(np.ones(3)))
