@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkern.core.errors import TURN_ON_64_BITS
+from jaxkern.core.errors import IN_FLOAT32
 
 DATES, DURATIONS = "dates", "durations"
 _EPOCH = np.datetime64(0, "D")
@@ -57,7 +57,7 @@ def in_days(times: np.ndarray, name: str) -> np.ndarray:
     if kind_of(times) == DATES and rounded.any():
         raise ValueError(
             f"{name} has {times[rounded.argmax()]} at row {rounded.argmax()}, which float32 would "
-            f"round: dates are days since 1970. {TURN_ON_64_BITS}"
+            f"round: dates are days since 1970. {IN_FLOAT32}"
         )
     return days
 

@@ -1,6 +1,10 @@
 """How a failure shows: as an exception or a warning, or under a trace as NaN."""
 
 import functools
+import itertools
+import sys
+import traceback
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxkern.core.arrays import is_traced, namespace
+from jaxkern.core.arrays import in_64_bit_mode, is_traced, namespace
 
 T = TypeVar("T")
 
-TURN_ON_64_BITS = (
-    'JAX\'s 64-bit mode is off: call jax.config.update("jax_enable_x64", True) before you build '
-    "anything."
+IN_FLOAT32 = (
+    "This call works in float32. For float64, give it NumPy's arrays, or under your own jit call "
+    'jax.config.update("jax_enable_x64", True) before you build anything.'
 )
 
 
@@ -36,9 +40,18 @@ class JitterWarning(UserWarning):
     """`condition` added to the diagonal of a Gram matrix in order to factorise it."""
 
 
+def warn(message: str, category: type[Warning]) -> None:
+    """A warning that points at the user's line, however deep in the library it arises."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    ours = itertools.takewhile(lambda name: name.startswith("jaxkern."), modules)
+    warnings.warn(message, category, stacklevel=1 + len(list(ours)))
+
+
 def about_precision(message: str) -> str:
     """The message of a failure that rounding may have caused, with the mend that people forget."""
-    return message if jax.config.jax_enable_x64 else f"{message} {TURN_ON_64_BITS}"  # type: ignore[attr-defined]
+    return message if in_64_bit_mode() else f"{message} {IN_FLOAT32}"
 
 
 def raise_if(

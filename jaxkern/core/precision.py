@@ -1,6 +1,7 @@
 """Arithmetic that keeps its digits, on every platform."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
@@ -17,7 +18,7 @@ def safe_sqrt(x: Array) -> Array:
     return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
 
 
-def default_tolerance(dtype: jnp.dtype) -> float:
+def default_tolerance(dtype: Any) -> float:
     """A relative accuracy that ill-conditioned Gram matrices still allow."""
     return 1e-6 if dtype == jnp.float64 else 1e-3
 

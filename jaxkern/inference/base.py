@@ -6,7 +6,6 @@ Targets come with the mean taken off, as `(n, p)`, and the noise as one variance
 
 import abc
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from jaxkern.core.arrays import is_traced, to_host
-from jaxkern.core.errors import JitterWarning, about_precision, or_impossible
+from jaxkern.core.errors import JitterWarning, about_precision, or_impossible, unless, warn
 from jaxkern.core.parameters import Module, replace, reset_hooks
 from jaxkern.core.precision import matmul, safe_sqrt
 from jaxkern.covariance.matrices import dense, diagonal, jitter_scale, rows_per_tile, strips
@@ -27,7 +26,7 @@ from jaxkern.runtime.tiles import map_rows
 AFRESH = "Call condition(posterior.model, X, y) on all the rows."
 TOO_LARGE = (
     "Use fewer rows, or inference=Iterative(), which never stores the matrix, or Sparse(points), "
-    "Vecchia() or Variational(points). With those, lower rank or the number of inducing_points, "
+    "StateSpace() or Vecchia(). With those, lower rank or the number of inducing_points, "
     "or give a mesh."
 )
 NOT_POSITIVE = (
@@ -138,7 +137,7 @@ class Conditioned(Module):
                 f"{jitter:.2g} was added to its diagonal; posterior.jitter holds it. A "
                 "larger noise_variance avoids that."
             )
-            warnings.warn(about_precision(message), JitterWarning, stacklevel=3)
+            warn(about_precision(message), JitterWarning)
         return self
 
     def checked_values(self, values: Array) -> Array:
@@ -170,6 +169,24 @@ class Whitened(Conditioned):
         return dense(kernel, X) - matmul(w, w.T)
 
 
+class Smoother(NamedTuple):
+    """A regression with given noise variances, at its own rows and for any targets.
+
+    Attributes:
+        solve: For columns of targets B, the posterior mean of f − m and C⁻¹B.
+        variance: Computes the posterior variance of f.
+        log_det: Computes log det(I + K / noise), as the evidence counts it.
+    """
+
+    solve: Callable[[Float[Array, "n k"]], tuple[Float[Array, "n k"], Float[Array, "n k"]]]
+    variance: Callable[[], Float[Array, " n"]]
+    log_det: Callable[[], Float[Array, ""]]
+
+
+# What stands in for `_evidence` and `_condition`, or rests on how they compute.
+_SHORTCUTS = ("_pads", "_is_exact", "_inducing_points", "_leave_one_out", "_smoother", "_signed")
+
+
 class Inference(Module):
     """A way to compute with y = f(X) + noise. A new one defines `_evidence` and `_condition`.
 
@@ -177,16 +194,17 @@ class Inference(Module):
     `(n, p)`, and one noise variance for each row.
     """
 
-    # Whether rows with no covariance, which pad a small problem, leave its answers as they are.
+    # Whether uninformative rows, which pad a small problem, leave its answers as they are.
     _pads: ClassVar[bool] = False
-
     _is_exact: ClassVar[bool] = False  # whether any other exact factorisation may stand in for it
+    _is_estimate: ClassVar[bool] = False  # whether its evidence and variances have random errors
+    _inducing_points: ClassVar[Any] = None  # if its evidence is the variational bound on those
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # Another posterior must not inherit the shortcuts of the old one.
-        reset_hooks(cls, Inference, "_condition", ("_update", "_pads", "_is_exact"))
-        reset_hooks(cls, Inference, "_evidence", ("_pads", "_solved", "_is_exact", "_sketch"))
+        reset_hooks(cls, Inference, "_condition", (*_SHORTCUTS, "_update"))
+        reset_hooks(cls, Inference, "_evidence", (*_SHORTCUTS, "_solved", "_sketch"))
 
     def _check_problem(self, kernel: Kernel, X: Array, noise: Callable[[], Any]) -> None:
         """Refuse what this method cannot do, given the model's own kernel and its points.
@@ -202,6 +220,13 @@ class Inference(Module):
         """
         return self
 
+    def _sized(self, kernel: Kernel) -> Self:
+        """On the host, the method with room for these hyperparameters and nearby ones."""
+        return self
+
+    def _signed(self, kernel: Kernel, X: Array) -> "Inference | None":
+        """The same method for noise of either sign, as sites have beside an outlier."""
+
     def _sketch(self, rows: int) -> "Inference | None":
         """A much cheaper method with the same leaves, on which `fit` may compare its starts."""
 
@@ -216,6 +241,24 @@ class Inference(Module):
     def _solved(self, kernel: Kernel, X: Array, B: Float[Array, "n k"], noise: Array) -> Array:
         """C⁻¹B, for the C that the evidence takes the targets to have."""
         return -jax.grad(lambda B: self._evidence(kernel, X, B, noise).value)(B)
+
+    def _smoother(self, kernel: Kernel, X: Array, noise: Array) -> Smoother:
+        """What the sites of a likelihood ask. A method may keep one factorisation for all of it."""
+        zeros = jnp.zeros_like(noise)[:, None]
+
+        def moments(B: Array) -> tuple[Array, Array]:
+            state = self._condition(kernel, X, B, noise)
+            return unless(~state.converged, state.moments(kernel, X))
+
+        def solve(B: Array) -> tuple[Array, Array]:
+            mean = moments(B)[0]
+            return mean, (B - mean) / noise[:, None]
+
+        def log_det() -> Array:
+            evidence = self._evidence(kernel, X, zeros, noise).value
+            return -2 * evidence - jnp.sum(jnp.log(2 * math.pi * noise))
+
+        return Smoother(solve, lambda: moments(zeros)[1], log_det)
 
     def _update(
         self, state: Any, kernel: Kernel, X: Array, residual: Array, noise: Array
@@ -239,7 +282,8 @@ class Inference(Module):
         """For each row, its error and variance when it is predicted from all the others."""
         raise ValueError(
             f"leave_one_out has a closed form for Exact, StateSpace and Vecchia, but this model "
-            f"has {type(self).__name__}. Use one of those, on a subset of the rows if need be."
+            f"has {type(self).__name__}, which defines no _leave_one_out for its own _evidence and "
+            "_condition. Use one of those methods, on a subset of the rows if need be."
         )
 
 

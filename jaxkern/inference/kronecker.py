@@ -307,6 +307,8 @@ class Decomposed(Conditioned):
 class Kronecker(Exact):
     """It takes an `Outputs` kernel of one part, and noise that is the same in each block."""
 
+    _leave_one_out = Exact._leave_one_out
+
     def _evidence(self, kernel: Any, X: Array, residual: Array, noise: Array) -> Evidence:
         C = _separable(kernel, X, noise)
         return Evidence(log_density(C, _as_matrices(residual, kernel.count)))

@@ -206,6 +206,10 @@ class Sparse(Inference):
         self.inducing_points = as_inducing_points(inducing_points)
         self.mesh = as_mesh(mesh)
 
+    @property
+    def _inducing_points(self) -> Array:  # type: ignore[override]
+        return self.inducing_points
+
     def _check_problem(self, kernel: Kernel, X: Array, noise: Callable[[], Any]) -> None:
         require_automatic(X, self.mesh)
         check_like(kernel, self.inducing_points, X, "inducing_points", "X has shape")

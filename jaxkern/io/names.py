@@ -170,7 +170,13 @@ GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     "Posterior": _OF_RESULTS | {"_slots": lambda old: (), "_trend": lambda old: None},
     "Solution": {"violation": lambda old: None, "multipliers": lambda old: None},
     "Solved": {"factor": lambda old: None},
-    "StateSpace": {"harmonics": lambda old: StateSpace().harmonics, "tol": lambda old: None},
+    "Smoothed": {"column": lambda old: 0, "signed": lambda old: False},
+    "StateSpace": {
+        "harmonics": lambda old: None,
+        "tol": lambda old: None,
+        "_chosen": lambda old: (),
+    },
+    "Swept": {"column": lambda old: 0},
     "Report": {"status": lambda old: jnp.where(old["converged"], CONVERGED, int32(OUT_OF_STEPS))},
 }
 

@@ -156,9 +156,9 @@ class Kernel(Module):
         """On one column, the independent processes with a finite state that f adds up."""
         raise ValueError(
             f"The kernel holds a {self._name}, but StateSpace takes only Matern12, Matern32 and "
-            "Matern52, Periodic, Constant, Linear and Polynomial, with their sums, scalings and "
-            "products. For any other, use inference=Exact(), Vecchia(), Iterative() or "
-            "Sparse(points)."
+            "Matern52, Periodic, Brownian, Constant, Linear and Polynomial, with their sums, "
+            "scalings and products. For any other, use inference=Exact(), Vecchia(), Iterative() "
+            "or Sparse(points)."
         )
 
     def _coordinates(self, X: Array, names: tuple[Hashable, ...]) -> dict[Hashable, Array]:

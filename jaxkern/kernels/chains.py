@@ -62,39 +62,28 @@ def matern_patterns(orders: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(moves), np.concatenate(spreads)
 
 
-class Truncation(NamedTuple):
-    """How an infinite basis is written down."""
-
-    harmonics: int
-    origin: Any  # the time from which phases count, so that an offset costs no digits
-
-
 class Harmonics(NamedTuple):
     """The Fourier series of exp(κ(cos θ − 1)), where θ is `frequency` times the lag."""
 
     frequency: Float[Array, ""]
     concentration: Float[Array, ""]
+    kept: int = 0  # harmonics, which `truncated` sets
 
-    def shares(self, count: int) -> Float[Array, " count+1"]:
-        """The variance of each harmonic from 0 to `count`: e^−κ I₀(κ), and then 2e^−κ Iⱼ(κ)."""
-        size, dtype, j = 4 * count + 32, self.concentration.dtype, np.arange(count + 1)[:, None]
-        angles = np.pi * (np.arange(size) + 0.5) / size
+    def shares(self) -> Float[Array, " kept+1"]:
+        """The variance of each harmonic: e^−κ I₀(κ), and then 2e^−κ Iⱼ(κ)."""
+        size, dtype = 4 * self.kept + 32, self.concentration.dtype
+        j, angles = np.arange(self.kept + 1)[:, None], np.pi * (np.arange(size) + 0.5) / size
         transform = np.cos(j * angles) * np.where(j == 0, 1, 2) / size
         values = jnp.exp(self.concentration * (np.cos(angles) - 1).astype(dtype))
         return matmul(jnp.asarray(transform, dtype), values)
 
-    def weights(self, cut: Truncation) -> Array:
-        shares = self.shares(cut.harmonics)
+    def weights(self) -> Array:
+        shares = self.shares()
         return jnp.concatenate([shares, shares[1:]])
 
-    def values(self, t: Array, cut: Truncation) -> Array:
-        j = np.arange(cut.harmonics + 1, dtype=t.dtype)
-        angles = self.frequency * (t - cut.origin)[:, None] * j
+    def values(self, t: Array, origin: Array) -> Array:
+        angles = self.frequency * (t - origin)[:, None] * np.arange(self.kept + 1, dtype=t.dtype)
         return jnp.hstack([jnp.cos(angles), jnp.sin(angles[:, 1:])])
-
-    def lost(self, count: int) -> Any:
-        """The share of the variance in later harmonics, which bounds the error at every lag."""
-        return 1 - jnp.sum(self.shares(count))
 
 
 class Powers(NamedTuple):
@@ -106,17 +95,14 @@ class Powers(NamedTuple):
     def _exponents(self) -> range:
         return range(self.degree if self.offset is None else 0, self.degree + 1)
 
-    def weights(self, cut: Truncation) -> Any:
+    def weights(self) -> Any:
         if self.offset is None:
-            return np.ones(1, cut.origin.dtype)
+            return np.ones(1, bool)  # which keeps the precision of what it multiplies
         n = self.degree
         return jnp.stack([math.comb(n, j) * self.offset ** (n - j) for j in self._exponents()])
 
-    def values(self, t: Array, cut: Truncation) -> Array:
+    def values(self, t: Array, origin: Array) -> Array:
         return jnp.stack([t**j for j in self._exponents()], axis=1)
-
-    def lost(self, count: int) -> Any:
-        return 0
 
 
 class Lag(NamedTuple):
@@ -125,26 +111,43 @@ class Lag(NamedTuple):
     rate: Float[Array, ""]
     order: int
 
-    def ahead(self, gaps: Array) -> Float[Array, "*gaps s"]:
-        """The weights on the state that forecast the value, a gap later."""
-        return jnp.stack(decays(self.rate, gaps, self.order), axis=-1)
+    def ahead(self, t: Array, start: Array) -> Float[Array, "*t s"]:
+        """The weights on the state at `start` that forecast the value at t."""
+        return jnp.stack(decays(self.rate, t - start, self.order), axis=-1)
 
     def transition(self, gap: Array) -> Float[Array, "s s"]:
         """The matrix that forecasts the whole state."""
         shifts = np.stack([np.eye(self.order + 1, k=j) for j in range(self.order + 1)])
-        return jnp.sum(self.ahead(gap)[:, None, None] * shifts.astype(gap.dtype), axis=0)
+        weights = jnp.stack(decays(self.rate, gap, self.order))
+        return jnp.sum(weights[:, None, None] * shifts.astype(gap.dtype), axis=0)
 
     def _with_later(self, gaps: Array, coordinate: int) -> Array:
         column = stationary_covariance(self.order)[coordinate:, 0].tolist()
         terms = zip(column, decays(self.rate, gaps, self.order), strict=False)
         return functools.reduce(jnp.add, (share * decay for share, decay in terms))
 
-    def behind(self, gaps: Array) -> Float[Array, "*gaps s"]:
-        """The covariance of the value with the state, a gap later."""
-        return jnp.stack([self._with_later(gaps, i) for i in range(self.order + 1)], axis=-1)
+    def behind(self, t: Array, end: Array) -> Float[Array, "*t s"]:
+        """The covariance of the value at t with the state at `end`."""
+        return jnp.stack([self._with_later(end - t, i) for i in range(self.order + 1)], axis=-1)
 
-    def correlation(self, differences: Array) -> Array:
-        return self._with_later(jnp.where(differences >= 0, differences, -differences), 0)
+    def covariance(self, s: Array, t: Array) -> Array:
+        return self._with_later(jnp.where(s >= t, s - t, t - s), 0)
+
+
+class Walk(NamedTuple):
+    """Brownian motion both ways from zero, as a `Lag`. For s ≤ t its covariance is s⁺ + (−t)⁺."""
+
+    def ahead(self, t: Array, start: Array) -> Float[Array, "*t 2"]:
+        return jnp.stack([jnp.ones_like(t), jnp.maximum(-t, 0)], axis=-1)
+
+    def transition(self, gap: Array) -> Float[Array, "2 2"]:
+        return jnp.eye(2, dtype=gap.dtype)
+
+    def behind(self, t: Array, end: Array) -> Float[Array, "*t 2"]:
+        return jnp.stack([jnp.maximum(t, 0), jnp.ones_like(t)], axis=-1)
+
+    def covariance(self, s: Array, t: Array) -> Array:
+        return jnp.maximum(jnp.minimum(s, t), 0) + jnp.maximum(-jnp.maximum(s, t), 0)
 
 
 def _by_rows(factors: Sequence[Array]) -> Array:
@@ -156,32 +159,27 @@ class Chain(NamedTuple):
     """One independent term of a process. The methods take its basis at the times, from `values`."""
 
     variance: Float[Array, ""]
-    lags: tuple[Lag, ...] = ()
+    lags: tuple[Lag | Walk, ...] = ()
     bases: tuple[Harmonics | Powers, ...] = ()
 
     @property
     def is_matern(self) -> bool:
-        return len(self.lags) == 1 and not self.bases
+        return list(map(type, self.lags)) == [Lag] and not self.bases
 
-    def weights(self, cut: Truncation) -> Float[Array, " b"]:
-        return _by_rows([self.variance[None, None], *(b.weights(cut)[None] for b in self.bases)])[0]
+    def weights(self) -> Float[Array, " b"]:
+        return _by_rows([self.variance[None, None], *(b.weights()[None] for b in self.bases)])[0]
 
-    def values(self, t: Array, cut: Truncation) -> Float[Array, "n b"]:
+    def values(self, t: Array, origin: Array) -> Float[Array, "n b"]:
         """φ at each time. The product with zero carries a NaN."""
-        return _by_rows([1 + 0 * t[:, None], *(basis.values(t, cut) for basis in self.bases)])
+        return _by_rows([1 + 0 * t[:, None], *(basis.values(t, origin) for basis in self.bases)])
 
-    def correlation(self, differences: Array) -> Any:
-        return math.prod(lag.correlation(differences) for lag in self.lags)
+    def covariance(self, s: Array, t: Array) -> Any:
+        """That of g."""
+        return math.prod(lag.covariance(s, t) for lag in self.lags)
 
-    def ahead(self, values: Array, gaps: Array) -> Float[Array, "n s"]:
-        return _by_rows([*(lag.ahead(gaps) for lag in self.lags), values])
-
-    def behind(self, weighted: Array, gaps: Array) -> Float[Array, "n s"]:
-        return _by_rows([*(lag.behind(gaps) for lag in self.lags), weighted])
-
-    def transition(self, gap: Array, size: int) -> Float[Array, "s s"]:
-        factors = *(lag.transition(gap) for lag in self.lags), jnp.eye(size, dtype=gap.dtype)
-        return functools.reduce(jnp.kron, factors)
+    def transition(self, gap: Array) -> Float[Array, "s s"]:
+        copies = jnp.eye(len(self.weights()), dtype=gap.dtype)
+        return functools.reduce(jnp.kron, (*(lag.transition(gap) for lag in self.lags), copies))
 
 
 def multiplied(factors: Sequence[list[Chain]]) -> list[Chain]:
@@ -193,40 +191,63 @@ def multiplied(factors: Sequence[list[Chain]]) -> list[Chain]:
     return [functools.reduce(pair, choice) for choice in itertools.product(*factors)]
 
 
+def harmonics_of(chains: list[Chain]) -> list[Harmonics]:
+    """Their infinite bases, in order."""
+    return [basis for chain in chains for basis in chain.bases if isinstance(basis, Harmonics)]
+
+
+def truncated(chains: list[Chain], counts: int | tuple[int, ...]) -> list[Chain]:
+    """The chains with so many harmonics for each of `harmonics_of`, or for all."""
+    each = itertools.repeat(counts) if isinstance(counts, int) else iter(counts)
+
+    def cut(basis: Any) -> Any:
+        return basis._replace(kept=next(each)) if isinstance(basis, Harmonics) else basis
+
+    return [chain._replace(bases=tuple(map(cut, chain.bases))) for chain in chains]
+
+
+class At(NamedTuple):
+    """Some times, with each chain's basis there. Zeros in a basis leave that chain out."""
+
+    t: Float[Array, " n"]
+    values: list[Array]
+
+
 class Process(NamedTuple):
-    """A sum of chains, whose state is all of theirs. The methods take the results of `values`."""
+    """A sum of truncated chains, whose state is all of theirs."""
 
     chains: list[Chain]
-    cut: Truncation
+    origin: Array  # the time from which phases count, so that an offset costs no digits
 
-    def values(self, t: Float[Array, " n"]) -> list[Array]:
-        return [chain.values(t, self.cut) for chain in self.chains]
+    def at(self, t: Float[Array, " n"]) -> At:
+        return At(t, [chain.values(t, self.origin) for chain in self.chains])
 
-    def _weighted(self, values: list[Array]) -> list[Array]:
-        return [v * chain.weights(self.cut) for chain, v in zip(self.chains, values, strict=True)]
+    def _each(self, *places: At) -> Any:
+        return zip(self.chains, *(at.values for at in places), strict=True)
 
-    def variance(self, values: list[Array]) -> Float[Array, " n"]:
-        return jnp.sum(jnp.hstack(self._weighted(values)) * jnp.hstack(values), axis=1)
-
-    def covariance(self, left: list[Array], right: list[Array], differences: Array) -> Array:
-        parts = zip(self.chains, self._weighted(left), right, strict=True)
-        terms = (matmul(a, b.T) * chain.correlation(differences) for chain, a, b in parts)
+    def variance(self, at: At) -> Float[Array, " n"]:
+        terms = (matmul(v**2, c.weights()) * c.covariance(at.t, at.t) for c, v in self._each(at))
         return functools.reduce(jnp.add, terms)
 
-    def ahead(self, values: list[Array], gaps: Array) -> Float[Array, "n s"]:
-        """The forecast of f from the state, these gaps earlier."""
-        return jnp.hstack([c.ahead(v, gaps) for c, v in zip(self.chains, values, strict=True)])
+    def covariance(self, left: At, right: At) -> Float[Array, "n m"]:
+        terms = (
+            matmul(a * chain.weights(), b.T) * chain.covariance(left.t[:, None], right.t)
+            for chain, a, b in self._each(left, right)
+        )
+        return functools.reduce(jnp.add, terms)
 
-    def behind(self, values: list[Array], gaps: Array) -> Float[Array, "n s"]:
-        """The covariance of f with the state, these gaps later."""
-        parts = zip(self.chains, self._weighted(values), strict=True)
-        return jnp.hstack([chain.behind(weighted, gaps) for chain, weighted in parts])
+    def ahead(self, at: At, start: Array) -> Float[Array, "n s"]:
+        """The forecast of f from the state at an earlier time."""
+        parts = ([*(lag.ahead(at.t, start) for lag in c.lags), v] for c, v in self._each(at))
+        return jnp.hstack(list(map(_by_rows, parts)))
+
+    def behind(self, at: At, end: Array) -> Float[Array, "n s"]:
+        """The covariance of f with the state at a later time."""
+        parts = (
+            [*(lag.behind(at.t, end) for lag in chain.lags), values * chain.weights()]
+            for chain, values in self._each(at)
+        )
+        return jnp.hstack(list(map(_by_rows, parts)))
 
     def transition(self, gap: Array) -> Float[Array, "s s"]:
-        return block_diag(*(c.transition(gap, len(c.weights(self.cut))) for c in self.chains))
-
-
-def truncation_error(chains: list[Chain], harmonics: int) -> Any:
-    """The largest share of a chain's variance that its bases leave out."""
-    errors = [sum(basis.lost(harmonics) for basis in chain.bases) for chain in chains]
-    return functools.reduce(jnp.maximum, errors)
+        return block_diag(*(chain.transition(gap) for chain in self.chains))

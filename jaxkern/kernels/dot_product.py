@@ -14,7 +14,7 @@ from jaxkern.core.inputs import as_count
 from jaxkern.core.parameters import Parameter, Scales, amount, replace, scalar
 from jaxkern.core.precision import matmul, safe_sqrt
 from jaxkern.kernels.base import Kernel, corners
-from jaxkern.kernels.chains import Chain, Powers
+from jaxkern.kernels.chains import Chain, Powers, Walk
 from jaxkern.kernels.distance import squared_distances
 from jaxkern.kernels.spectra import Frequencies, Plane, Source
 from jaxkern.runtime.loops import select
@@ -210,6 +210,9 @@ class Brownian(Kernel):
             return self.variance * (jnp.maximum(after, 0) + jnp.maximum(before, 0))
         a, b, between = (safe_sqrt(jnp.sum(v**2)) for v in (x, z, x - z))
         return self.variance * (a + b - between) / 2
+
+    def _markov(self) -> list[Chain]:
+        return [Chain(self.variance, lags=(Walk(),))]
 
     def _start(self, scales: Scales) -> Self:
         return self._with_variance(scales)

@@ -15,6 +15,7 @@ from jaxkern.core.inputs import as_inputs, as_rows, float_dtype, on_device
 from jaxkern.core.parameters import Scales, replace
 from jaxkern.core.statics import require_callable
 from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.kernels.chains import Chain
 from jaxkern.kernels.spectra import Frequencies, Source, Term
 from jaxkern.runtime.programs import program
 from jaxkern.runtime.tiles import on_rows
@@ -98,6 +99,10 @@ class Columns(Mapped):
         columns = self._map(jnp.arange(d)[None])[0]
         omega, amplitude = self.kernel._spectrum(source, len(columns))
         return jnp.zeros((source.count, d), omega.dtype).at[:, columns].add(omega), amplitude
+
+    def _markov(self) -> list[Chain]:
+        is_repeated = len(set(self.indices)) < len(self.indices)
+        return Kernel._markov(self) if is_repeated else self.kernel._markov()
 
     def _coordinates(self, X: Array, names: tuple[Hashable, ...]) -> dict[Hashable, Array]:
         return self.kernel._coordinates(self._map(X), tuple(names[i] for i in self.indices))

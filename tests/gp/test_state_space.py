@@ -204,7 +204,7 @@ SEASONAL = jk.Linear(0.1) + jk.Constant(0.5) + jk.Matern32(4.0) * jk.Periodic(1.
 
 @pytest.fixture
 def short_blocks(monkeypatch):
-    monkeypatch.setattr(blockwise, "_block_length", lambda: 7)
+    monkeypatch.setattr(blockwise, "_block_length", lambda _: 7)
 
 
 @pytest.mark.parametrize(
@@ -249,3 +249,14 @@ def test_too_few_harmonics_are_refused_with_their_error():
     with pytest.raises(ValueError, match=f"harmonics is 3, which leaves out {lost:.2g}"):
         jk.log_marginal_likelihood(gp, T, Y)
     assert jax.jit(jk.log_marginal_likelihood)(gp, T, Y) == -np.inf
+
+
+def test_brownian_motion_is_exact_on_both_sides_of_zero_and_on_one_column_of_two(short_blocks):
+    kernel = jk.Columns(jk.Brownian(0.7) * jk.Matern12(3.0) + jk.Brownian(), [1]) + jk.Constant()
+    X, queries = np.c_[KNOWN, T - 2], np.c_[QUERIES, QUERIES - 2][:-1]
+
+    def answers(gp):
+        prediction = jk.predict(jk.condition(gp, X, Y), queries, full_covariance=True)
+        return jk.log_marginal_likelihood(gp, X, Y), prediction
+
+    assert_same(answers, kernel, 1e-8)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -17,7 +17,14 @@ from jaxkern.covariance.draws import as_draws, completed_draws
 from jaxkern.covariance.matrices import Covariance, dense, multiply, product, tile_size
 from jaxkern.covariance.nystrom import nugget, spread_rows, whitener
 from jaxkern.covariance.solve import MEND, Preconditioner, Solver, as_share, count_field
-from jaxkern.inference.base import Conditioned, Evidence, Inference, correlated_normals, with_noise
+from jaxkern.inference.base import (
+    Conditioned,
+    Evidence,
+    Inference,
+    Smoother,
+    correlated_normals,
+    with_noise,
+)
 from jaxkern.inference.iterative.cache import SIDE, Tiles, factorise, pays, variances
 from jaxkern.inference.iterative.evidence import log_density
 from jaxkern.kernels.base import Kernel
@@ -83,6 +90,8 @@ class Iterative(Solver, Inference):
     )
     cache: bool | None = eqx.field(static=True, default=None, kw_only=True, converter=_as_choice)
 
+    _is_estimate: ClassVar[bool] = True
+
     def _check_problem(self, kernel: Kernel, X: Array, noise: Callable[[], Any]) -> None:
         require_automatic(X, self.mesh)
 
@@ -98,6 +107,16 @@ class Iterative(Solver, Inference):
     def _solved(self, kernel: Kernel, X: Array, B: Array, noise: Array) -> Array:
         A, report = self._solve(kernel, X, noise, B)
         return unless(~report.converged, A)
+
+    def _smoother(self, kernel: Kernel, X: Array, noise: Array) -> Smoother:
+        C = Covariance(kernel, kernel._features(X), noise)
+        P = self._preconditioner(C)
+
+        def solve(B: Array) -> tuple[Array, Array]:
+            A = _solve(C, P, B, self)  # the mean follows from it, so the two agree however loose
+            return multiply(C._replace(noise=0 * noise), A, self.mesh), A
+
+        return super()._smoother(kernel, X, noise)._replace(solve=solve)
 
     def _sample_prior(
         self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int
@@ -156,7 +175,7 @@ class Solved(Conditioned):
 
     @property
     def converged(self) -> Array:
-        return self.report.converged
+        return self.report.converged & ~jnp.isnan(self.jitter)
 
     def _system(self) -> tuple[Covariance, Preconditioner]:
         C = Covariance(self.kernel, self.kernel._features(self.centers), self.noise)

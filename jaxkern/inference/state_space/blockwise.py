@@ -15,11 +15,11 @@ from jaxkern.core.parameters import replace
 from jaxkern.core.precision import matmul
 from jaxkern.covariance.draws import as_draws
 from jaxkern.covariance.matrices import tile_size
-from jaxkern.inference.base import Conditioned, Evidence, Inference, with_noise
-from jaxkern.inference.state_space.kalman import among, by_time, times_of, unsort
+from jaxkern.inference.base import Conditioned, Evidence, Inference, Smoother, with_noise
+from jaxkern.inference.state_space.kalman import among, by_time, unsort
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
-from jaxkern.kernels.chains import Process, Truncation
+from jaxkern.kernels.chains import At, Process, truncated
 from jaxkern.linalg.cholesky import add_diagonal, least_jitter, pivots_hold
 from jaxkern.runtime.tiles import map_rows, split_rows, take
 
@@ -178,12 +178,33 @@ class _Span(NamedTuple):
     start: Float[Array, ""]
     end: Float[Array, ""]
 
-    def values(self, process: Process) -> list[Array]:
-        return [jnp.where(self.real[:, None], v, 0) for v in process.values(self.t)]
+    def at(self, process: Process) -> At:
+        return At(self.t, [jnp.where(self.real[:, None], v, 0) for v in process.at(self.t).values])
 
-    def cross(self, process: Process, values: list[Array], x: Array) -> Float[Array, "c m"]:
-        """The covariance with f at the times x, where it has these values of the basis."""
-        return process.covariance(self.values(process), values, self.t[:, None] - x)
+    def shared(self, process: Process, factor: Factor, at: At) -> "_Shared":
+        """For times in this block."""
+        u = process.ahead(at, self.start)
+        known = matmul(u, factor.D)
+        w = factor.whiten(process.covariance(self.at(process), at) - matmul(factor.U, known.T)).T
+        z = process.behind(at, self.end) - matmul(known, factor.A.T) - matmul(w, factor.W)
+        left = process.variance(at) - jnp.sum(u * known, axis=1) - jnp.sum(w**2, axis=1)
+        return _Shared(u, w, z, left)
+
+
+class _Shared(NamedTuple):
+    """What f at some times of a block shares with the past, with that block and with the future."""
+
+    past: Float[Array, "m s"]
+    block: Float[Array, "m c"]
+    future: Float[Array, "m s"]
+    left: Float[Array, " m"]  # its variance, given the first two
+
+    def mean(self, sweeps: Sweeps) -> Float[Array, "m p"]:
+        known = matmul(self.past, sweeps.m) + matmul(self.block, sweeps.e)
+        return known + matmul(self.future, sweeps.r)
+
+    def variance(self, N: Float[Array, "s s"]) -> Float[Array, " m"]:
+        return self.left - jnp.sum(matmul(self.future, N) * self.future, axis=-1)
 
 
 class _Series(NamedTuple):
@@ -209,13 +230,13 @@ class _Series(NamedTuple):
 
     def blocks(self, jitter: Any = 0) -> Callable[[_Span], Block]:
         def block(span: _Span) -> Block:
-            process, values = self.process, span.values(self.process)
+            process, at = self.process, span.at(self.process)
             # This variance gives a zero in the padding the density 1.
             noise = jnp.where(span.real, span.noise + jitter, 0.5 / math.pi)
             return Block(
-                add_diagonal(span.cross(process, values, span.t), noise),
-                process.ahead(values, span.t - span.start),
-                process.behind(values, span.end - span.t),
+                add_diagonal(process.covariance(at, at), noise),
+                process.ahead(at, span.start),
+                process.behind(at, span.end),
                 process.transition(span.end - span.start),
             )
 
@@ -230,22 +251,24 @@ class _Series(NamedTuple):
     def least_jitter(self) -> Array:
         held = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, self)
         process, t = held.process, held.spans.t.ravel()
-        scale = jnp.mean(map_rows(lambda t: process.variance(process.values(t)), t, 4096))
+        scale = jnp.mean(map_rows(lambda t: process.variance(process.at(t)), t, 4096))
         zeros = jnp.zeros((len(self.order), 1), t.dtype)
         return least_jitter(lambda jitter: jnp.isfinite(held.log_density(zeros, jitter)), scale)
 
 
-def _block_length() -> int:
-    return tile_size() // 16
+def _block_length(process: Process) -> int:
+    """A block costs the cube of the state's size, so a large state takes long ones."""
+    size = len(jax.eval_shape(process.transition, process.origin))
+    return max(tile_size() // 16, min(256, size // 64 * 32))
 
 
-def _process(kernel: Kernel, t: Array, harmonics: int) -> Process:
-    return Process(kernel._markov(), Truncation(harmonics, jax.lax.stop_gradient(t[0])))
+def _process(kernel: Kernel, t: Array, harmonics: int | tuple[int, ...]) -> Process:
+    return Process(truncated(kernel._markov(), harmonics), jax.lax.stop_gradient(t[0]))
 
 
 def _draws(key: PRNGKeyArray, process: Process, t: Array, count: int) -> Float[Array, "m count"]:
     """From the prior, with the least jitter that they need."""
-    series = _Series.of(process, t, jnp.zeros_like(t), jnp.argsort(t), _block_length())
+    series = _Series.of(process, t, jnp.zeros_like(t), jnp.argsort(t), _block_length(process))
     normals = jax.random.normal(key, (*series.spans.t.shape, count), t.dtype)
     return series.join(correlate(series.factors(series.least_jitter()), normals))
 
@@ -260,16 +283,17 @@ class Swept(Conditioned):
     factors: tuple[Array, ...]
     sweeps: tuple[Array, ...]
     N: Float[Array, "b s s"]
-    harmonics: int = eqx.field(static=True)
+    harmonics: int | tuple[int, ...] = eqx.field(static=True)
     length: int = eqx.field(static=True)
     parts: tuple[int, ...] = eqx.field(static=True)  # the chains that are predicted
+    column: int = eqx.field(static=True)
 
     def _series(self) -> _Series:
-        process = _process(self.kernel, t := self.centers[:, 0], self.harmonics)
+        process = _process(self.kernel, t := self.centers[:, self.column], self.harmonics)
         return _Series.of(process, t, self.noise, self.order, self.length)
 
-    def _values(self, process: Process, x: Array) -> list[Array]:
-        return [values * (i in self.parts) for i, values in enumerate(process.values(x))]
+    def _predicted(self, process: Process, t: Array) -> At:
+        return At(t, [values * (i in self.parts) for i, values in enumerate(process.at(t).values)])
 
     def _swept(self, B: Float[Array, "n k"]) -> Sweeps:
         return sweep(Factor(*self.factors), self._series().split(B))
@@ -279,49 +303,38 @@ class Swept(Conditioned):
 
     def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
         kernel._markov()  # which refuses observations
-        process, _, spans, _ = self._series()
-        blocks = spans, Factor(*self.factors), Sweeps(*self.sweeps), self.N
+        series = self._series()
+        blocks = series.spans, Factor(*self.factors), Sweeps(*self.sweeps), self.N
 
-        def one(x: Array) -> tuple[Array, Array]:
-            # u, w and z are what f(x) shares with the past, with its own block and with the future.
-            span, factor, (m, e, r, _), N = take(blocks, jnp.searchsorted(spans.end[:-1], x[0]))
-            values = self._values(process, x)
-            u = process.ahead(values, x - span.start)[0]
-            known = matmul(factor.D, u)
-            w = factor.whiten(span.cross(process, values, x)[:, 0] - matmul(factor.U, known))
-            z = (
-                process.behind(values, span.end - x)[0]
-                - matmul(factor.A, known)
-                - matmul(w, factor.W)
-            )
-            explained = matmul(u, known) + matmul(w, w) + matmul(z, matmul(N, z))
-            return matmul(u, m) + matmul(w, e) + matmul(z, r), process.variance(values)[
-                0
-            ] - explained
+        def one(t: Array) -> tuple[Array, Array]:
+            span, factor, sweeps, N = take(blocks, jnp.searchsorted(series.spans.end[:-1], t))
+            shared = span.shared(series.process, factor, self._predicted(series.process, t[None]))
+            return shared.mean(sweeps)[0], shared.variance(N)[0]
 
         numbers = sum(leaf[0].size for leaf in jax.tree.leaves(blocks))
-        return map_rows(jax.vmap(one), X, max(1, 4 * tile_size() ** 2 // numbers))
+        return map_rows(jax.vmap(one), X[:, self.column], max(1, 4 * tile_size() ** 2 // numbers))
 
     def covariance(self, kernel: Kernel, X: Array) -> Array:
-        (process, _, spans, _), x = self._series(), X[:, 0]
-        values = self._values(process, x)
-        known = explained(
-            Factor(*self.factors), lambda span: span.cross(process, values, x), spans, len(x)
-        )
-        return process.covariance(values, values, x[:, None] - x) - known
+        series = self._series()
+        process, at = series.process, self._predicted(series.process, X[:, self.column])
+
+        def cross(span: _Span) -> Array:
+            return process.covariance(span.at(process), at)
+
+        known = explained(Factor(*self.factors), cross, series.spans, len(X))
+        return process.covariance(at, at) - known
 
     def sample(self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int) -> Array:
         # Matheron's rule: a prior draw, plus the posterior mean of the data less its own.
-        (chains, cut), (n, p), keys = (
-            self._series().process,
-            self.residual.shape,
-            jax.random.split(key, 3),
+        (chains, origin), (n, p) = self._series().process, self.residual.shape
+        keys = jax.random.split(key, 3)
+        own, t = [chains[i] for i in self.parts], self.centers[:, self.column]
+        prior = _draws(
+            keys[0], Process(own, origin), jnp.concatenate([t, X[:, self.column]]), count * p
         )
-        own, t = [chains[i] for i in self.parts], self.centers[:, 0]
-        prior = _draws(keys[0], Process(own, cut), jnp.concatenate([t, X[:, 0]]), count * p)
         seen = with_noise(keys[1], prior[:n], self.noise + self.jitter)
         if others := [chain for i, chain in enumerate(chains) if i not in self.parts]:
-            seen += _draws(keys[2], Process(others, cut), t, count * p)
+            seen += _draws(keys[2], Process(others, origin), t, count * p)
         missed = replace(self, sweeps=self._swept(jnp.tile(self.residual, count) - seen))
         return as_draws(prior[n:] + missed.moments(kernel, X)[0], count)
 
@@ -334,11 +347,12 @@ class Swept(Conditioned):
 class Blockwise(Inference):
     """`StateSpace` for a state of any size. It has the rounding errors of `Exact`."""
 
-    harmonics: int = eqx.field(static=True)
+    column: int = eqx.field(static=True)
+    harmonics: int | tuple[int, ...] = eqx.field(static=True)
 
     def _series(self, kernel: Kernel, X: Array, noise: Array) -> _Series:
-        process = _process(kernel, t := times_of(X), self.harmonics)
-        return _Series.of(process, t, noise, by_time(t, noise), _block_length())
+        process = _process(kernel, t := X[:, self.column], self.harmonics)
+        return _Series.of(process, t, noise, by_time(t, noise), _block_length(process))
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
         return Evidence(self._series(kernel, X, noise).log_density(residual))
@@ -351,7 +365,8 @@ class Blockwise(Inference):
             information(factors),
         )
         data = kernel, series.order, residual, noise
-        layout = self.harmonics, series.length, tuple(range(len(series.process.chains)))
+        parts = tuple(range(len(series.process.chains)))
+        layout = self.harmonics, series.length, parts, self.column
         return Swept(
             X, series.join(sweeps.alpha), jitter, *data, tuple(factors), tuple(sweeps), N, *layout
         )
@@ -360,10 +375,27 @@ class Blockwise(Inference):
         series = self._series(kernel, X, noise)
         return series.join(sweep(series.factors(), series.split(B)).alpha)
 
+    def _smoother(self, kernel: Kernel, X: Array, noise: Array) -> Smoother:
+        series = self._series(kernel, X, noise)
+        process, spans, factors = series.process, series.spans, series.factors()
+        shared = jax.lax.map(
+            lambda b: b[0].shared(process, b[1], b[0].at(process)), (spans, factors)
+        )
+
+        def solve(B: Array) -> tuple[Array, Array]:
+            sweeps = sweep(factors, series.split(B))
+            return series.join(shared.mean(sweeps)), series.join(sweeps.alpha)
+
+        def log_det() -> Array:
+            pivots = jnp.diagonal(factors.L, axis1=1, axis2=2)
+            return jnp.sum(jnp.log(pivots**2 / spans.noise), where=spans.real)
+
+        return Smoother(solve, lambda: series.join(shared.variance(information(factors))), log_det)
+
     def _sample_prior(
         self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int
     ) -> Array:
-        process = _process(kernel, t := times_of(X), self.harmonics)
+        process = _process(kernel, t := X[:, self.column], self.harmonics)
         return as_draws(_draws(key, process, t, count * p), count)
 
     def _leave_one_out(

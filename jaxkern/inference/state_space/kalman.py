@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxkern.core.arrays import along
 from jaxkern.kernels.algebra import Sum
+from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.cholesky import pivots_hold
 from jaxkern.runtime.tiles import count_rows
 
@@ -104,12 +105,27 @@ def riccati_recursion(
     )
 
 
+def _eliminate(M: Float[Array, "n d d"], B: Float[Array, "n d k"]) -> Float[Array, "n d k"]:
+    """M⁻¹B by Gauss–Jordan steps with pivoting, as elementwise work. A TPU has no LU in float64."""
+    d = M.shape[-1]
+    rows = jnp.arange(d)[:, None]
+
+    def step(j: Array, both: Array) -> Array:
+        sizes = jnp.where(rows >= j, jnp.abs(both[:, :, j, None]), -1)
+        chosen = rows == jnp.argmax(sizes, axis=1, keepdims=True)
+        pivot = jnp.sum(jnp.where(chosen, both, 0), axis=1, keepdims=True)
+        both, pivot = jnp.where(chosen, both[:, j, None], both), pivot / pivot[:, :, j, None]
+        return jnp.where(rows == j, pivot, both - both[:, :, j, None] * pivot)
+
+    return jax.lax.fori_loop(0, d, step, jnp.concatenate([M, B], axis=-1))[..., d:]
+
+
 def _riccati_by_doubling(A: Array, Q: Array, noise: Array) -> Array:
     # Särkkä and García-Fernández (2021): a run of steps maps P to F (P⁻¹ + J)⁻¹ Fᵀ + C.
     def compose(first: Any, second: Any) -> Any:
         (F1, C1, J1), (F2, C2, J2) = first, second
         system = jnp.eye(A.shape[-1], dtype=A.dtype) + times(C1, J2)
-        F, C = jnp.split(jnp.linalg.solve(system, jnp.concatenate([F1, C1], -1)), 2, axis=-1)
+        F, C = jnp.split(_eliminate(system, jnp.concatenate([F1, C1], -1)), 2, axis=-1)
         return times(F2, F), times(F2, C, F2.mT) + C2, times(F1.mT, J2, F) + J1
 
     J = times(A[:, :1].mT, A[:, :1]) / (Q[:, :1, :1] + noise[:, None, None])
@@ -171,12 +187,14 @@ def kalman_filter(A: Array, Q: Array, noise: Array) -> Filter:
     forecast = times(A, previous(P), A.mT) + Q
     s = forecast[:, 0, 0] + noise
     G = observe(forecast, noise, jnp.eye(A.shape[1], dtype=A.dtype))
-    holds = pivots_hold(jnp.sqrt(s), Q[0, 0, 0] + noise)
+    # With some negative noise, the posterior is proper just when C has as many negative pivots.
+    holds = pivots_hold(jnp.sqrt(jnp.abs(s)), Q[0, 0, 0] + jnp.abs(noise))
+    holds &= jnp.sum(s < 0) == jnp.sum(noise < 0)
     return Filter(A, P, s, forecast[:, :, :1] / s[:, None, None], G, holds)
 
 
 def _value(f: Filter, v: Array) -> Array:
-    terms = jnp.sum(v**2, axis=1) / f.s + v.shape[1] * jnp.log(2 * math.pi * f.s)
+    terms = jnp.sum(v**2, axis=1) / f.s + v.shape[1] * jnp.log(2 * math.pi * jnp.abs(f.s))
     value = -0.5 * jnp.sum(terms)
     return jnp.where(f.factorises & ~jnp.isnan(value), value, -jnp.inf)
 
@@ -218,14 +236,17 @@ def _outer(a: Array, b: Array) -> Array:
 # What both filters do with their rows and their kernel.
 
 
-def times_of(X: Array) -> Float[Array, " n"]:
-    """The one column."""
-    if X.shape[1] != 1:
+def time_column(kernel: Kernel, X: Array) -> int:
+    """The one column that the kernel reads."""
+    kernel._markov()  # which refuses a kernel that has no finite state
+    columns: Any = list(kernel._coordinates(X, tuple(range(X.shape[1])))) or [0]
+    if len(columns) > 1:
         raise ValueError(
-            f"X has shape {X.shape}, but StateSpace needs one input column. For several, use "
+            f"X has shape {X.shape}, but StateSpace needs a kernel that reads one input column, "
+            "such as Columns(Matern32(), [0]); a Trend may read the others. For several, use "
             "inference=Exact(), Vecchia(), Iterative() or Sparse(points)."
         )
-    return X[:, 0]
+    return columns[0]
 
 
 def by_time(t: Array, noise: Array) -> Int[Array, " n"]:

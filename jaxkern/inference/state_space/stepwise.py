@@ -10,10 +10,11 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxkern.core.errors import unless
 from jaxkern.core.parameters import Module, replace
 from jaxkern.core.precision import matmul, safe_sqrt
 from jaxkern.covariance.draws import as_draws
-from jaxkern.inference.base import Conditioned, Evidence, Inference, with_noise
+from jaxkern.inference.base import Conditioned, Evidence, Inference, Smoother, with_noise
 from jaxkern.inference.state_space.kalman import (
     Filter,
     among,
@@ -23,7 +24,6 @@ from jaxkern.inference.state_space.kalman import (
     linear_recursion,
     log_density,
     times,
-    times_of,
     unsort,
 )
 from jaxkern.kernels.algebra import Sum
@@ -134,10 +134,9 @@ class MaternProcess(Module):
 _TILE = 16384
 
 
-def _process(kernel: Kernel, X: Array) -> MaternProcess:
+def _process(kernel: Kernel) -> MaternProcess:
     rates, orders = zip(*(chain.lags[0] for chain in kernel._markov()), strict=True)
     variances = [chain.variance for chain in kernel._markov()]
-    times_of(X)
     return MaternProcess(jnp.stack(rates), jnp.stack(variances), orders)
 
 
@@ -182,9 +181,11 @@ class Smoothed(Conditioned):
     r: Float[Array, "n d p"]
     N: Float[Array, "n d d"]
     parts: tuple[int, ...] = eqx.field(static=True)  # those of the process that are predicted
+    column: int = eqx.field(static=True)
+    signed: bool = eqx.field(static=True)  # whether some noise may be negative, and so has no draws
 
     def _sorted(self) -> tuple[Array, Array]:
-        return self.centers[self.order, 0], self.noise[self.order] + self.jitter
+        return self.centers[self.order, self.column], self.noise[self.order] + self.jitter
 
     def _filter(self) -> Filter:
         t, noise = self._sorted()
@@ -194,7 +195,7 @@ class Smoothed(Conditioned):
         return replace(self, parts=among(self.parts, kernel, indices))
 
     def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
-        _process(kernel, X)
+        kernel._markov()  # which refuses observations
         t, h = self._sorted()[0], self.process.readout(self.parts)
         ends = jnp.pad(t, 1, constant_values=(-jnp.inf, jnp.inf))
 
@@ -210,11 +211,11 @@ class Smoothed(Conditioned):
             variance = times(cross, h.T) - times(u, self.N[after], u.mT)
             return mean[:, 0], variance[:, 0, 0]
 
-        return map_rows(tile, X[:, 0], _TILE)
+        return map_rows(tile, X[:, self.column], _TILE)
 
     def _merged(self, X: Array) -> tuple[Array, Array, Array]:
         """The order of the data and then the queries by time, with those times and their noise."""
-        t = jnp.concatenate([self.centers[:, 0], X[:, 0]])
+        t = jnp.concatenate([self.centers[:, self.column], X[:, self.column]])
         noise = jnp.pad(self.noise + self.jitter, (0, len(X)), constant_values=jnp.inf)
         order = by_time(t, noise)
         return order, t[order], noise[order]
@@ -222,7 +223,7 @@ class Smoothed(Conditioned):
     def covariance(self, kernel: Kernel, X: Array) -> Array:
         # For x before z it is h (I − P_z Ñ_z) F_z ⋯ F_x₊₁ P_x hᵀ, where F carries the filter's
         # mean over one step, and Ñ is what the later steps say.
-        _process(kernel, X)
+        kernel._markov()  # which refuses observations
         (order, t, noise), n = self._merged(X), len(self.centers)
         f = kalman_filter(*self.process.steps(gaps(t)), noise)
         h, asked = self.process.readout(self.parts), order >= n
@@ -237,8 +238,10 @@ class Smoothed(Conditioned):
         return (lower + jnp.tril(lower, -1).T)[place][:, place]
 
     def sample(self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int) -> Array:
+        if self.signed:
+            return super().sample(key, kernel, X, count)
         # Matheron's rule: a prior draw, plus the posterior mean of the data less its own.
-        _process(kernel, X)
+        kernel._markov()  # which refuses observations
         (order, t, _), (n, p) = self._merged(X), self.residual.shape
         prior_key, noise_key = jax.random.split(key)
         states = unsort(self.process.simulate(prior_key, t, count * p), order)
@@ -257,41 +260,72 @@ class Smoothed(Conditioned):
         return unsort(f.backward(f.forward(B[self.order])[1])[1], self.order)
 
     def _explained(self, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
+        if self.signed:
+            raise ValueError(
+                "Under StateSpace, sample_functions needs a likelihood that is log-concave. Use "
+                "sample, or inference=Variational()."
+            )
         return self.solve(with_noise(key, values, self.noise + self.jitter))
 
 
 class Stepwise(Inference):
     """`StateSpace` for sums of Matérn kernels. It keeps its digits at tiny gaps without noise."""
 
+    column: int = eqx.field(static=True)
+    signed: bool = eqx.field(static=True, default=False)
+
+    def _filter(self, kernel: Kernel, X: Array, noise: Array) -> tuple[Filter, Array]:
+        order = by_time(t := X[:, self.column], noise)
+        return kalman_filter(*_process(kernel).steps(gaps(t[order])), noise[order]), order
+
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
-        process = _process(kernel, X)
+        process = _process(kernel)
         density = _both_ways if 0 in process.orders else _one_way
-        return Evidence(density(process, X[:, 0], residual, noise))
+        return Evidence(density(process, X[:, self.column], residual, noise))
 
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Smoothed:
-        process, order = _process(kernel, X), by_time(X[:, 0], noise)
-        A, Q = process.steps(gaps(X[order, 0]))
+        process, order = _process(kernel), by_time(X[:, self.column], noise)
+        A, Q = process.steps(gaps(X[order, self.column]))
         jitter = _least_jitter(A, Q, noise[order])
         f = kalman_filter(A, Q, noise[order] + jitter)
         m, v = f.forward(residual[order])
         (r, alpha), N = f.backward(v), f.information()[0]
         parts = tuple(range(len(process.orders)))
+        data, passes = (process, order, residual, noise), (m, f.P, r, N)
         return Smoothed(
-            X, unsort(alpha, order), jitter, process, order, residual, noise, m, f.P, r, N, parts
+            X, unsort(alpha, order), jitter, *data, *passes, parts, self.column, self.signed
         )
+
+    def _smoother(self, kernel: Kernel, X: Array, noise: Array) -> Smoother:
+        f, order = self._filter(kernel, X, noise)
+        u = times(f.P[:, :1], following(f.A).mT)  # the covariance of f with the next forecast
+
+        def solve(B: Array) -> tuple[Array, Array]:
+            m, v = f.forward(B[order])
+            r, alpha = f.backward(v)
+            return unsort(m[:, 0] + times(u, following(r))[:, 0], order), unsort(alpha, order)
+
+        def variance() -> Array:
+            return unsort(
+                (f.P[:, :1, :1] - times(u, following(f.information()[0]), u.mT))[:, 0, 0], order
+            )
+
+        def log_det() -> Array:
+            return unless(~f.factorises, jnp.sum(jnp.log(jnp.abs(f.s / noise[order]))))
+
+        return Smoother(solve, variance, log_det)
 
     def _sample_prior(
         self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int
     ) -> Array:
-        process, order = _process(kernel, X), jnp.argsort(X[:, 0])
-        draws = unsort(process.simulate(key, X[order, 0], count * p)[:, 0], order)
+        process, order = _process(kernel), jnp.argsort(X[:, self.column])
+        draws = unsort(process.simulate(key, X[order, self.column], count * p)[:, 0], order)
         return as_draws(draws, count)
 
     def _leave_one_out(
         self, kernel: Kernel, X: Array, residual: Array, noise: Array
     ) -> tuple[Array, Array]:
-        process, order = _process(kernel, X), by_time(X[:, 0], noise)
-        f = kalman_filter(*process.steps(gaps(X[order, 0])), noise[order])
+        f, order = self._filter(kernel, X, noise)
         variance = jnp.where(f.factorises, 1 / f.information()[1], jnp.nan)
         error = f.backward(f.forward(residual[order])[1])[1] * variance[:, None]
         return unsort(error, order), unsort(variance, order)
