@@ -1,7 +1,6 @@
 """Bayesian optimisation: the minimum of a costly function, from few evaluations."""
 
-from jaxkern.bayesopt.result import SearchResult
-from jaxkern.bayesopt.search import minimize, suggest
+from jaxkern.bayesopt.search import SearchResult, minimize, suggest
 from jaxkern.bayesopt.variables import Choice, Integer, Real
 
 __all__ = ["Choice", "Integer", "Real", "SearchResult", "minimize", "suggest"]

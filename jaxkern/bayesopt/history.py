@@ -4,6 +4,7 @@ import numbers
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import narwhals.stable.v2 as nw
 import numpy as np
 from jaxtyping import Bool, Float
 
@@ -52,6 +53,22 @@ def _as_measured(values: Any, name: str) -> Any:
         raise ValueError(message) from error
 
 
+def _signed(constraints: Any) -> Any:
+    """The constraints with 1 for each True and −1 for each False, which as zero would hold.
+
+    It goes entry by entry, because booleans that share an array with numbers become numbers.
+    """
+    frame = nw.from_native(constraints, eager_only=True, pass_through=True)
+    if isinstance(frame, nw.DataFrame):
+        constraints = frame.rows()
+    if isinstance(constraints, list | tuple):
+        return list(map(_signed, constraints))
+    array = constraints if is_traced(constraints) else np.asanyarray(constraints)
+    if array.dtype == object and array.ndim > 0:
+        return _signed(array.tolist())
+    return 2.0 * array - 1 if array.dtype == bool else constraints
+
+
 def _as_constraints(constraints: Any, n: int, c: int | None) -> Any:
     if constraints is None:
         if n and c:
@@ -60,7 +77,7 @@ def _as_constraints(constraints: Any, n: int, c: int | None) -> Any:
                 f"({n}, {c})."
             )
         return np.zeros((n, c or 0))
-    found = _as_measured(constraints, "constraints")
+    found = _as_measured(_signed(constraints), "constraints")
     if found.shape == (n,):
         found = found[:, None] if n else np.zeros((0, c or 0))
     if found.ndim != 2 or len(found) != n or c not in (None, found.shape[1]):
@@ -95,7 +112,8 @@ def _numbers(value: Any) -> np.ndarray | None:
 
 def _as_outcome(returned: Any, c: int) -> tuple[float, np.ndarray]:
     is_pair = c > 0 and isinstance(returned, tuple | list) and len(returned) == 2
-    value, constraints = map(_numbers, returned if is_pair else (returned, []))
+    value, constraints = returned if is_pair else (returned, [])
+    value, constraints = _numbers(value), _numbers(_signed(constraints))
     if value is not None and len(value) == 1:
         if constraints is not None and len(constraints) == c:
             return value[0], constraints

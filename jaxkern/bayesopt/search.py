@@ -1,4 +1,4 @@
-"""The search loop, and one step of it."""
+"""The search loop, one step of it, and its result."""
 
 import dataclasses
 import warnings
@@ -6,18 +6,75 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Bool, Float, PRNGKeyArray
 
 from jaxkern.bayesopt.history import History, as_history
-from jaxkern.bayesopt.proposal import ACQUISITIONS, guided, spread_out
-from jaxkern.bayesopt.result import SearchResult, lowest, result_of
+from jaxkern.bayesopt.proposal import ACQUISITIONS, guided, learnt_from, spread_out
 from jaxkern.bayesopt.spaces import Space, as_space, floats
-from jaxkern.bayesopt.surrogate import evaluations, padded_size
+from jaxkern.bayesopt.surrogate import evaluations, moments, padded_size, usable
 from jaxkern.core.arrays import is_traced, namespace, on_host
 from jaxkern.core.errors import ConvergenceWarning
 from jaxkern.core.inputs import as_count, require_key
-from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.float64 import follows_data, in_callers_mode, in_float64
 from jaxkern.runtime.loops import branch, progress_bar
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SearchResult:
+    """What `minimize` found. Its arrays are NumPy's, in float64 whatever JAX's precision.
+
+    Attributes:
+        x: The best feasible point evaluated: an array of shape `(d,)`, or a dict. Its entries are
+            NaN if there is none.
+        fun: Its value. With `noisy=True`, the point and its value go by the model's mean, and the
+            models of the constraints believe that it is feasible.
+        X: Every point evaluated, in order: an array of shape `(n, d)`, or a list of dicts.
+        y: What the objective returned for each, failures included.
+        constraints: The constraints measured at each, of shape `(n, n_constraints)`. True is 1 and
+            False is −1.
+    """
+
+    x: Any
+    fun: float
+    X: Any = dataclasses.field(repr=False)
+    y: Float[np.ndarray, " n"] = dataclasses.field(repr=False)
+    constraints: Any = dataclasses.field(default=None, repr=False)
+
+    @property
+    def feasible(self) -> Bool[np.ndarray, " n"]:
+        """Whether each evaluation gave a finite value, and met every constraint."""
+        holds = True if self.constraints is None else np.all(self.constraints >= 0, axis=1)
+        return np.isfinite(self.y) & holds
+
+
+def lowest(history: History) -> tuple[int | None, float]:
+    """The row and the value of the best feasible evaluation."""
+    if not history.feasible.any():
+        return None, np.nan
+    row = int(np.argmin(np.where(history.feasible, history.y, np.inf)))
+    return row, float(history.y[row])
+
+
+@np.errstate(all="ignore")
+def _lowest_mean(space: Space, history: History) -> tuple[int | None, float]:
+    """The lowest of many noisy values is mostly luck, so go by the models' means."""
+    n, size = len(history.y), padded_size(len(history.y))
+    if not history.feasible.any():
+        return None, np.nan
+    U, data = space.to_cube(history.X)[np.arange(size) % n], evaluations(history, size)
+    learnt = learnt_from(U, data, np.True_, rows=size, cube=space.cube, n=n)
+    if not learnt.feasible.any():
+        return None, np.nan
+    row, (level, scale) = int(learnt.best_row), moments(history.y, usable(history))
+    return row, float(level + scale * float(learnt.means[0, row]))
+
+
+def result_of(space: Space, history: History, *, noisy: bool = False) -> SearchResult:
+    """The history as a user gets it, with its best point."""
+    row, fun = _lowest_mean(space, history) if noisy else lowest(history)
+    best = np.full((1, history.X.shape[1]), np.nan) if row is None else history.X[[row]]
+    X, y, constraints = space.written(history.X), history.y.copy(), history.constraints.copy()
+    return SearchResult(space.written(best)[0], fun, X, y, constraints)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +170,7 @@ def suggest(
             `(batch_size, d)`, or a list of dicts. None gives one point: of shape `(d,)`, or a dict.
         pending: Points that are still running, in the form of `X`. The new ones keep away.
         constraints: What was measured beside `y`, of shape `(n, c)`. A point is feasible where
-            all are zero or more.
+            all are zero or more, or True.
 
     Example:
         ```python
@@ -175,8 +232,8 @@ def minimize(
             terminal or a notebook.
         batch_size: Choose this many points at a time, before the value of any is known. `f` still
             gets them one by one.
-        n_constraints: With c of them, `f` returns a pair of its value and c numbers. A point is
-            feasible where all those are zero or more.
+        n_constraints: With c of them, `f` returns a pair of its value and c numbers or booleans.
+            A point is feasible where all those are zero or more, or True.
         constraints: Those measured at `X`, of shape `(n, c)`.
 
     Example:
@@ -198,8 +255,9 @@ def minimize(
             f"n_evaluations is {n_evaluations}, but it counts the {n} rows of X too. "
             f"For that many more, give {n_evaluations + n}."
         )
+    f, callback = in_callers_mode(f), None if callback is None else in_callers_mode(callback)
     try:
-        with progress_bar("minimize", n_evaluations - n, progress) as bar:
+        with in_float64(), progress_bar("minimize", n_evaluations - n, progress) as bar:
             while remaining := n_evaluations - len(history.y):
                 for x in strategy.rest_of_batch(history)[:remaining]:
                     history = history.plus(x, f(space.written(x[None])[0]))
@@ -207,9 +265,10 @@ def minimize(
                         callback(result_of(space, history))
                     bar.set_postfix_str(f"best {lowest(history)[1]:.6g}", refresh=False)
                     bar.update()
-        result = result_of(space, history, noisy=strategy.noisy)
+            result = result_of(space, history, noisy=strategy.noisy)
         if np.isnan(result.fun):
             fault = "feasible" if np.isfinite(history.y).any() else "finite"
+            fault += ", but for noise," * bool(history.feasible.any())
             message = f"f was not {fault} at any point tried, so x and fun are NaN."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return result

@@ -9,14 +9,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from jaxtyping import Float
 
-from jaxkern.bayesopt.variables import (
-    Cube,
-    Real,
-    Variable,
-    from_unit,
-    is_inside,
-    to_unit,
-)
+from jaxkern.bayesopt.variables import Cube, Real, Variable, from_unit, is_inside, to_unit
 from jaxkern.core.arrays import is_traced, namespace
 from jaxkern.core.inputs import as_numbers, require
 
@@ -48,7 +41,7 @@ class Space(abc.ABC):
         """The points at these places."""
 
 
-class Box(Space):
+class Positional(Space):
     """Real variables between limits, which may be traced. A point is an array."""
 
     def __init__(self, bounds: Any) -> None:
@@ -152,7 +145,7 @@ class Named(Space):
 def as_space(bounds: Any, *, traced: bool) -> Space:
     """The space that a user's `bounds` describes, for a call that may be `traced`."""
     if not isinstance(bounds, Mapping):
-        return Box(bounds)
+        return Positional(bounds)
     if traced:
         raise ValueError(
             "bounds is a dict, whose points are Python values, so the call cannot be traced. "

@@ -31,6 +31,7 @@ class Targets(NamedTuple):
     observed: Bool[Array, " size"]  # what the hyperparameters are fitted to
     failed: Bool[Array, " size"]  # padding is neither observed nor failed
     limit: Float[Array, ""]  # where zero went
+    is_pass_or_fail: Bool[Array, ""]
 
 
 class Evaluations(NamedTuple):
@@ -46,22 +47,24 @@ def padded_size(n: int) -> int:
     return max(64, 1 << (n - 1).bit_length())
 
 
-def over_cliff(y: Any, n_spread: int) -> Any:
+def over_cliff(y: Any, n_spread: int, needed: Any) -> Any:
     """Which finite values lie beyond a gap that dwarfs the range of all the lower ones.
 
     A search that has converged leaves such a gap too, above its cluster. So the lower values must
     also hold half of the first `n_spread`, which are spread out; or else the higher ones must be
-    level, as a penalty is.
+    level, as a penalty is. The value `needed` always counts among the lower ones, so that a few
+    which happen to be alike cannot put it out of the model's sight.
     """
-    xp = namespace(y)
+    xp = namespace(y, needed)
     finite = xp.isfinite(y)
     ranked, top = xp.sort(xp.where(finite, y, np.nan)), xp.where(finite, y, -np.inf).max()
-    below, above = ranked[:-1], ranked[1:]
-    gap, spread = above - below, xp.where(finite, y, np.nan)[:n_spread]
+    below, above = xp.fmax(ranked[:-1], needed), ranked[1:]
+    gap, span = above - below, below - xp.fmin(ranked[0], needed)
+    spread = xp.where(finite, y, np.nan)[:n_spread]
     held = (spread <= below[:, None]).sum(axis=1)
     is_typical = (2 * held >= xp.isfinite(spread).sum()) & (held >= 3)
     is_level = gap / _STEEP > top - above
-    is_cliff = (below > ranked[0]) & (gap / _STEEP > below - ranked[0]) & (is_typical | is_level)
+    is_cliff = (span > 0) & (gap / _STEEP > span) & (is_typical | is_level)
     return finite & (y >= xp.where(is_cliff, above, np.inf).min(initial=np.inf))
 
 
@@ -84,17 +87,19 @@ def _padded(rows: Any, size: int) -> Any:
     return found & (index < len(rows)) if rows.dtype == bool else found
 
 
-def _targets(y: Any, observed: Any, failed: Any, size: int) -> Targets:
+def _targets(y: Any, observed: Any, failed: Any, size: int, is_pass_or_fail: Any) -> Targets:
     xp, (level, scale) = namespace(y, observed), moments(y, observed)
     y = xp.where(observed, (y - level) / scale, 0).astype(float_dtype())
     limit = xp.clip(-level / scale, -_FAR, _FAR).astype(y.dtype)
-    return Targets(_padded(y, size), _padded(observed, size), _padded(failed, size), limit)
+    return Targets(*(_padded(rows, size) for rows in (y, observed, failed)), limit, is_pass_or_fail)
 
 
 def usable(history: History) -> Any:
     """The rows whose value the model of the objective is fitted to."""
-    y = namespace(*history).where(history.succeeded, history.y, np.nan)
-    return history.succeeded & ~over_cliff(y, 2 * history.X.shape[1] + 2)
+    xp = namespace(*history)
+    y = xp.where(history.succeeded, history.y, np.nan)
+    best = xp.sort(xp.where(history.feasible, y, np.nan))[0]  # NaN comes last
+    return history.succeeded & ~over_cliff(y, 2 * history.X.shape[1] + 2, best)
 
 
 def evaluations(history: History, size: int) -> Evaluations:
@@ -106,12 +111,15 @@ def evaluations(history: History, size: int) -> Evaluations:
     def constraint(g: Any) -> Targets:
         largest = xp.where(xp.isfinite(g), abs(g), 0).max()
         g = xp.where(g == np.inf, xp.where(largest > 0, largest, 1), g)
-        observed = xp.isfinite(g) & ~(over_cliff(-g, 2 * history.X.shape[1] + 2) & (g < 0))
+        observed = xp.isfinite(g) & ~over_cliff(-g, 2 * history.X.shape[1] + 2, 0.0)
         # Until a point is feasible the constraints alone steer, so they must know of all failures.
-        return _targets(-g, observed, ~observed | ~good & ~feasible.any(), size)
+        failed = ~observed | ~good & ~feasible.any()
+        # A fail says nothing of how far the edge is, so the limit lies nearer to a pass.
+        is_pass_or_fail = ((abs(g) == 1) | ~observed).all()
+        return _targets(0.5 * is_pass_or_fail - g, observed, failed, size, is_pass_or_fail)
 
     constraints = tuple(map(constraint, history.constraints.T))
-    objective = _targets(history.y, good, ~good, size)
+    objective = _targets(history.y, good, ~good, size, np.False_)
     return Evaluations(objective, constraints, _padded(feasible, size))
 
 
@@ -160,7 +168,7 @@ class Learnt(NamedTuple):
 
     fits: tuple[Fitted, ...]  # the objective's, then the constraints'
     means: Float[Array, "fits size"]  # at the evaluated points
-    feasible: Bool[Array, " size"]
+    feasible: Bool[Array, " size"]  # as measured, and with noise as the models believe too
 
     @property
     def best_row(self) -> Array:
@@ -219,8 +227,10 @@ def _loss(data: Data, prior: tuple[Array, Array], theta: Array) -> tuple[Array, 
 
 def _fit(X: Array, targets: Targets, noisy: Array, d: int) -> Fitted:
     """The most probable hyperparameters."""
-    # A warp would make noise uneven, and bias the mean.
-    xp, (y, observed, _, limit) = namespace(X), warped(targets, ~noisy)
+    # A smooth model can follow the step from pass to fail only by taking some of it for noise.
+    xp, noisy = namespace(X), noisy | targets.is_pass_or_fail
+    targets = warped(targets, ~noisy)  # a warp would make noise uneven, and bias the mean
+    y, observed = targets.y, targets.observed
     data = Data(X, y, xp.where(observed, _nugget(y), _IGNORED).astype(y.dtype))
     length = np.log(0.25 * d**0.5)  # distances in a cube grow as √d
     centres = _vector(0, xp.log(xp.where(noisy, 0.05, _QUIET)), 0, length, X)
@@ -231,7 +241,7 @@ def _fit(X: Array, targets: Targets, noisy: Array, d: int) -> Fitted:
     path = lbfgs.in_lockstep(
         Partial(_loss, data, (centres, widths)), xp.asarray(starts), 50, limits
     )
-    return Fitted(path.x, y, observed, limit)
+    return Fitted(path.x, y, observed, targets.limit)
 
 
 @program
@@ -254,10 +264,11 @@ def learn(X: Array, evaluations: Evaluations, noisy: Array, d: int) -> Learnt:
     targets, xp = (evaluations.objective, *evaluations.constraints), namespace(X)
     fits = [_fit(X, one, noisy, d) for one in targets]
     means, variances = xp.asarray([_given(X, fit)[1:] for fit in fits]).swapaxes(0, 1)
-    limits, feasible = xp.stack([fit.limit for fit in fits]), evaluations.feasible
-    # Noise may have made a point look feasible.
-    confirmed = feasible & (means <= limits[:, None])[1:].all(axis=0)
-    learnt = Learnt(tuple(fits), means, xp.where(noisy & confirmed.any(), confirmed, feasible))
+    limits = xp.stack([fit.limit for fit in fits])
+    # Noise may have made a point look feasible, but a pass is a pass.
+    trusted = ~noisy | xp.stack([one.is_pass_or_fail for one in targets])
+    holds = (trusted[:, None] | (means <= limits[:, None]))[1:].all(axis=0)
+    learnt = Learnt(tuple(fits), means, evaluations.feasible & holds)
     # A failure counts as a poor but plausible value. Leaving it out would have it tried again,
     # and the worst value would put a cliff in the model.
     floors = xp.append(means[0, learnt.best_row], limits[1:])

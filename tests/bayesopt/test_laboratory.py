@@ -5,9 +5,11 @@ import itertools
 import jax
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from scipy.spatial.distance import pdist
 
+from jaxkern import ConvergenceWarning
 from jaxkern.bayesopt import Choice, Integer, Real, minimize, suggest
 
 pytestmark = pytest.mark.heavy
@@ -53,6 +55,73 @@ def test_gramacys_constrained_minimum_is_found(keys):
     X, y, measured = (each[:20] for each in (runs[0].X, runs[0].y, runs[0].constraints))
     next_point = suggest(KEY, X, y, [[0, 1]] * 2, constraints=measured)
     np.testing.assert_array_equal(next_point, runs[0].X[20])
+
+
+UNIT = [[0, 1]] * 2
+
+
+def test_a_boolean_constraint_is_pass_or_fail():
+    def f(x):
+        return (x[0] - 0.8) ** 2 + (x[1] - 0.7) ** 2, [x.sum() <= 1]
+
+    run = minimize(KEY, f, UNIT, 25, n_constraints=1)
+    assert run.feasible.tolist() == (run.X.sum(axis=1) <= 1).tolist()
+    assert 0.125 <= run.fun < 0.16  # the squared distance to the line is 0.125
+
+
+@pytest.mark.parametrize(
+    "form", [list, lambda rows: np.array(rows, object), pd.DataFrame, "polars"]
+)
+def test_booleans_beside_numbers_stay_pass_or_fail(form):
+    rows = [[False, 0.0], [True, 0.0], [True, -2.0]]
+    given = pl.DataFrame(rows, orient="row") if form == "polars" else form(rows)
+    X, y = [[0, 0], [1, 1], [0, 1]], [1, 2, 0]
+    run = minimize(
+        KEY, lambda x: (-1, [np.False_, 3.0]), UNIT, 4, X=X, y=y, n_constraints=2, constraints=given
+    )
+    assert run.constraints.tolist() == [[-1, 0], [1, 0], [1, -2], [-1, 3]] and run.fun == 2
+
+
+def in_a_noisy_disc(seed, n_evaluations, **earlier):
+    """The minimum is −1, at (½, ½)."""
+    rng = np.random.default_rng(seed)
+
+    def f(x):
+        return -x.sum(), [0.5 - x @ x + 0.1 * rng.standard_normal()]
+
+    key = jax.random.key(seed)
+    return minimize(key, f, UNIT, n_evaluations, noisy=True, n_constraints=1, **earlier)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("seed", [*range(11), 63])
+def test_a_noisy_constraint_is_met_near_the_minimum_on_every_key(seed):
+    run = in_a_noisy_disc(seed, 40)
+    assert abs(run.x.sum() - 1) < 0.1 and run.x @ run.x < 0.56 and run.feasible[6:].sum() > 5
+
+
+@pytest.mark.parametrize(
+    "X",
+    [
+        [[0.2, 0.5], [0.7, 0.7], [0.9, 0.8], [0.45, 0.3], [0.3, 0.9], [0.52, 0.15]],
+        [[0.2, 0.3], [0.9, 0.8], [0.7, 0.99], [0.4, 0.2], [0.95, 0.76], [0.1, 0.45]],
+    ],
+    ids=["margins", "values"],
+)
+def test_first_points_that_happen_to_be_alike_do_not_hide_the_feasible_region(X):
+    X = np.array(X)
+    run = in_a_noisy_disc(0, 18, X=X, y=-X.sum(axis=1), constraints=0.5 - (X**2).sum(axis=1))
+    assert abs(run.x.sum() - 1) < 0.15 and run.feasible[6:].any()
+
+
+def test_a_point_that_only_noise_made_feasible_is_not_the_answer():
+    X = np.repeat([[0.1, 0.1], [0.9, 0.9]], 8, axis=0)
+    margins = np.r_[np.full(8, 0.5), 0.1, -0.5, -0.9, -0.3, -0.6, -0.2, -0.7, -0.4]
+    options = {"noisy": True, "n_constraints": 1, "X": X, "y": -X.sum(axis=1)}
+    assert minimize(KEY, bowl, UNIT, 16, constraints=margins, **options).x.tolist() == [0.1, 0.1]
+    with pytest.warns(ConvergenceWarning, match="but for noise"):
+        run = minimize(KEY, bowl, UNIT, 16, constraints=np.tile(margins[8:], 2), **options)
+    assert np.isnan(run.fun)
 
 
 def test_a_batch_and_its_pending_points_are_distinct():

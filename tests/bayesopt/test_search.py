@@ -121,6 +121,18 @@ def test_suggest_works_under_jit_in_float32(run):
     assert x.dtype == np.float32 and bowl(np.asarray(x)) < 0.05
 
 
+def test_the_search_is_in_float64_and_the_users_functions_in_their_own_mode(run):
+    seen = set()
+
+    def note(_):
+        seen.add(jax.dtypes.canonicalize_dtype(float).name)
+
+    with jax.enable_x64(False):
+        result = minimize(KEY, lambda x: note(x) or bowl(x), BOUNDS, 12, callback=note)
+    assert seen == {"float32"}
+    np.testing.assert_array_equal(result.X, run.X)
+
+
 def test_the_progress_bar_shows_the_best_value(capsys):
     minimize(KEY, lambda x: np.array([2.5]), [0, 1], 3, progress=True)
     assert "best 2.5" in capsys.readouterr().err
