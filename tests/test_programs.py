@@ -1,7 +1,9 @@
 """What is compiled, for how long it is kept, and that the host's loops equal the traced ones."""
 
 import gc
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -57,10 +59,11 @@ def test_a_program_that_has_not_been_used_for_long_is_let_go():
     assert first() is None
 
 
-def test_small_loops_hold_blas_to_one_thread_and_give_the_setting_back():
-    def counts():
-        return {pool["num_threads"] for pool in threads._pools().info()}
+def counts():
+    return {pool["num_threads"] for pool in threads._pools().info()}
 
+
+def test_small_loops_hold_blas_to_one_thread_and_give_the_setting_back():
     with threadpoolctl.threadpool_limits(2, "blas"):
         given = counts()
         with pytest.raises(KeyboardInterrupt), threads.threads_for(10), threads.threads_for(20):
@@ -68,6 +71,31 @@ def test_small_loops_hold_blas_to_one_thread_and_give_the_setting_back():
             raise KeyboardInterrupt
         with threads.threads_for(threads.SHARED_FROM):
             assert counts() == given
+
+
+def test_loops_in_several_threads_leave_blas_to_the_user():
+    entered, may_leave = threading.Event(), threading.Event()
+
+    def loop():
+        with threads.threads_for(10):
+            entered.set()
+            may_leave.wait(10)
+
+    def limited():
+        with threadpoolctl.threadpool_limits(3, "blas"):
+            return counts()
+
+    with ThreadPoolExecutor(1) as worker:
+        with threadpoolctl.threadpool_limits(2, "blas"):
+            with threads.threads_for(10):
+                second = worker.submit(loop)
+                entered.wait(10)
+            may_leave.set()
+            second.result()
+            assert counts() == {2}
+        with threads.threads_for(10):
+            pass
+        assert worker.submit(limited).result() == {3}
 
 
 def test_programs_that_need_no_callback_have_none():

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jax.experimental.buffer_callback import buffer_callback
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
@@ -21,7 +20,9 @@ from jaxkern.core.arrays import along
 from jaxkern.core.errors import or_impossible
 from jaxkern.core.precision import matmul
 from jaxkern.linalg.cholesky import add_diagonal, cholesky, pivots_hold
+from jaxkern.runtime import callbacks
 from jaxkern.runtime.memory import WithWorkspace
+from jaxkern.runtime.threads import threads_for
 
 
 class _Gradient(NamedTuple):
@@ -65,10 +66,8 @@ def _xla(tiles: Array, noise: Array, r: Array, *, gradient: bool) -> Any:
     return _Gradient(value, folded, jnp.diagonal(W), -alpha)
 
 
-@np.errstate(all="ignore")
-def _lapack(_context: Any, results: Any, *arguments: Any) -> None:
+def _lapack(results: Any, tiles: Any, noise: Any, r: Any) -> None:
     """`_xla` on XLA's own buffers. It fills in the value alone, or a whole `_Gradient`."""
-    tiles, noise, r = map(np.asarray, arguments)
     value, *slopes = map(np.asarray, results)
     (n, p), b = r.shape, tiles.shape[1]
     potrf, potri, trtrs = scipy.linalg.get_lapack_funcs(("potrf", "potri", "trtrs"), (r,))
@@ -103,14 +102,18 @@ def _lapack(_context: Any, results: Any, *arguments: Any) -> None:
     slopes[1][...], slopes[2][...] = diagonal, -alpha
 
 
+def _on_host(_context: Any, results: Any, *buffers: Any) -> None:
+    tiles, noise, r = map(np.asarray, buffers)
+    with np.errstate(all="ignore"), threads_for(len(r)):
+        _lapack(results, tiles, noise, r)
+
+
 def _evaluate(tiles: Array, noise: Array, r: Array, *, gradient: bool) -> Any:
-    if tiles.shape[0] == 1:
+    if tiles.shape[0] == 1 or callbacks.buffer_callback is None:
         return _xla(tiles, noise, r, gradient=gradient)
-    # Not `pure_callback`: it queues a copy of the tiles on XLA's threads, and can then wait for
-    # ever on the very thread that was to make it.
     work, value = (jax.ShapeDtypeStruct(shape, r.dtype) for shape in [(len(r), len(r)), ()])
-    results = buffer_callback(
-        WithWorkspace(_lapack, work),
+    results = callbacks.buffer_callback(
+        WithWorkspace(_on_host, work),
         (value, tiles, noise, r) if gradient else (value,),
         input_output_aliases={0: 1} if gradient else None,
         vmap_method="sequential",

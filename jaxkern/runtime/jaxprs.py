@@ -1,15 +1,17 @@
 """A traced function run again, one operation at a time, with some operations exchanged."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 from jax.interpreters.partial_eval import convert_constvars_jaxpr
 from jaxtyping import Array, Float
 
 from jaxkern.core.arrays import abstract
+from jaxkern.runtime.weak import flatten_weakly
 
 Rule: TypeAlias = Callable[[Any, list[Any]], list[Any]]
 """Takes an equation of a jaxpr and its operands, and returns its results."""
@@ -23,6 +25,15 @@ def opened(closed: Any) -> Any:
 def evaluate(jaxpr: Any, *values: Any) -> list[Any]:
     """The results of an opened jaxpr, given its constants and then its arguments."""
     return jaxpr_as_fun(ClosedJaxpr(jaxpr, []))(*values)
+
+
+def inner_equations(equation: Any) -> Iterator[Any]:
+    """Those in the calls, loops and branches that an equation holds, at any depth."""
+    for value in equation.params.values():
+        for inner in value if isinstance(value, tuple) else [value]:
+            for found in getattr(inner, "eqns", ()):
+                yield found
+                yield from inner_equations(found)
 
 
 def plainly(equation: Any, operands: list[Any]) -> list[Any]:
@@ -51,6 +62,60 @@ def interpret(closed: ClosedJaxpr, args: list[Any], rule: Rule) -> list[Any]:
     return list(map(read, jaxpr.outvars))
 
 
+# Whether a function's value is linear. Its derivative cannot tell: that of a step is zero.
+
+
+def is_linear(function: Callable[[Array], Any], x: Array) -> bool:
+    """Whether every operation between x and the result is linear, up to a constant term."""
+    constant, linear, other = range(3)
+
+    def kinds(closed: Any, given: list[int]) -> list[int]:
+        known = dict(zip(closed.jaxpr.invars, given, strict=True))
+
+        def read(atoms: Any) -> list[int]:
+            return [constant if isinstance(a, Literal) else known.get(a, constant) for a in atoms]
+
+        for equation in closed.jaxpr.eqns:
+            operands = read(equation.invars)
+            if equation.primitive.name == "jit":
+                results = kinds(equation.params["jaxpr"], operands)
+            else:
+                kind = max(operands, default=constant)
+                if kind == linear and not _transposes(equation, [k == linear for k in operands]):
+                    kind = other
+                results = [kind] * len(equation.outvars)
+            known.update(zip(equation.outvars, results, strict=True))
+        return read(closed.jaxpr.outvars)
+
+    return other not in kinds(jax.make_jaxpr(function)(x), [linear])
+
+
+def _transposes(equation: Any, moves: list[bool]) -> bool:
+    """Whether it is linear in the operands that move: JAX can transpose no other operation."""
+
+    def has_floats(atoms: Any) -> bool:
+        return any(jax.dtypes.issubdtype(atom.aval.dtype, np.inexact) for atom in atoms)
+
+    # JAX passes over a comparison or a cast to integers, and trusts a user's derivative rule.
+    for step in (equation, *inner_equations(equation)):
+        has_rule = step.primitive.name.startswith(("custom_jvp", "custom_vjp"))
+        if has_rule or has_floats(step.invars) and not has_floats(step.outvars):
+            return False
+
+    def transposed(operands: list[Array]) -> Any:
+        def run(moving: dict[int, Array]) -> list[Array]:
+            return plainly(equation, [moving.get(i, held) for i, held in enumerate(operands)])
+
+        moving = {i: operand for i, operand in enumerate(operands) if moves[i]}
+        return jax.linear_transpose(run, moving)(run(moving))
+
+    try:
+        jax.eval_shape(transposed, [abstract(atom.aval) for atom in equation.invars])
+    except Exception:  # each operation has its own way to refuse
+        return False
+    return True
+
+
 # Whether a function is affine, so that one Newton step is exact.
 
 
@@ -61,7 +126,7 @@ def as_pytree(function: Callable[..., Any]) -> Any:
 
 def is_affine(function: Callable[[Array], Array], x: Float[Array, " n"]) -> bool:
     """Whether the trace of `function` proves that its derivative does not depend on the point."""
-    leaves, structure = jax.tree.flatten((as_pytree(function), x))
+    leaves, structure, _ = flatten_weakly((as_pytree(function), x))
     return _is_affine(structure, tuple(map(jax.typeof, leaves)))
 
 

@@ -10,10 +10,10 @@ import equinox as eqx
 import jax
 import psutil
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, Jaxpr
 from jaxtyping import Array
 
 from jaxkern.core.arrays import abstract, is_traced
+from jaxkern.runtime.jaxprs import inner_equations
 from jaxkern.runtime.tiles import on_cpu
 
 # The operations whose results XLA holds in memory. It may fuse any other away.
@@ -35,11 +35,19 @@ class WithWorkspace:
 
 @functools.cache
 def memory_limit() -> int:
-    """The bytes that one device has. A CPU has the machine's, or its container's if fewer."""
+    """The bytes that one device has. A CPU has the machine's, or what its process is allowed."""
     if statistics := jax.local_devices()[0].memory_stats():
         return statistics["bytes_limit"]
     limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
-    return min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
+    return min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits)), *_ulimits()])
+
+
+def _ulimits() -> Iterator[int]:
+    """What `ulimit -v` and `ulimit -d` leave, beside the libraries and threads that they count."""
+    process = psutil.Process()
+    for name, used in ("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data"):
+        if hasattr(psutil, name) and (limit := process.rlimit(getattr(psutil, name))[0]) > 0:
+            yield limit - min(getattr(process.memory_info(), used), limit // 2)
 
 
 def is_large(size: int) -> bool:
@@ -60,14 +68,9 @@ def _gigabytes(count: float) -> str:
     return f"{count / 1e9:,.{0 if count >= 1e10 else 2}f} GB"
 
 
-def _equations(jaxpr: Any, operations: set[str]) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        if equation.primitive.name in operations:
-            yield equation
-        for value in equation.params.values():
-            for inner in value if isinstance(value, tuple) else [value]:
-                if isinstance(inner, Jaxpr | ClosedJaxpr):
-                    yield from _equations(inner, operations)
+def _equations(jaxpr: Any, operations: set[str]) -> list[Any]:
+    found = (step for outer in jaxpr.eqns for step in (outer, *inner_equations(outer)))
+    return [step for step in found if step.primitive.name in operations]
 
 
 def _results(traced: Any, operations: set[str]) -> list[Any]:

@@ -8,8 +8,8 @@ them. A part with no user code is never traced.
 import abc
 import functools
 import operator
-from collections.abc import Callable, Hashable
-from typing import Any, ClassVar, Self, TypeVar
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -22,40 +22,60 @@ from jaxkern.core.inputs import float_dtype
 from jaxkern.core.parameters import Module, Role, cast, declare, fixed, replace
 from jaxkern.core.statics import Static, is_function
 from jaxkern.runtime.traces import Traced, trace
+from jaxkern.runtime.weak import flatten_weakly, weak_structure
 
 T = TypeVar("T")
 
 
-def _signature(piece: Any, args: tuple) -> Hashable:
-    leaves, structure = jax.tree.flatten((piece, args))
-    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+class _Signature(NamedTuple):
+    """A call of a piece's method. The structure and the types are those of `(piece, args)`."""
+
+    method: str
+    structure: Any
+    types: tuple[jax.ShapeDtypeStruct, ...]
 
 
-def _trace(piece: Any, args: tuple) -> Traced:
-    # A piece that has shortcuts of its own runs them as they are, with their constants built in.
-    build_in = getattr(piece, "_has_fast_path", False)
-    return trace(lambda piece, args: piece(*args), piece, args, origin=piece, build_in=build_in)
+def _signature(piece: Any, method: str, args: tuple) -> _Signature:
+    leaves, structure, _ = flatten_weakly((piece, args))
+    types = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+    return _Signature(method, structure, types)
+
+
+def _trace(piece: Any, method: str, args: tuple) -> Traced:
+    def run(piece: Any, args: tuple) -> Any:
+        return getattr(piece, method)(*args)
+
+    # A kernel's shortcuts, and a guess for any number of rows, run as they are. Their constants
+    # are built in, so that new values compile again.
+    build_in = method == "_guess" or getattr(piece, "_has_fast_path", False)
+    return trace(run, piece, args, origin=piece, build_in=build_in)
 
 
 class Traces(eqx.Module):
     """What each piece of user code computed, for the types that it was called with."""
 
     pieces: tuple[Any, ...] = eqx.field(static=True)  # their structures
-    signatures: tuple[Any, ...] = eqx.field(static=True)
+    signatures: tuple[_Signature, ...] = eqx.field(static=True)
     traced: tuple[Traced, ...]
 
-    def call(self, piece: Any, *args: Any) -> Any:
-        """`piece(*args)`, as it was."""
-        if (signature := _signature(piece, args)) not in self.signatures:
-            return piece(*args)
+    def call(self, piece: Any, *args: Any, method: str = "__call__") -> Any:
+        """`piece(*args)`, or another of its methods, as it was."""
+        if (signature := _signature(piece, method, args)) not in self.signatures:
+            return getattr(piece, method)(*args)
         return self.traced[self.signatures.index(signature)](piece, args)
+
+    @property
+    def dtype(self) -> Any:
+        """That of the last argument in the first call."""
+        return self.signatures[0].types[-1].dtype
 
     def hold_for(self, piece: Any) -> bool:
         """Whether the piece still computes what was traced, and from no traced constant."""
-        structure = jax.tree.structure(piece)
-        for own, (tree, types), then in zip(self.pieces, self.signatures, self.traced, strict=True):
+        structure = weak_structure(piece)
+        for own, signature, then in zip(self.pieces, self.signatures, self.traced, strict=True):
             if own == structure:
-                now = _trace(*tree.unflatten(jax.ShapeDtypeStruct(*kind) for kind in types))
+                shapes, args = signature.structure.unflatten(signature.types)
+                now = _trace(shapes, signature.method, args)
                 if then.tracers or now.computation != then.computation:
                     return False
         return True
@@ -72,11 +92,11 @@ class _Recorder:
     """Stands in for `Traces` while a part is exercised, and traces each piece at its first call."""
 
     def __init__(self) -> None:
-        self.found: dict[Hashable, tuple[Any, Traced]] = {}
+        self.found: dict[_Signature, tuple[Any, Traced]] = {}
 
-    def call(self, piece: Any, *args: Any) -> Any:
-        if (signature := _signature(piece, args)) not in self.found:
-            self.found[signature] = jax.tree.structure(piece), _trace(piece, args)
+    def call(self, piece: Any, *args: Any, method: str = "__call__") -> Any:
+        if (signature := _signature(piece, method, args)) not in self.found:
+            self.found[signature] = weak_structure(piece), _trace(piece, method, args)
         shapes = self.found[signature][1].shapes
         return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
 
@@ -131,10 +151,11 @@ def is_ours(function: Any) -> bool:
 
 
 def is_users(node: Any) -> bool:
-    """Whether a node is callable by code that is not jaxkern's."""
+    """Whether a node runs code that is not jaxkern's, when called or in its `_pinned_methods`."""
     if isinstance(node, Static):
         return is_function(node)
-    return callable(node) and not is_ours(type(node).__call__)
+    methods = getattr(type(node), "_pinned_methods", ("__call__",) if callable(node) else ())
+    return not all(is_ours(getattr(type(node), method)) for method in methods)
 
 
 def _map_pieces(fn: Callable[[Any], Any], tree: T) -> T:
@@ -158,11 +179,11 @@ def _survey(structure: Any) -> tuple[bool, bool]:
 
 
 def _has_live_code(tree: Any) -> bool:
-    return _survey(jax.tree.structure(tree))[0]
+    return _survey(weak_structure(tree))[0]
 
 
 def _has_pinned_code(tree: Any) -> bool:
-    return _survey(jax.tree.structure(tree))[1]
+    return _survey(weak_structure(tree))[1]
 
 
 def _wrapped(piece: Any, traces: Any) -> Any:
@@ -177,12 +198,14 @@ def record(parts: tuple, X: Any) -> Traces | None:
         return None
     recorder = _Recorder()
 
-    def exercise(parts: tuple, X: Array) -> None:
-        for part in cast(parts, float_dtype(X)):
+    leaves, structure, _ = flatten_weakly(_map_pieces(lambda p: _wrapped(p, recorder), parts))
+
+    def exercise(leaves: list[Array], X: Array) -> None:
+        for part in cast(structure.unflatten(leaves), float_dtype(X)):
             part._exercise(X) if hasattr(part, "_exercise") else jax.vmap(part)(X)
 
     rows = jax.ShapeDtypeStruct((max(1, X.shape[0]), *X.shape[1:]), X.dtype)
-    jax.eval_shape(exercise, _map_pieces(lambda piece: _wrapped(piece, recorder), parts), rows)
+    jax.eval_shape(exercise, leaves, rows)
     found, recorder.found = recorder.found, {}  # caches of tree structures keep the recorder
     pieces, traced = (tuple(entry[i] for entry in found.values()) for i in (0, 1))
     return Traces(pieces, tuple(found), to_device(traced))
@@ -194,7 +217,7 @@ def pinned_to(tree: T, traces: Traces | None) -> T:
         return tree
 
     def one(piece: Any) -> Any:
-        return _wrapped(piece, traces) if jax.tree.structure(piece) in traces.pieces else piece
+        return _wrapped(piece, traces) if weak_structure(piece) in traces.pieces else piece
 
     return _map_pieces(one, tree)
 

@@ -16,6 +16,9 @@ from jaxkern.core.arrays import abstract, on_host, to_device, to_host
 from jaxkern.runtime.memory import is_large, largest_array, require_fit, with_gradient_checked
 from jaxkern.runtime.threads import threads_for
 from jaxkern.runtime.tiles import on_cpu
+from jaxkern.runtime.traces import captures_tracers
+from jaxkern.runtime.varying import on_each_device, varying_axes
+from jaxkern.runtime.weak import flatten_weakly, with_functions
 
 _KEPT = 128  # programs; each holds a few megabytes and dozens of the process's memory maps
 # XLA's older code generator for CPUs compiles in half the time, and on arrays of up to this many
@@ -46,21 +49,28 @@ def _jitted(
         jitted = with_gradient_checked(jitted, mend)  # type: ignore[assignment]
     elif alone and largest_array(traced) <= _SMALL:
         jitted = jax.jit(flat, compiler_options=_QUICKLY)
-    return _interruptible(jitted)
+    if axes := frozenset().union(*map(varying_axes, types)):
+        jitted = on_each_device(jitted, axes)  # type: ignore[assignment]
+    return _Compiled(jitted)
 
 
-def _interruptible(jitted: Callable[..., Any]) -> Callable[..., Any]:
-    """XLA reports a Ctrl-C that lands in a host callback as an error of its own."""
+class _Compiled:
+    """A jitted function that can be let go while a cache still holds this."""
 
-    def run(*leaves: Any) -> Any:
+    def __init__(self, jitted: Any):
+        self.jitted = jitted
+
+    def release(self) -> None:
+        self.jitted = None
+
+    def __call__(self, *leaves: Any) -> Any:
         try:
-            return jitted(*leaves)
+            return self.jitted(*leaves)
         except (RuntimeError, ValueError) as error:
+            # XLA reports a Ctrl-C that lands in a host callback as an error of its own.
             if "callback" in str(error) and "\nKeyboardInterrupt" in str(error):
                 raise KeyboardInterrupt from None
             raise
-
-    return run
 
 
 def program(fn: Any = None, /, *, mend: str = "Use fewer rows.", reversible: bool = True) -> Any:
@@ -75,10 +85,18 @@ def program(fn: Any = None, /, *, mend: str = "Use fewer rows.", reversible: boo
         return functools.partial(program, mend=mend, reversible=reversible)
 
     def find(args: tuple, static: dict[str, Any]) -> tuple[Any, list[Any]]:
-        leaves, structure = jax.tree.flatten(args)
+        leaves, structure, functions = flatten_weakly(args)
         types = tuple(map(jax.typeof, leaves))
         key = on_host(leaves), structure, types, tuple(static.items())
-        return _jitted(fn, mend, reversible, *key), leaves
+        compiled = _jitted(fn, mend, reversible, *key)
+        if not functions:
+            return compiled, leaves
+        # JAX may differentiate a caller's `jit` after the function that was made in it has gone.
+        outlives = not on_host() and not captures_tracers(args)
+        for stand_in, function in functions.items():
+            stand_in.programs.add(compiled)
+            stand_in.kept = function if outlives else stand_in.kept
+        return lambda *leaves: with_functions(compiled(*leaves), functions), leaves
 
     @functools.wraps(fn)
     def run(*args: Any, **static: Any) -> Any:

@@ -16,25 +16,29 @@ from threadpoolctl import ThreadpoolController
 SHARED_FROM = 1000  # rows, from which a factorisation gains more from threads than they cost
 
 _pools = functools.cache(lambda: ThreadpoolController().select(user_api="blas"))
-_lock, _holders, _given = threading.Lock(), list[Any](), dict[Any, int]()
+_lock = threading.Lock()
+
+
+def _set(pool: Any, count: int) -> None:
+    # threadpoolctl gives OpenBLAS to the first thread that sets it, and ignores all others from
+    # then on. That right is left for the user to take.
+    getattr(pool, "_real_set_num_threads", pool.set_num_threads)(count)
 
 
 @contextlib.contextmanager
 def _one_thread(pools: list[Any]) -> Iterator[None]:
-    """The last to leave a pool restores its setting."""
+    """Whoever lowers a pool restores it, since a setting may be a thread's or the process's."""
     with _lock:
-        for pool in set(pools) - set(_holders):
-            _given[pool] = pool.num_threads
-            pool.set_num_threads(1)
-        _holders.extend(pools)
+        given = {pool: count for pool in pools if (count := pool.num_threads or 1) > 1}
+        for pool in given:
+            _set(pool, 1)
     try:
         yield
     finally:
         with _lock:
-            for pool in pools:
-                _holders.remove(pool)
-                if pool not in _holders:
-                    pool.set_num_threads(_given[pool])
+            for pool, count in given.items():
+                if pool.num_threads == 1:  # or else the user has set it since
+                    _set(pool, count)
 
 
 def threads_for(rows: int) -> contextlib.AbstractContextManager[None]:

@@ -11,19 +11,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
-from jax.extend.linear_util import WrappedFun
 from jaxtyping import Array
 
 from jaxkern.core.arrays import abstract, is_traced
 from jaxkern.core.statics import Static
 from jaxkern.runtime.jaxprs import evaluate, opened
+from jaxkern.runtime.weak import flatten_weakly, weak_structure, with_functions
+
+# Operations whose Python parameters are rules for transformations, made anew at each trace.
+_WITH_RULES = "custom_jvp", "custom_vjp", "custom_vmap", "custom_lin", "checkpoint", "remat"
 
 
 class Fingerprint:
     """A jaxpr's operations, their parameters and their wiring, in a form that compares by value.
 
     Attributes:
-        opaque: Its derivative rules and callbacks, which are Python and cannot be compared.
+        opaque: Its derivative rules, which are Python and cannot be compared.
     """
 
     def __init__(self, jaxpr: Jaxpr):
@@ -41,30 +44,38 @@ class Fingerprint:
                 for atom in atoms
             )
 
+        def parameters(step: Any) -> Any:
+            name = step.primitive.name
+            return self._value(step.params, name.startswith(_WITH_RULES) or not step.outvars)
+
         inputs = declared(jaxpr.constvars), declared(jaxpr.invars)
         steps = tuple(
-            (step.primitive, used(step.invars), self._value(step.params), declared(step.outvars))
+            (step.primitive, used(step.invars), parameters(step), declared(step.outvars))
             for step in jaxpr.eqns
         )
         self._key = inputs, steps, used(jaxpr.outvars)
         self._hash = hash(self._key)
 
-    def _value(self, value: Any) -> Any:
+    def _value(self, value: Any, has_rules: bool) -> Any:
+        """Any code but a rule, such as a callback, gives values, and so must be the same code."""
         if isinstance(value, dict):
-            return tuple((name, self._value(item)) for name, item in value.items())
+            return tuple((name, self._value(item, has_rules)) for name, item in value.items())
         if isinstance(value, tuple | list):
-            return tuple(map(self._value, value))
+            return tuple(self._value(item, has_rules) for item in value)
         if isinstance(value, Jaxpr | ClosedJaxpr):
             inner, constants = _nested(value)
             self.opaque += inner.opaque
             return inner, constants
         if isinstance(value, np.ndarray | jax.Array):
             return contents(value)
-        is_code = isinstance(value, WrappedFun) or callable(value) and not isinstance(value, type)
-        if is_code or not isinstance(value, Hashable):
+        is_code = hasattr(value, "call_wrapped") or callable(value) and not isinstance(value, type)
+        if has_rules and (is_code or not isinstance(value, Hashable)):
             self.opaque.append(value)
             return type(value)
-        return type(value), value
+        try:
+            return type(value), hash(value), value
+        except TypeError:
+            return id(value), Static(value)
 
     def __eq__(self, other: Any) -> bool:
         return type(other) is Fingerprint and self._hash == other._hash and self._key == other._key
@@ -131,15 +142,22 @@ class Traced(eqx.Module):
         """The function, for arguments with the structure and shapes that it was traced for."""
         jaxpr, known = self.computation.jaxpr, jax.lax.stop_gradient(self.copies)
         constants = self.computation.built_in | known | self.tracers
-        arrays = [constants[i] for i in range(len(constants))] + jax.tree.leaves(args)
+        leaves, _, functions = flatten_weakly(args)
+        arrays = [constants[i] for i in range(len(constants))] + leaves
         results = evaluate(jaxpr, *map(_like, arrays, jaxpr.invars))
-        return self.computation.results.unflatten(results)
+        return with_functions(self.computation.results.unflatten(results), functions)
 
     @property
     def shapes(self) -> Any:
         """The pytree that it returns, with shapes and dtypes in place of arrays."""
         results = self.computation.jaxpr.outvars
         return self.computation.results.unflatten(abstract(result.aval) for result in results)
+
+
+def captures_tracers(tree: Any) -> bool:
+    """Whether any traced function in a pytree closes over a tracer."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced))
+    return any(isinstance(node, Traced) and node.tracers for node in nodes)
 
 
 def _like(array: Any, variable: Any) -> Any:
@@ -166,7 +184,7 @@ def trace(fn: Callable[..., Any], *args: Any, origin: Any, build_in: bool = Fals
         origin: The user's callable that `fn` runs.
         build_in: Keep all known arrays out of the leaves, so that new values compile again.
     """
-    leaves, structure = jax.tree.flatten(args)
+    leaves, structure, _ = flatten_weakly(args)
 
     def flat(*leaves: Any) -> Any:  # new each time, so that JAX has no earlier trace of it
         return jax.tree.map(_as_array, fn(*jax.tree.unflatten(structure, leaves)))
@@ -183,7 +201,7 @@ def trace(fn: Callable[..., Any], *args: Any, origin: Any, build_in: bool = Fals
             copies[i] = _copy(constant)
     code = jax.tree.map(lambda leaf: None if eqx.is_array_like(leaf) else Static(leaf), origin)
     computation = _Computation(
-        opened(closed), jax.tree.structure(results), built_in, jax.tree.structure(code)
+        opened(closed), jax.tree.structure(results), built_in, weak_structure(code)
     )
     return Traced(computation, copies, tracers)
 

@@ -269,3 +269,37 @@ def test_roughness_is_judged_along_each_column():
 def test_bad_observations_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        jnp.sign,
+        jnp.floor,
+        jnp.abs,
+        jax.nn.relu,
+        jax.lax.stop_gradient,
+        lambda v: v > 1e30,
+        lambda v: v.astype(int),
+        lambda v: jnp.where(v == 3, 0, v),
+        lambda v: jax.lax.cond(v > 0, lambda: 1.0, lambda: 0.0),
+        lambda v: jax.lax.map(lambda u: 1.0 * (u > 0), v[None])[0],
+        lambda v: v * v,
+        lambda v: v[None] @ v[None],
+        lambda v: v / (1 + v),
+        lambda v: jnp.linalg.solve((1 + v) * jnp.eye(1), v[None])[0],
+    ],
+)
+def test_an_operator_with_any_term_that_is_not_linear_is_refused(term):
+    with pytest.raises(ValueError, match="not linear"):
+        observe.linear(lambda f, x: f(x) + 5 * term(f(x)), [0.0], order=0)
+
+
+def test_an_operator_may_branch_on_x_and_solve_with_values_of_f():
+    def operator(f, x):
+        values = jnp.stack([f(x), f(x + 1)])
+        solved = jnp.linalg.solve(jnp.array([[2.0, 0.0], [1.0, 1.0]]), values)
+        return jnp.where(x[0] > 0, jnp.sign(x[0]) * solved[1], jnp.cumsum(values).mean())
+
+    rows = observe.linear(operator, [2.0, -3.0], order=0)
+    assert_allclose(jk.gram(jk.Linear(), rows, [1.0])[:, 0], [3 - 2 / 2, -3 - 2 / 2])

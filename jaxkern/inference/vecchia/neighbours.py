@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Bool, Float, Int
 from scipy.spatial import KDTree
 
 from jaxkern.core.inputs import float_dtype
 from jaxkern.kernels.base import Kernel
+from jaxkern.runtime.callbacks import ask_host
 
 Sites = Float[np.ndarray, "n d"]
 
@@ -148,19 +148,8 @@ def _remembered(fn: Callable[..., Any], options: tuple, *arrays: Any) -> tuple[n
 
 def _ask_host(fn: Callable[..., Any], options: tuple, shapes: list[tuple], *arrays: Array) -> Any:
     """`fn(*arrays, *options)`, which returns integer arrays of these shapes."""
-    answer = functools.partial(_remembered, fn, options)
     types = tuple(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes)
-
-    def fill(_context: Any, results: Any, *buffers: Any) -> None:
-        for result, value in zip(results, answer(*map(np.asarray, buffers)), strict=True):
-            np.asarray(result)[...] = value
-
-    # On a CPU, `pure_callback` may wait for ever on the thread that was to copy its arguments.
-    return jax.lax.platform_dependent(
-        *jax.lax.stop_gradient(arrays),
-        cpu=buffer_callback(fill, types, vmap_method="sequential"),
-        default=functools.partial(jax.pure_callback, answer, types, vmap_method="sequential"),
-    )
+    return ask_host(functools.partial(_remembered, fn, options), types, *arrays)
 
 
 def sites_of(kernel: Kernel, X: Array) -> Float[Array, "n d"]:
