@@ -44,10 +44,11 @@ from jaxkern.kernels.stationary import (
 )
 from jaxkern.kernels.text import Spectrum, encode_strings
 from jaxkern.kernels.wrappers import Columns, FunctionKernel, Warped
-from jaxkern.likelihoods.base import DiscretePrediction, Likelihood, NoisyPrediction
+from jaxkern.likelihoods.base import Likelihood
 from jaxkern.likelihoods.continuous import Heteroscedastic, StudentT
 from jaxkern.likelihoods.counts import NegativeBinomial, Poisson
 from jaxkern.likelihoods.labels import Bernoulli, Softmax
+from jaxkern.likelihoods.observed import DiscretePrediction, NoisyPrediction
 from jaxkern.means import ConstantMean, LinearMean, Trend, ZeroMean
 from jaxkern.prediction import Prediction
 from jaxkern.rkhs.constrained import min_loss, min_norm

@@ -80,3 +80,19 @@ def test_a_loop_is_refused_before_its_first_program_runs(monkeypatch):
     monkeypatch.setattr(programs, "threads_for", None)  # which every loop on the host enters
     with pytest.raises(ValueError, match="413 × 413 problem"):
         jk.erm(jk.RBF(), X, y, lambda value, target: (value - target) ** 2, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda X: jk.Softmax(10**4), "n_classes is 10,000, but must be at most 1,000"),
+        (lambda X: jk.fit(jk.GP(jk.RBF()), X[:9], X[:9], steps=10**10), "at most 10,000,000"),
+        (
+            lambda X: jk.condition(jk.GP(jk.RBF(), inference=jk.Vecchia(50_000)), X, X),
+            "neighbors is 50,000, but must be at most 1,000",
+        ),
+    ],
+)
+def test_a_count_that_would_fill_memory_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(np.arange(60_000.0))

@@ -1,5 +1,7 @@
 """Programs can be built for accelerators from this machine, and their arithmetic is right."""
 
+import functools
+import itertools
 import re
 
 import jax
@@ -10,7 +12,9 @@ from jax import export
 from jax.sharding import Mesh
 
 import jaxkern as jk
-from tests.problems import assert_trees_close, cloud
+from jaxkern.runtime import programs
+from tests.gp.test_likelihoods import Logistic
+from tests.problems import assert_trees_close, cloud, plain_likelihood
 from tests.solvers import KEY, SOLVERS, iterative
 
 X, y = cloud(600, 1)
@@ -51,20 +55,93 @@ VERBS = {
     for name, solve in SOLVERS.items()
     if name != "Vecchia"  # whose neighbours come from the host
 }
+# Built inside, so that its points have the precision of the test.
+VERBS["Sparse"] = jax.grad(lambda s: jk.log_marginal_likelihood(model(s, jk.Sparse(X[:3])), X, y))
 
 
-@pytest.mark.parametrize("name", VERBS)
-@pytest.mark.parametrize(
-    ("platform", "dtype"),
-    [
-        pytest.param("tpu", "float32", marks=pytest.mark.slow),
-        pytest.param("cuda", "float64", marks=pytest.mark.release),
-    ],
-)
-def test_every_verb_and_solver_exports_with_no_callback(name, platform, dtype):
+@pytest.fixture
+def backend(monkeypatch):
+    """Makes the choices that follow the default backend as for this one."""
+
+    def become(platform):
+        monkeypatch.setattr(jax, "default_backend", lambda: platform)
+        monkeypatch.setattr(programs, "_jitted", functools.cache(programs._jitted.__wrapped__))
+
+    return become
+
+
+def beyond_float32(text):
+    """The finite float64 constants of a lowered program that would overflow on a TPU."""
+    found = []
+    for values in re.findall(r"dense<([^>]*)> : tensor<(?:\d+x)*f64>", text):
+        if values.startswith('"'):
+            found += list(np.frombuffer(bytes.fromhex(values[3:-1])))
+            continue
+        for word in re.findall(r"[-+\w.]+", values):
+            is_bits = word.startswith("0x")
+            found.append(np.uint64(int(word, 16)).view(float) if is_bits else float(word))
+    found = set(found) - {2.5599833278516383e305}  # which JAX's gammaln only compares with
+    return {value for value in found if float(np.finfo(np.float32).max) < abs(value) < np.inf}
+
+
+def cases():
+    """Each program in one of a TPU's precisions, and for a release in all four forms."""
+    for name in VERBS:
+        for platform, dtype in itertools.product(("tpu", "cuda"), ("float32", "float64")):
+            is_chosen = platform == "tpu" and (dtype == "float64" or name in IN_BOTH)
+            mark = pytest.mark.slow if is_chosen else pytest.mark.release
+            yield pytest.param(name, platform, dtype, marks=mark)
+
+
+IN_BOTH = "likelihood", "fit", "labels", "Sparse", "StateSpace", "min_norm"
+
+
+@pytest.mark.parametrize(("name", "platform", "dtype"), list(cases()))
+def test_every_verb_and_solver_exports_with_no_callback(name, platform, dtype, backend):
+    backend("gpu" if platform == "cuda" else platform)
     with jax.enable_x64(dtype == "float64"):
-        exported = export.export(jax.jit(VERBS[name]), platforms=[platform])(np.ones((), dtype))
-    assert not re.search(r"custom_call @\w*callback|stablehlo.(send|recv)", exported.mlir_module())
+        program = jax.jit(lambda s: VERBS[name](s))
+        text = export.export(program, platforms=[platform])(np.ones((), dtype)).mlir_module()
+    assert not re.search(r"custom_call @\w*callback|stablehlo.(send|recv)", text)
+    assert platform != "tpu" or not beyond_float32(text)
+
+
+@pytest.mark.parametrize(
+    "likelihood",
+    [jk.NegativeBinomial(), jk.StudentT(), jk.Heteroscedastic(), Logistic(1.0)],
+    ids=lambda likelihood: type(likelihood).__name__,
+)
+def test_a_likelihoods_constants_fit_a_tpus_float64(likelihood):
+    def run(scale):
+        gp = jk.LatentGP(jk.RBF(scale), likelihood, inference=jk.Variational())
+        prediction = jk.predict(gp, X[:2], noisy=True)
+        return prediction.interval(), prediction.log_density([1, 2])
+
+    assert not beyond_float32(jax.jit(run).trace(1.0).lower(lowering_platforms=("tpu",)).as_text())
+
+
+def test_the_constants_of_vecchia_and_of_padding_fit_a_tpus_float64():
+    assert beyond_float32(jax.jit(lambda s: s * 1e39).lower(1.0).as_text()) == {1e39}
+    traced = jax.jit(SOLVERS["Vecchia"], static_argnums=(1, 2)).trace(1.0, False, False)
+    text = traced.lower(lowering_platforms=("cpu",)).as_text()  # the same arithmetic
+    assert not beyond_float32(text)
+    padded = jk.condition(model(1.0), X[:9], y[:9])._state._padded(32)
+    assert np.max(padded.upper) ** 2 < np.finfo(np.float32).max
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "rows", "exports"),
+    [(jk.Exact(), 256, True), (jk.Exact(), 257, False), (jk.Vecchia(2), 9, False)],
+)
+def test_only_a_host_callback_stops_an_export_for_a_cpu(method, rows, exports):
+    program = jax.jit(lambda s: jk.log_marginal_likelihood(model(s, method), X[:rows], y[:rows]))
+    if not exports:
+        with pytest.raises((NotImplementedError, ValueError), match="callback"):
+            export.export(program, platforms=["cpu"])(1.0)
+        return
+    found = export.export(program, platforms=["cpu"])(1.0).call(1.0)
+    assert_trees_close(found, plain_likelihood(model(1.0), X[:rows], y[:rows]))
 
 
 def test_nothing_is_raised_from_inside_a_tpu_or_a_mesh():

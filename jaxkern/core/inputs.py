@@ -220,10 +220,14 @@ def as_nonnegative(value: Any, name: str, dtype: Any) -> Float[Array, "..."]:
     return on_device(array, dtype)
 
 
-def as_count(value: Any, name: str, minimum: int = 1) -> int:
+def as_count(value: Any, name: str, minimum: int = 1, maximum: int | None = None) -> int:
     """A Python integer that fixes a shape or a number of steps."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"{name} is {value!r}, but must be a static integer, {minimum} or more.")
+    if maximum is not None and int(value) > maximum:
+        raise ValueError(
+            f"{name} is {int(value):,}, but must be at most {maximum:,}, as memory grows with it."
+        )
     return int(value)
 
 

@@ -205,7 +205,7 @@ def fit(
     """
     if key is not None:
         require_key(key)
-    steps = 1000 if steps is None else as_count(steps, "steps")
+    steps = 1000 if steps is None else as_count(steps, "steps", maximum=10**7)
     model, arrays = checked(model), (X, y, y_variance, where)
 
     def problem_of(data: Data) -> Problem:

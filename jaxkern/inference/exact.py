@@ -36,9 +36,11 @@ class Factorised(Whitened):
         return cho_solve((self.upper.T, True), with_noise(key, values, self.noise + self.jitter))
 
     def _padded(self, size: int) -> Self:
-        """On the host, the state with further rows whose noise is so vast that they say nothing."""
+        """On the host, the state with further rows that are too noisy to say anything."""
         state, n = to_host(self), len(self.centers)
-        upper = np.diag(np.full(size, np.finfo(state.upper.dtype).max ** 0.5))
+        # They repeat the last row, whose standard deviation is the norm of the last column.
+        deviation = abs(state.upper[:, -1]).max() / np.finfo(state.upper.dtype).eps
+        upper = np.diag(np.full(size, deviation))
         coefficients = np.zeros((size, state.coefficients.shape[1]), upper.dtype)
         upper[:n, :n], coefficients[:n] = state.upper, state.coefficients
         centers, noise = pad_rows(state.centers, size), pad_rows(state.noise, size)

@@ -49,10 +49,10 @@ from jaxkern.kernels.stationary import (
 )
 from jaxkern.kernels.text import Spectrum
 from jaxkern.kernels.wrappers import Columns, FunctionKernel, Warped
-from jaxkern.likelihoods.base import Density, DiscretePrediction, NoisyPrediction
 from jaxkern.likelihoods.continuous import Heteroscedastic, StudentT
 from jaxkern.likelihoods.counts import NegativeBinomial, Poisson
 from jaxkern.likelihoods.labels import Bernoulli, Softmax
+from jaxkern.likelihoods.observed import Density, DiscretePrediction, NoisyPrediction
 from jaxkern.means import ConstantMean, FittedTrend, LinearMean, Silenced, Trend, ZeroMean
 from jaxkern.observe.functionals import Observations
 from jaxkern.observe.kernels import Observed, Outputs

@@ -12,7 +12,8 @@ from jaxkern.core.parameters import Parameter, Scales, replace, scalar
 from jaxkern.core.precision import log_gamma_density
 from jaxkern.likelihoods.base import Likelihood
 from jaxkern.likelihoods.expectations import expected_log1p_square
-from jaxkern.likelihoods.mixtures import half_width, log_marginal
+from jaxkern.likelihoods.mixtures import float_range, half_width, log_marginal
+from jaxkern.likelihoods.observed import over_rows
 from jaxkern.linalg.cholesky import add_diagonal
 from jaxkern.prediction import Prediction
 from jaxkern.runtime.loops import select
@@ -21,8 +22,7 @@ from jaxkern.runtime.loops import select
 class StudentT(Likelihood):
     """y = f + scale·t, where t is Student's: regression that outliers hardly move.
 
-    It needs `inference=Variational()`. A prediction's variance is infinite for df ≤ 2, and its
-    mean is the centre of symmetry.
+    A prediction's variance is infinite for df ≤ 2, and its mean is the centre of symmetry.
 
     Attributes:
         df: The degrees of freedom. 1 is Cauchy noise, and a large number is normal noise.
@@ -66,12 +66,12 @@ class StudentT(Likelihood):
         # The noise is normal, with a precision that is a gamma variable; δ is its logarithm.
         a = self.df / 2
         reach, places = 25 / a + 7 / jnp.sqrt(a), np.linspace(0, 1, 256, dtype=tail.dtype)
-        lowest = jnp.maximum(-reach, -0.4 * math.log(np.finfo(tail.dtype).max))
+        lowest = jnp.maximum(-reach, -0.4 * jnp.log(float_range(tail.dtype)[1]))
         delta = lowest + places * (jnp.log1p(reach) - lowest)
         noise, logs = self.scale**2 * jnp.exp(-delta), log_gamma_density(a, delta)
         # The lowest node stands for all those below it.
         logs = logs.at[0].add(-jnp.log(-jnp.expm1(a * (delta[0] - delta[1]))))
-        width = self._over(lambda _, variance, __: half_width(tail, variance + noise, logs), latent)
+        width = over_rows(lambda _, variance, __: half_width(tail, variance + noise, logs), latent)
         return latent.mean - width, latent.mean + width
 
 
@@ -83,7 +83,7 @@ def _log_normal(square: Array, log_variance: Array, log_precision: Array) -> Arr
 
 
 class Heteroscedastic(Likelihood):
-    """y is normal, with mean f₀ and variance exp f₁. It needs `inference=Variational()`.
+    """y is normal, with mean f₀ and variance exp f₁.
 
     The two latent functions differ in their units, so give each a kernel and a mean of its own.
 
@@ -112,7 +112,7 @@ class Heteroscedastic(Likelihood):
         return _log_normal((y - mean[0]) ** 2 + variance[0], mean[1], variance[1] / 2 - mean[1])
 
     def _log_average(self, y: Array, mean: Array, variance: Array, std: Array) -> Array:
-        square, tiny = (y - mean[0]) ** 2, np.finfo(y.dtype).tiny
+        square, tiny = (y - mean[0]) ** 2, float_range(y.dtype)[0]
 
         def given_noise(f: Array) -> Array:
             total = jnp.logaddexp(jnp.log(variance[0] + tiny), f)
@@ -127,11 +127,11 @@ class Heteroscedastic(Likelihood):
         return latent.mean[:, 0], latent.variance[:, 0] + noise, covariance
 
     def _ends(self, latent: Prediction, tail: Array) -> tuple[Array, Array]:
-        z, most = np.linspace(-8, 8, 257, dtype=tail.dtype), math.log(np.finfo(tail.dtype).max) - 1
+        z, most = np.linspace(-8, 8, 257, dtype=tail.dtype), jnp.log(float_range(tail.dtype)[1]) - 1
 
         def one(mean: Array, variance: Array, std: Array) -> Array:
             noise = jnp.exp(jnp.clip(mean[1] + std[1] * z, -most, most))
             return half_width(tail, variance[0] + noise, -(z**2) / 2)
 
-        width = self._over(one, latent)
+        width = over_rows(one, latent, shape=(2,))
         return latent.mean[:, 0] - width, latent.mean[:, 0] + width

@@ -1,7 +1,6 @@
 """Counts: Poisson, and its mixture with a gamma variable."""
 
 import functools
-import math
 from typing import Any, ClassVar
 
 import jax
@@ -13,7 +12,8 @@ from jaxkern.core.arrays import namespace
 from jaxkern.core.parameters import Parameter, scalar
 from jaxkern.core.precision import log_gamma_density
 from jaxkern.likelihoods.base import Likelihood
-from jaxkern.likelihoods.mixtures import count_quantile, log_marginal, log_ratio_kernel
+from jaxkern.likelihoods.mixtures import count_quantile, float_range, log_marginal, log_ratio_kernel
+from jaxkern.likelihoods.observed import over_rows
 from jaxkern.linalg.cholesky import add_diagonal
 from jaxkern.prediction import Prediction
 
@@ -69,7 +69,7 @@ class Poisson(_Counts):
         return _count_moments(latent, None)
 
     def _ends(self, latent: Prediction, tail: Array) -> tuple[Array, Array]:
-        return self._over(functools.partial(_count_ends, tail, None), latent)
+        return over_rows(functools.partial(_count_ends, tail, None), latent)
 
 
 class NegativeBinomial(_Counts):
@@ -106,12 +106,12 @@ class NegativeBinomial(_Counts):
         return _count_moments(latent, self.dispersion)
 
     def _ends(self, latent: Prediction, tail: Array) -> tuple[Array, Array]:
-        return self._over(functools.partial(_count_ends, tail, 1 / self.dispersion), latent)
+        return over_rows(functools.partial(_count_ends, tail, 1 / self.dispersion), latent)
 
 
 def _capped(f: Array) -> Array:
     """Keep exp f finite, so that a density which underflows has a derivative of zero, not NaN."""
-    return jnp.minimum(f, 0.8 * math.log(jnp.finfo(jnp.asarray(f * 1.0).dtype).max))
+    return jnp.minimum(f, 0.8 * jnp.log(float_range(jnp.asarray(f * 1.0).dtype)[1]))
 
 
 def _count_moments(latent: Prediction, dispersion: Any) -> tuple[Array, Array, Array | None]:

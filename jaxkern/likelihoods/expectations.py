@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,11 @@ import scipy.special
 from jax.scipy.special import erfc
 from jaxtyping import Array, Float
 
+from jaxkern.core.inputs import as_count
 from jaxkern.core.precision import safe_sqrt
+from jaxkern.runtime.tiles import map_rows
 
+MOST_LATENTS = 1000  # the rule for k of them has 8k² numbers
 _HERMITE = {1: 40, 2: 20, 3: 8}  # nodes along each axis, for so many dimensions
 
 
@@ -22,6 +26,7 @@ def scattered_nodes(dimensions: int, count: int) -> tuple[np.ndarray, np.ndarray
     """Sobol points in opposite pairs, with equal weights and exactly a unit covariance."""
     from scipy.stats import qmc  # slow to import, and seldom needed
 
+    as_count(dimensions, "The likelihood's n_latent", maximum=MOST_LATENTS)
     pairs = max(count // 2, 4 * dimensions)
     uniform = qmc.Sobol(dimensions, rng=0).random_base2(math.ceil(math.log2(pairs)))
     half = scipy.special.ndtri(uniform + 2.0**-31)
@@ -40,6 +45,16 @@ def normal_nodes(dimensions: int) -> tuple[np.ndarray, np.ndarray]:
     weights = factors.prod(axis=1)
     kept = weights > 1e-14 * weights.sum()
     return nodes[kept], weights[kept] / weights[kept].sum()
+
+
+def prediction_nodes(dimensions: int) -> tuple[np.ndarray, np.ndarray]:
+    """A finer rule for several latent functions, since a prediction is made only once."""
+    return scattered_nodes(dimensions, 8192) if dimensions > 1 else normal_nodes(1)
+
+
+def each_row(fn: Callable[..., Any], *arrays: Array, nodes: int = 512) -> Any:
+    """A function of one row at every row, in tiles, since it holds so many nodes for each."""
+    return map_rows(lambda rows: jax.vmap(fn)(*rows), arrays, max(1, 2**19 // nodes))
 
 
 def at_nodes(

@@ -13,8 +13,9 @@ from jaxtyping import Array
 from jaxkern.core.inputs import as_count
 from jaxkern.core.precision import safe_sqrt
 from jaxkern.likelihoods.base import Likelihood
-from jaxkern.likelihoods.expectations import expected_softplus, normal_nodes
+from jaxkern.likelihoods.expectations import MOST_LATENTS, expected_softplus, normal_nodes
 from jaxkern.likelihoods.mixtures import log_marginal
+from jaxkern.likelihoods.observed import over_rows, refuse_covariance
 from jaxkern.prediction import Prediction
 
 
@@ -54,11 +55,11 @@ class Bernoulli(Likelihood):
     def _chances(self, latent: Prediction) -> tuple[Array, Array]:
         """P(y = 0) and P(y = 1). The rarer is integrated, so that both keep their digits."""
         negative = latent.mean < 0
-        rare = jnp.exp(self._log_marginal(latent, negative.astype(latent.mean.dtype)))
+        rare = jnp.exp(over_rows(self._log_average, latent, negative.astype(latent.mean.dtype)))
         return jnp.where(negative, 1 - rare, rare), jnp.where(negative, rare, 1 - rare)
 
     def _moments(self, latent: Prediction) -> tuple[Array, Array, None]:
-        self._refuse_covariance(latent)
+        refuse_covariance(self, latent)
         zero, one = self._chances(latent)
         return one, zero * one, None
 
@@ -74,7 +75,7 @@ class Bernoulli(Likelihood):
 class Softmax(Likelihood):
     """Codes 0, 1, …, n_classes − 1, with P(y = c | f) = exp f_c / Σ exp f.
 
-    It needs `inference=Variational()`. With `noisy=True`, a prediction's `.mean` holds the
+    It takes up to 1,000 classes. With `noisy=True`, a prediction's `.mean` holds the
     probabilities, of shape `(m, n_classes)`.
 
     Example:
@@ -85,7 +86,9 @@ class Softmax(Likelihood):
         ```
     """
 
-    n_classes: int = eqx.field(static=True, converter=lambda c: as_count(c, "n_classes", 2))
+    n_classes: int = eqx.field(
+        static=True, converter=lambda c: as_count(c, "n_classes", 2, MOST_LATENTS)
+    )
 
     _is_log_concave: ClassVar[bool] = True
     _is_discrete: ClassVar[bool] = True

@@ -6,6 +6,7 @@ of a Gauss–Legendre rule are cut at the scales of both. Each function takes sc
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,15 @@ _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
 _NORMAL = np.array([-8.5, -6, -4, -2, 0, 2, 4, 6, 8.5])
 _SKEWED = np.array([-36, -24, -16, -11, -8, -6, -4, -2, -1, 0, 1, 2, 3, 4, 6, 9, 14, 22, 36])
 _CLOSING_IN = np.hstack([0, np.outer([-1, 1], 8 / 2.5 ** np.arange(16)).ravel()])
+
+
+def float_range(dtype: Any) -> tuple[Array, Array]:
+    """The least and the greatest positive number. A TPU's float64 has those of float32."""
+
+    def of(kind: Any) -> Callable[[], Any]:
+        return lambda: tuple(np.array([np.finfo(kind).tiny, np.finfo(kind).max], dtype))
+
+    return jax.lax.platform_dependent(tpu=of(np.float32), default=of(dtype))
 
 
 def _panels(cuts: Array) -> tuple[Array, Array]:
@@ -98,22 +108,21 @@ def average_cdf(cdf: Callable[[Array], Array], mean: Array, std: Array) -> Array
 
 
 def quantile(cdf: Callable[[Array], Array], level: Array) -> Array:
-    """The least float y with cdf(y) ≥ level, by bisection on its bits. It has no derivative."""
-    integer = np.dtype(f"int{8 * level.dtype.itemsize}")
-    least, most = np.array([np.finfo(level.dtype).tiny, np.inf], level.dtype).view(integer)
-
-    def as_float(rank: Array) -> Array:
-        size = jax.lax.bitcast_convert_type(abs(rank) + least, level.dtype)
-        return jnp.sign(rank).astype(level.dtype) * size
+    """The least float y with cdf(y) ≥ level, by bisection. It has no derivative."""
+    tiny, largest = float_range(level.dtype)
 
     def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] & ends[1]) + ((ends[0] ^ ends[1]) >> 1)
-        found = cdf(as_float(middle))  # NaN is taken to lie outside the support
+        # The sign is found first, then the exponent, and then the digits.
+        low, high = ends
+        near, far = jnp.maximum(jnp.minimum(abs(low), abs(high)), tiny), jnp.maximum(-low, high)
+        geometric = jnp.sign(low + high) * jnp.sqrt(near) * jnp.sqrt(far)
+        middle = jnp.where(far > 2 * near, geometric, low + (high - low) / 2)
+        found = cdf(middle)  # NaN is taken to lie outside the support
         enough = jnp.where(jnp.isnan(found), middle > 0, found >= level)
-        return jnp.where(enough, ends[0], middle), jnp.where(enough, middle, ends[1])
+        return jnp.where(enough, low, middle), jnp.where(enough, middle, high)
 
-    ends = jnp.asarray(least - most), jnp.asarray(most - least)
-    y = as_float(jax.lax.fori_loop(0, 8 * integer.itemsize, halve, ends)[1])
+    low, y = jax.lax.fori_loop(0, 8 * level.dtype.itemsize + 2, halve, (-largest / 4, largest / 4))
+    y = jnp.where(y == largest / 4, jnp.inf, jnp.where(low == -largest / 4, -jnp.inf, y))
     return y + jax.lax.stop_gradient(0 * (level + cdf(y)))
 
 
@@ -167,7 +176,7 @@ def count_quantile(
         enough = side * (_count_tail(k, mean, std, side, shape) - tail) >= 0
         return jnp.where(enough, ends[0], k), jnp.where(enough, k, ends[1])
 
-    largest = jnp.finfo(mean.dtype).max / 4
+    largest = float_range(mean.dtype)[1] / 4
     margin = 2 if shape is None else 4 + 80 / shape
     high = jnp.minimum(jnp.ceil(margin * jnp.exp(mean + 9 * std) + 100 + 0 * tail), largest)
     k = jax.lax.while_loop(apart, halve, (jnp.full_like(high, -1), high))[1]

@@ -83,3 +83,35 @@ def test_impossible_observations_and_a_joint_label_covariance_are_refused():
         observed(jk.Bernoulli(), [-5, -2, 2, 5], np.zeros(4)).log_density([0, 2, 1, 1])
     with pytest.raises(ValueError, match="no closed form"):
         jk.predict(jk.LatentGP(jk.RBF(), jk.Bernoulli()), [0], noisy=True, full_covariance=True)
+
+
+class Logistic(jk.Likelihood):
+    scale: jax.Array = jk.positive()
+
+    def log_density(self, y, f):
+        return jax.scipy.stats.logistic.logpdf(y, f, self.scale)
+
+    def _cdf(self, y, f):
+        return jax.nn.sigmoid((y - f) / self.scale)
+
+
+@pytest.mark.parametrize("unit", [1e-100, 1.0, 1e100])
+def test_quantiles_from_a_cdf_hold_in_any_units(unit):
+    ends = observed(Logistic(unit), [-9 * unit, 0, 9 * unit], np.zeros(3)).interval(0.9)
+    assert_allclose(np.divide(ends, unit), scipy.stats.logistic.interval(0.9, [-9, 0, 9]), 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "noise"),
+    [
+        (Logistic, scipy.stats.logistic(0, 0.3)),
+        (lambda s: jk.StudentT(4, s), scipy.stats.t(4, 0, 0.3)),
+    ],
+)
+def test_a_prediction_that_was_rounded_to_float32_has_its_interval_and_density(likelihood, noise):
+    with jax.enable_x64(False):
+        gp = jk.LatentGP(jk.RBF(1.0, 1e-14), likelihood(0.3), inference=jk.Variational())
+        prediction = jk.predict(gp, [0.0], noisy=True)
+        ends, density = prediction.interval(0.9), prediction.log_density([0.5])
+        assert prediction.latent.mean.dtype == ends[0].dtype == density.dtype == np.float32
+    assert_allclose(np.r_[*ends, density], [*noise.interval(0.9), noise.logpdf(0.5)], rtol=1e-6)

@@ -94,17 +94,20 @@ def test_a_markov_process_has_the_exact_curvature_trend_and_leave_one_out():
     assert_allclose(*markov(jax.jit(answers)), rtol=1e-7, atol=1e-10)
 
 
-def test_with_every_row_as_a_neighbour_it_is_exact():
-    def answers(gp):
-        posterior = jk.condition(gp, X[:12], Y[:12])
-        prediction = jk.predict(posterior, QUERIES, full_covariance=True)
-        return (
-            jk.log_marginal_likelihood(gp, X[:12], Y[:12]),
-            prediction,
-            posterior.mean_function(X[0]),
-        )
+@pytest.mark.parametrize("count", [11, 50_000])
+def test_with_every_row_as_a_neighbour_it_has_the_closed_form(count):
+    def k(A, B):
+        r = 3**0.5 * cdist(A / [0.3, 0.4], B / [0.3, 0.4])
+        return 1.5 * (1 + r) * np.exp(-r)
 
-    assert_allclose(*map(flat, map(answers, both(neighbors=11))), rtol=1e-10, atol=1e-12)
+    gp, x, y = both(neighbors=count)[0], X[:12], Y[:12, 0]
+    C, cross = k(x, x) + 0.01 * np.eye(12), k(x, QUERIES)
+    value = -(y @ np.linalg.solve(C, y) + np.linalg.slogdet(2 * np.pi * C)[1]) / 2
+    posterior, weights = jk.condition(gp, x, y), np.linalg.solve(C, cross)
+    found = jk.predict(posterior, QUERIES, full_covariance=True)
+    assert_allclose(jk.log_marginal_likelihood(gp, x, y), value)
+    assert_allclose(found.covariance, k(QUERIES, QUERIES) - cross.T @ weights, atol=1e-12)
+    assert_allclose([found.mean[0], posterior.mean_function(QUERIES[0])], y @ weights[:, 0])
 
 
 def test_thirty_neighbours_are_close_to_exact_with_a_tie():
@@ -273,7 +276,7 @@ def test_a_large_fit_searches_a_sketch_from_each_start_and_the_whole_from_one(mo
 
 def test_rows_are_searched_once(monkeypatch):
     calls, plain = [], neighbours.nearest_earlier
-    monkeypatch.setattr(search, "nearest_earlier", lambda *a: calls.append(0) or plain(*a))
+    monkeypatch.setattr(neighbours, "nearest_earlier", lambda *a: calls.append(0) or plain(*a))
     for variance in (1.0, 2.0):
         gp = eqx.tree_at(lambda gp: gp.kernel.variance, both()[0], jnp.asarray(variance, float))
         jk.log_marginal_likelihood(gp, X + 0.123, Y).block_until_ready()

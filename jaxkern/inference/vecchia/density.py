@@ -88,13 +88,17 @@ def _entries(kernel: Kernel, F: Any) -> Float[Array, "s k t"]:
     return pairs(own, jax.tree.map(lambda leaf: _of_partners(leaf, k), own)).reshape(-1, k, t)
 
 
-def _factors(between: Array, variance: Float[Array, "k t"], never: Array) -> Float[Array, "t k k"]:
-    """Each family's L."""
+def _factors(
+    between: Array, variance: Float[Array, "k t"], present: Bool[Array, "k t"], never: Array
+) -> Float[Array, "t k k"]:
+    """Each family's L. A missing member is independent of the others."""
     k, t = variance.shape
+    both = present & _of_partners(present.ravel(), k).reshape(between.shape)
+    between = jnp.where(both, _stored(between, never), 0)
     places, own = np.diag(np.arange(k)), np.arange(k)
     places[own, _partners(k)] = k + np.arange(between.size // t).reshape(-1, k)
     places = np.where(places == 0, places.T, places)
-    entries = _stored(jnp.vstack([variance, _stored(between, never).reshape(-1, t)]), never)
+    entries = _stored(jnp.vstack([variance, between.reshape(-1, t)]), never)
     C = entries[np.tril(places) + np.tril(places, -1).T]
     return jax.lax.linalg.cholesky(C.T, symmetrize_input=False)
 
@@ -112,10 +116,9 @@ class _Tile(NamedTuple):
 
     @classmethod
     def of(cls, between: Array, variance: Array, terms: Terms) -> Self:
-        # A missing member is some row with so much noise that it says nothing.
         present = terms.members.T >= 0
-        variance = jnp.where(present, variance, jnp.finfo(variance.dtype).max / 4)
-        L = _factors(between, variance, terms.members[0, 0] < -1)
+        variance = jnp.where(present, variance, 1)
+        L = _factors(between, variance, present, terms.members[0, 0] < -1)
         holds = jax.vmap(pivots_hold)(jnp.diagonal(L, axis1=1, axis2=2), variance.T)
         return cls(L, present[..., None], jnp.where(holds, terms.weights, jnp.nan))
 

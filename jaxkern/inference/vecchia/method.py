@@ -136,12 +136,13 @@ def joint(
 
 
 _SKETCHED = 3000  # terms
+_MOST_NEIGHBORS = 1000
 
 
 def _as_ordering(ordering: Any) -> str:
     if not isinstance(ordering, str) or ordering not in ("maxmin", "given"):
         raise ValueError(f"ordering is {ordering!r}, but must be 'maxmin' or 'given'.")
-    return ordering
+    return str(ordering)
 
 
 def _informative(kernel: Kernel, X: Array, noise: Array) -> Array:
@@ -162,7 +163,7 @@ class Vecchia(Inference):
     which carry distant data into a gap. So predict a map in one call.
 
     Attributes:
-        neighbors: How many rows each depends on.
+        neighbors: How many rows each depends on: at most 1,000, unless that is all of them.
         ordering: `"maxmin"` goes from coarse to fine. `"given"` keeps the order of the rows.
 
     Example:
@@ -179,6 +180,12 @@ class Vecchia(Inference):
     ordering: str = eqx.field(static=True, default="maxmin", kw_only=True, converter=_as_ordering)
 
     def _covers(self, X: Array) -> bool:
+        """Whether each row depends on all earlier ones, which `Exact` computes in less time."""
+        if _MOST_NEIGHBORS < self.neighbors < len(X) - 1:
+            raise ValueError(
+                f"neighbors is {self.neighbors:,}, but must be at most {_MOST_NEIGHBORS:,}, since "
+                "each row factorises a matrix of that side. From 10 to 100 are usual."
+            )
         return self.neighbors >= len(X) - 1
 
     def _terms(self, kernel: Kernel, X: Array, noise: Array) -> Terms:
@@ -272,7 +279,6 @@ class Neighboured(Conditioned):
     method: Vecchia
 
     def _at(self, kernel: Kernel, X: Array) -> AtRows:
-        # One `Joint` serves all: XLA runs two at once, and their batched solves can deadlock.
         informative = _informative(self.kernel, self.centers, self.noise)
         sites = sites_of(kernel, X), sites_of(kernel, self.centers)
         found = graph(*sites, informative, self.method.neighbors, "maxmin", count_colours(len(X)))
