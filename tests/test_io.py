@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import pickle
@@ -155,3 +156,72 @@ def test_saving_over_a_file_keeps_its_permissions(path, mode):
     path.chmod(mode)
     jk.save(path, GP)
     assert path.stat().st_mode & 0o777 == mode
+
+
+def test_numpys_scalars_load_as_keys_and_as_options(path):
+    method = jk.Vecchia(ordering=np.str_("given"))
+    jk.save(path, [{np.int64(1): method, np.float64(2.5): 1j}, {(np.str_("a"), np.True_): 3}])
+    assert jk.load(path) == [{1: jk.Vecchia(ordering="given"), 2.5: 1j}, {("a", True): 3}]
+    jk.save(path, np.arange(3, dtype=">f8"))
+    np.testing.assert_array_equal(jk.load(path), [0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        np.array(["a"]),
+        np.array(["2024-01-01"], "datetime64[D]"),
+        np.ones(1, jnp.bfloat16),
+        np.ma.masked_invalid([np.nan]),
+        jax.random.key(0),
+        {np.datetime64("2024-01-01"): 1},
+        {np.bytes_(b"a"): 1},
+    ],
+    ids=lambda value: str(getattr(value, "dtype", "key")),
+)
+def test_what_would_not_load_is_refused_before_the_old_file_is_replaced(path, value):
+    jk.save(path, GP)
+    with pytest.raises(ValueError, match="obj holds an array of"):
+        jk.save(path, {"value": value})
+    assert_identical(jk.load(path), GP)
+
+
+@pytest.mark.parametrize(
+    ("copies", "shape", "compression", "message"),
+    [
+        (5000, (2**18,), zipfile.ZIP_STORED, "named twice"),
+        (1, (10**6, 10**6), zipfile.ZIP_STORED, "too short for the shape"),
+        (1, (2**18,), zipfile.ZIP_DEFLATED, "would unpack to"),
+    ],
+)
+def test_a_small_file_cannot_ask_for_much_memory(path, copies, shape, compression, message):
+    items = {"sequence": "list", "items": [{"array": 0}] * copies}
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        archive.writestr("jaxkern.json", json.dumps({"format": 2, "object": items}))
+        with archive.open("0.npy", "w") as member:
+            header = {"descr": "<f8", "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(member, header)
+            member.write(bytes(2**21))
+    with pytest.raises(ValueError, match=f"model.jk .*{message}"):
+        jk.load(path)
+
+
+def test_another_lambda_in_the_same_place_is_refused(path):
+    def load(mean):
+        return jk.load(path, like=jk.GP(jk.RBF(), mean))
+
+    slope = 3.0
+    jk.save(path, jk.GP(jk.RBF(), lambda x: slope * jnp.abs(x[0]) + 1))
+    in_a_script = eval("lambda t: slope * jnp.abs(t[0]) + 1", {"slope": 3.0, "jnp": jnp})
+    assert load(in_a_script).mean([-2.0]) == 7
+    for other in (
+        lambda x: slope * jnp.abs(x[0]) - 1,
+        lambda x: slope * jnp.abs(x[1]) + 1,
+        lambda x: slope * jnp.exp(x[0]) + 1,
+        lambda x: slope * (jnp.abs(x[0]) + 1),
+    ):
+        with pytest.raises(ValueError, match="<lambda> that is not the one"):
+            load(other)
+    jk.save(path, jk.GP(jk.RBF(), functools.partial(jnp.sum, axis=0)))
+    with pytest.raises(ValueError, match="partial that is not the one"):
+        load(functools.partial(jnp.max, axis=0))
