@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
-from jax.interpreters.partial_eval import convert_constvars_jaxpr
 from jaxtyping import Array, Float
 
 from jaxkern.core.arrays import abstract
@@ -19,7 +18,8 @@ Rule: TypeAlias = Callable[[Any, list[Any]], list[Any]]
 
 def opened(closed: Any) -> Any:
     """The jaxpr without its constants, which may be tracers. They become its first arguments."""
-    return convert_constvars_jaxpr(closed.jaxpr)
+    jaxpr = closed.jaxpr
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
 
 
 def evaluate(jaxpr: Any, *values: Any) -> list[Any]:

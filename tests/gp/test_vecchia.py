@@ -201,7 +201,7 @@ def test_variances_from_shared_columns_are_those_of_the_whole_covariance(monkeyp
     posterior = jk.condition(both(jk.Matern12(0.5), neighbors=10)[0], X[:20], Y[:20, 0])
     queries = np.random.default_rng(1).uniform(0, 1, (2100, 2))
     found = jk.predict(posterior, queries).variance
-    monkeypatch.setattr(joint, "_EXACT_UP_TO", 3000)
+    monkeypatch.setattr(method, "_EXACT_UP_TO", 3000)
     expected = jax.jit(posterior._state.moments)(posterior.model.kernel, queries)[1]
     assert 0 < np.max(np.abs(found / expected - 1)) < 0.02
 
