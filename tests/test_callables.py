@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import functools
+import gc
 import pickle
 
 import equinox as eqx
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.stats
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
@@ -222,3 +224,78 @@ def test_built_in_parts_are_never_traced_again():
     with compilations("jaxpr_trace_duration") as traces:
         run()
     assert not traces
+
+
+def test_a_rebound_callback_is_seen_by_a_new_posterior_and_not_by_an_old_one():
+    def mean(x):
+        kind = jax.ShapeDtypeStruct((), x.dtype)
+        return jax.pure_callback(callback, kind, x[0], vmap_method="sequential")
+
+    gp, posteriors = jk.GP(jk.RBF(), mean=mean), []
+    for callback in (np.sqrt, np.negative):  # noqa: B007
+        posteriors.append(jk.condition(gp, [0.0], [0.0]))
+    assert_allclose([jk.predict(p, [49.0]).mean[0] for p in posteriors], [7, -49])
+
+
+def test_a_function_that_was_made_under_jit_lasts_for_a_later_derivative():
+    class Mapped(jk.Kernel):
+        map: object
+
+        def __call__(self, x, z):
+            return self.map(x) @ self.map(z)
+
+        def _block(self, F, G):
+            return self.map(F) @ self.map(G).T
+
+    @jax.jit
+    def likelihood(scale):
+        gp = jk.GP(scale * Mapped(lambda x: 2 * x), noise_variance=1.0, inference=jk.Vecchia(1))
+        return jk.log_marginal_likelihood(gp, [0.0, 0.0, 1.0], [0.0, 0.0, 5.0])
+
+    likelihood(1.0), gc.collect()
+    assert_allclose(jax.grad(likelihood)(1.0), 4 * (25 / 5**2 - 1 / 5) / 2)
+
+
+class Shifted(jk.Likelihood):
+    def log_density(self, y, f):
+        return jax.scipy.stats.norm.logpdf(y, f)
+
+    def _guess(self, y):
+        return jnp.asarray(y)
+
+    def _conditional_moments(self, f):
+        return f + SLOPE, 1.0
+
+    def _cdf(self, y, f):
+        return jax.scipy.stats.norm.cdf(y, f + TABLE[0])
+
+
+class Scores(jk.Softmax):
+    def _conditional_moments(self, f):
+        return f + SLOPE, 0 * f
+
+
+@pytest.mark.parametrize("x64", [True, False])
+def test_every_hook_of_a_likelihood_follows_the_rule(set_slope, x64):
+    gp, posteriors = jk.LatentGP(jk.RBF(), Shifted()), []
+    with jax.enable_x64(x64):
+        for slope in (2.0, 3.0):
+            set_slope(slope)
+            posteriors.append(jk.condition(gp, [0.0], [0.0]))
+        set_slope(4.0)
+        for slope, posterior in zip((2, 3), posteriors, strict=True):
+            prediction = jk.predict(posterior, [50.0], noisy=True)
+            ends, density = prediction.interval(0.9), prediction.log_density(np.float32([0]))
+            assert_allclose(prediction.mean, slope, rtol=1e-6)
+            assert_allclose(np.ravel(ends), scipy.stats.norm.interval(0.9, slope, 2**0.5), 1e-6)
+            assert_allclose(density, scipy.stats.norm.logpdf(0, 0, 2**0.5), rtol=1e-6)
+            assert ends[0].dtype == density.dtype == prediction.mean.dtype
+
+
+def test_a_hook_that_is_added_to_a_built_in_likelihood_follows_the_rule(set_slope):
+    for slope in (2.0, 3.0):
+        set_slope(slope)
+        prediction = jk.predict(
+            jk.LatentGP(jk.RBF(), Scores(2), inference=jk.Variational()), [0.0], noisy=True
+        )
+        assert_allclose(prediction.mean, [[slope, slope]])

@@ -1,10 +1,11 @@
-"""A new inference method is one more line of METHODS, set so that it should equal `Exact`."""
+"""A new inference method is one more line of METHODS, set so that it should be exact."""
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxkern as jk
@@ -15,7 +16,8 @@ from tests.conformance.checks import (
     reloaded,
 )
 
-X = np.array([0.3, 2.9, 1.1, 4.0, 0.7, 3.4, 1.9])
+# Two rows are independent of all others, so `Vecchia` is exact without handing over to `Exact`.
+X = np.array([0.3, 2.9, 1.1, 40.0, 0.7, 3.4, -40.0])
 Y, KNOWN, QUERIES = np.c_[np.sin(X), np.cos(X)], np.linspace(0, 0.1, 7), np.array([-1, 1.5, 3.4])
 
 
@@ -48,7 +50,7 @@ METHODS = {
     "Iterative": jk.Iterative(),
     "Sparse": jk.Sparse(X),
     "StateSpace": jk.StateSpace(),
-    "Vecchia": jk.Vecchia(6),
+    "Vecchia": jk.Vecchia(5),
     "a user's": ByInverse(),
 }
 each_method = pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
@@ -72,9 +74,20 @@ def test_every_exported_method_is_listed():
     } <= set(METHODS)
 
 
+def closed_form(scale):
+    def k(a, b):
+        r = 3**0.5 * abs(a[:, None] - b) / scale
+        return 2 * (1 + r) * np.exp(-r)
+
+    C, cross = k(X, X) + np.diag(0.1 + KNOWN), k(X, QUERIES)
+    weights, value = np.linalg.solve(C, cross), scipy.stats.multivariate_normal(cov=C).logpdf
+    variance = np.repeat(2 - np.sum(cross * weights, axis=0), 2)
+    return joined(value(Y.T - 0.3).sum(), 0.3 + weights.T @ (Y - 0.3), variance)
+
+
 @each_method
-def test_a_method_gives_the_answers_of_exact(method):
-    assert_allclose(answers(model(method), float), answers(model(jk.Exact()), float), rtol=1e-7)
+def test_a_method_gives_the_closed_form(method):
+    assert_allclose(answers(model(method), float), closed_form(1.5), rtol=1e-7)
 
 
 @pytest.mark.slow
