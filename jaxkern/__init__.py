@@ -54,10 +54,9 @@ from jaxkern.prediction import Prediction
 from jaxkern.rkhs.constrained import min_loss, min_norm
 from jaxkern.rkhs.linear import linear_ridge, polynomial_features
 from jaxkern.rkhs.pca import kernel_pca
-from jaxkern.rkhs.quantiles import quantile_regression
 from jaxkern.rkhs.residuals import least_squares
 from jaxkern.rkhs.ridge import interpolate, kernel_ridge, kernel_ridge_loo
-from jaxkern.rkhs.risk import erm
+from jaxkern.rkhs.risk import erm, quantile_regression
 from jaxkern.rkhs.statement import Solution
 from jaxkern.rkhs.svm import svm
 

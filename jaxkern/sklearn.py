@@ -33,8 +33,7 @@ from jaxkern.kernels.stationary import RBF
 from jaxkern.likelihoods.labels import Bernoulli, Softmax
 from jaxkern.means import ConstantMean, ZeroMean
 from jaxkern.rkhs.pca import kernel_pca
-from jaxkern.rkhs.regression import check_regression
-from jaxkern.rkhs.ridge import dense_ridge
+from jaxkern.rkhs.ridge import check_regression, dense_ridge
 from jaxkern.rkhs.statement import check_scalar
 from jaxkern.rkhs.svm import svm
 from jaxkern.runtime.float64 import enable_x64

@@ -8,9 +8,8 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Bool, Float, PRNGKeyArray
 
-from jaxkern.bayesopt.history import History, as_history
 from jaxkern.bayesopt.proposal import ACQUISITIONS, guided, learnt_from, spread_out
-from jaxkern.bayesopt.spaces import Space, as_space, floats
+from jaxkern.bayesopt.spaces import History, Space, as_history, as_space, floats
 from jaxkern.bayesopt.surrogate import evaluations, moments, padded_size, usable
 from jaxkern.core.arrays import is_traced, namespace, on_host
 from jaxkern.core.errors import ConvergenceWarning

@@ -8,7 +8,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
-from jaxkern.bayesopt.history import History
+from jaxkern.bayesopt.spaces import History
 from jaxkern.core.arrays import namespace, to_host
 from jaxkern.core.inputs import float_dtype
 from jaxkern.gp.model import Data
@@ -91,7 +91,8 @@ def _targets(y: Any, observed: Any, failed: Any, size: int, is_pass_or_fail: Any
     xp, (level, scale) = namespace(y, observed), moments(y, observed)
     y = xp.where(observed, (y - level) / scale, 0).astype(float_dtype())
     limit = xp.clip(-level / scale, -_FAR, _FAR).astype(y.dtype)
-    return Targets(*(_padded(rows, size) for rows in (y, observed, failed)), limit, is_pass_or_fail)
+    y, observed, failed = (_padded(rows, size) for rows in (y, observed, failed))
+    return Targets(y, observed, failed, limit, is_pass_or_fail)
 
 
 def usable(history: History) -> Any:

@@ -76,7 +76,7 @@ def _judged(last: _Stage, point: Point, found: Report, e: int, p: int, limits: t
     xp, (tol, max_steps), rho = namespace(point.x), limits, last.next_rho
     distances = _sides(point.c / point.rows, p)
     size = xp.maximum(length(point.x / point.columns), distances.min(axis=0).max())
-    size = xp.minimum(size, last.reach) + np.finfo(size.dtype).tiny ** 0.25
+    size = select(size == 0, size + 1, xp.minimum(size, last.reach))
     shares = xp.minimum(distances / size, 1)
     residual = xp.maximum(found.residual, shares.prod(axis=0).max())
 
@@ -100,9 +100,8 @@ def _judged(last: _Stage, point: Point, found: Report, e: int, p: int, limits: t
     next_rho, reach = select(is_first, (first_rho, 10 * size), (_GROWTH * rho, last.reach))
     old = last.rho, last.point, last.report.residual
     rho, point, residual = select(worse, old, (rho, point, residual))
-    return _Stage(
-        rho, point, Report(residual, found.steps, outcome), next_rho, reach, last.number + 1
-    )
+    report = Report(residual, found.steps, outcome)
+    return _Stage(rho, point, report, next_rho, reach, last.number + 1)
 
 
 def solve(
@@ -121,10 +120,9 @@ def solve(
         return _judged(last, *found, problem.sizes.equalities, p, (tol, max_steps))
 
     zero, infinity = start.dtype.type(0), start.dtype.type(np.inf)
-    point = sqp.blank_point(
-        problem, start, problem.split(to_host(applied(problem.values, start)))[0]
-    )
+    c, _ = problem.split(to_host(applied(problem.values, start)))
+    point = sqp.blank_point(problem, start, c)
     report = Report(infinity, int32(0), int32(status.RUNNING))
-    first: Any = zero, point, report, zero, infinity, int32(0)
-    end = repeat_while(lambda last: last.report.status == status.RUNNING, stage, _Stage(*first))
+    first = _Stage(zero, point, report, next_rho=zero, reach=infinity, number=int32(0))
+    end = repeat_while(lambda last: last.report.status == status.RUNNING, stage, first)
     return end.rho, end.point, end.report

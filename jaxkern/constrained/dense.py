@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxkern.constrained import kkt, qp
+from jaxkern.constrained import qp
 from jaxkern.constrained.problem import (
     MEND,
     Constraints,
@@ -21,36 +21,75 @@ from jaxkern.constrained.problem import (
     Plan,
     Point,
     Problem,
-    Scales,
+    Scaling,
     Sizes,
     Sums,
-    cleaned,
-    directions,
-    free_scales,
     loss_goal,
     norm_goal,
     optimality,
     penalised_part,
-    rounding_in,
-    scales_of,
+    probes,
     units,
 )
 from jaxkern.constrained.qp import length
 from jaxkern.core.arrays import namespace, to_host
-from jaxkern.linalg.cholesky import plus_diagonal
+from jaxkern.linalg.cholesky import add_diagonal
 from jaxkern.runtime import status
-from jaxkern.runtime.loops import FALSE, branch, int32, repeat_while
+from jaxkern.runtime.loops import FALSE, branch, int32, repeat_for, repeat_while
 from jaxkern.runtime.programs import applied, for_loop, program
 from jaxkern.runtime.status import Report
 
+# The softness of a row that holds nothing. Its square is in range, in a TPU's float64 too.
+_SLACK = 1e19
+
+
+def _rounding_in(derivatives: Float[Array, "n+3 m"], sizes: Sizes) -> Float[Array, " m"]:
+    """By how much the derivatives of `_along_directions` fail to be linear."""
+    n = len(derivatives) - 3
+    V = probes(n, sizes.penalised, derivatives.dtype)
+    return abs(derivatives[n:] - V @ derivatives[:n]).max(axis=0)
+
+
+def _cleaned(
+    J: Float[Array, "m n"], rounding: Float[Array, " m"], k: int
+) -> tuple[Float[Array, "m n"], Float[Array, " m"]]:
+    """The Jacobian, and the norm of each row's penalised part.
+
+    A row that cancels to rounding error, as f(a) − f(b) does when b is next to a, must not be
+    blown up into a constraint of its own: it is set to zero.
+    """
+    xp, is_free = namespace(J), np.arange(J.shape[1]) >= k
+    norms = xp.sqrt(xp.einsum("ij,ij->i", J[:, :k], J[:, :k]))
+    genuine = norms > 10 * rounding
+    if xp is jnp or not genuine.all():
+        J = xp.where(genuine[:, None] | is_free, J, 0)
+    return J, xp.where(genuine, norms, 0)
+
+
+def _free_scales(J: Float[Array, "m q"], norms: Float[Array, " m"]) -> Float[Array, " q"]:
+    """The change in each free unknown that moves its rows as a unit of norm does, or zero."""
+    xp, J = namespace(J), abs(J)
+
+    def spread(scales: Array) -> Array:
+        # An unknown that meets no function takes its scale from those that have one already.
+        reach = xp.where(norms > 0, norms, xp.sqrt(J**2 @ scales**2))[:, None]
+        meets = (J > 0) & (reach > 0)
+        ratios = xp.sort(xp.where(meets, reach / J, xp.inf), axis=0)
+        quartile = xp.take_along_axis(ratios, meets.sum(0, keepdims=True) // 4, axis=0)[0]
+        return xp.where((scales == 0) & xp.isfinite(quartile), quartile, scales)
+
+    return repeat_for(min(J.shape[1], 3), spread, xp.zeros(J.shape[1], J.dtype))
+
 
 def _along_directions(fn: Callable[[Array], Any], x: Array, sizes: Sizes) -> tuple[Any, Any]:
-    return jax.vmap(lambda v: jax.jvp(fn, (x,), (v,)), out_axes=(None, 0))(directions(x, sizes))
+    """Along the unit vectors, and three generic ones that reveal the rounding error."""
+    V = jnp.vstack([jnp.eye(len(x), dtype=x.dtype), probes(len(x), sizes.penalised, x.dtype)])
+    return jax.vmap(lambda v: jax.jvp(fn, (x,), (v,)), out_axes=(None, 0))(V)
 
 
 @program(mend=MEND)
 def _slopes(values: Constraints, x: Array, *, sizes: Sizes) -> tuple[Array, Array]:
-    """The values, and their derivatives along `directions`."""
+    """The values, and their derivatives `_along_directions`."""
     return _along_directions(values, x, sizes)
 
 
@@ -70,24 +109,24 @@ def _expand(
 
 def scaled(
     problem: Problem, x: Array, c: Array, J: Array, rounding: Array, bend: Array, slope: Any
-) -> tuple[Float[Array, "m n"], Scales, Float[Array, ""]]:
+) -> tuple[Float[Array, "m n"], Scaling, Float[Array, ""]]:
     """The Jacobian without its rows of rounding, its scales, and the objective's unit."""
     xp, k = namespace(J), problem.sizes.penalised
-    J, norms = cleaned(J, rounding, k)
-    free = free_scales(J[:, k:], norms)
+    J, norms = _cleaned(J, rounding, k)
+    free = _free_scales(J[:, k:], norms)
     lengths = lambda free: xp.sqrt(norms**2 + J[:, k:] ** 2 @ free**2)  # noqa: E731
     reach = lengths(free if k else xp.ones_like(free))
     distances = xp.where(reach > 0, (c - J @ x) / reach, 0)
     unit, columns = units(problem, x, free, bend, slope, distances)
-    return J, scales_of(lengths(columns[k:]), columns, rounding, norms), unit
+    return J, Scaling.of(lengths(columns[k:]), columns, rounding, norms), unit
 
 
 def _linearised(
     problem: Problem, x: Array, c: Array, derivatives: Array, bend: Array
-) -> tuple[Float[Array, "m n"], Scales, Float[Array, ""]]:
+) -> tuple[Float[Array, "m n"], Scaling, Float[Array, ""]]:
     n, (derivatives, slope) = len(x), problem.split(derivatives)
     slope = None if problem.penalty is None else slope[:n]
-    rounding = rounding_in(derivatives, problem.sizes)
+    rounding = _rounding_in(derivatives, problem.sizes)
     return scaled(problem, x, c, derivatives[:n].T, rounding, bend, slope)
 
 
@@ -97,8 +136,8 @@ def solve_affine(problem: Problem, start: Array, tol: Array | float) -> tuple[Po
     x = start - penalised_part(start, k)
     c, derivatives = to_host(_slopes(problem.values, x, sizes=problem.sizes))
     J, scales, unit = _linearised(problem, x, c, derivatives, xp.zeros_like(x))
-    (rows, columns), H = scales[:2], xp.diag(penalised_part(xp.ones_like(x), k))
-    hard = qp.Program(H, xp.zeros_like(x), J * columns / rows[:, None], c / rows, 0 * unit)
+    rows, columns, H = scales.rows, scales.columns, xp.diag(penalised_part(xp.ones_like(x), k))
+    hard = qp.Quadratic(H, xp.zeros_like(x), J * columns / rows[:, None], c / rows, 0 * unit)
     answer, data = qp.solve(hard, e, identity=k == len(x)), abs(qp.violation(c / rows, e)).max()
     finite = xp.isfinite(c @ scales.rounding)
 
@@ -128,27 +167,27 @@ def _local(problem: Problem, expand: Callable[..., Any], x: Array, multipliers: 
     goal, columns = norm_goal(x, k), scales.columns
     if problem.penalty is not None:
         roundoff = 10 * np.finfo(x.dtype).eps * (abs(x) @ abs(curvature[:n]))
-        roundoff += rounding_in(curvature, problem.sizes) * length(x[:k]) / max(k, 1) ** 0.5
+        roundoff += _rounding_in(curvature, problem.sizes) * length(x[:k]) / max(k, 1) ** 0.5
         roundoff = xp.where(xp.isfinite(roundoff), roundoff, 0)
         goal = loss_goal(x, problem, unit, columns, loss, derivatives[:n, -1], roundoff)
 
     def plan(rows: Array, softness: Array, damping: Array, active: Array) -> Plan:
         H = (-columns / unit)[:, None] * curvature[:n] * columns
         diagonal = goal.ridge * penalised_part(xp.ones_like(x), k) + damping
-        H = plus_diagonal(xp.where(xp.isfinite(H), H, 0), diagonal)
-        model = qp.Program(H, goal.g, J * columns / rows[:, None], c / rows, softness)
+        H = add_diagonal(xp.where(xp.isfinite(H), H, 0), diagonal)
+        model = qp.Quadratic(H, goal.g, J * columns / rows[:, None], c / rows, softness)
         return _plan(model, active, e, goal.ridge)
 
     return Local(c, scales, Sums.of(J, x, multipliers, k), goal, plan)
 
 
-def _plan(model: qp.Program, active: Bool[Array, " m"], e: int, ridge: Array) -> Plan:
+def _plan(model: qp.Quadratic, active: Bool[Array, " m"], e: int, ridge: Array) -> Plan:
     """Make the program convex, solve it, and find the rows that hold the step."""
     system, stiffness, shift = _convexify(model, active, e, ridge)
     model = model._replace(H=system.H)
     xp, (H, g, C, c, softness) = namespace(model.H), model
     if e == len(c):
-        d, pushes = kkt.solve(system, -g, -c, passes=2)
+        d, pushes = system.solve(-g, -c)
         slopes, multipliers = C @ d, pushes
     else:
         d, pushes, _ = qp.solve(model, e)
@@ -156,23 +195,23 @@ def _plan(model: qp.Program, active: Bool[Array, " m"], e: int, ridge: Array) ->
         active = qp.active_set(c + slopes + softness * pushes, pushes, e)
         multipliers = pushes - stiffness * slopes
         multipliers = xp.where(np.arange(len(c)) < e, multipliers, xp.maximum(multipliers, 0))
-        system = kkt.factor(H, C, xp.where(active, softness, np.finfo(H.dtype).max ** 0.5), e)
+        system = qp.System.of(H, C, xp.where(active, softness, _SLACK), e)
 
     def correction(change: Array) -> Array:
-        return kkt.solve(system, xp.zeros_like(g), change, passes=1)[0]
+        return system.solve(xp.zeros_like(g), change, passes=1)[0]
 
     return Plan(d, slopes, multipliers, length(pushes), active, shift, correction)
 
 
 def _convexify(
-    model: qp.Program, active: Bool[Array, " m"], e: int, ridge: Array
-) -> tuple[kkt.System, Float[Array, " m"], Float[Array, ""]]:
+    model: qp.Quadratic, active: Bool[Array, " m"], e: int, ridge: Array
+) -> tuple[qp.System, Float[Array, " m"], Float[Array, ""]]:
     """Add to H until it is positive on the null space of the equalities, and factorise it.
 
     Stiffness along the active inequalities comes first: while they stay active, it changes no
     step. Only then is the diagonal shifted.
     """
-    H, _, C, c, softness = model
+    H, C, c, softness = model.H, model.C, model.c, model.softness
     xp, has_inequalities = namespace(H), e < len(c)
     held = (active & (np.arange(len(c)) >= e)) * (100 * abs(H).max(initial=1))
     least = 1e-4 * xp.maximum(ridge, np.finfo(H.dtype).eps ** 0.5)
@@ -181,13 +220,13 @@ def _convexify(
         rung = (level - has_inequalities).astype(H.dtype)
         return held * (level > 0), least * 8**rung * (rung > 0)
 
-    def attempt(state: tuple[Array, kkt.System]) -> tuple[Array, kkt.System]:
+    def attempt(state: tuple[Array, qp.System]) -> tuple[Array, qp.System]:
         level, (stiffness, shift) = state[0] + 1, additions(state[0] + 1)
         stiffened = lambda: H + C[e:].T @ (stiffness[e:, None] * C[e:])  # noqa: E731
         M = branch(level > 0, stiffened, lambda: H) if has_inequalities else H
-        return level, kkt.factor(plus_diagonal(M, shift), C[:e], xp.full(e, softness), e)
+        return level, qp.System.of(add_diagonal(M, shift), C[:e], xp.full(e, softness), e)
 
-    first: Any = int32(-1), kkt.unfactored(H, C[:e])
+    first: Any = int32(-1), qp.System.failed(H, C[:e])
     level, system = repeat_while(lambda state: ~state[1].ok & (state[0] < 40), attempt, first)
     return system, *additions(level)
 
@@ -203,20 +242,18 @@ class Dense:
 
     def inverse(self, problem: Problem, point: Point) -> Callable[[Any, Array], Array]:
         """`solve(multiply, right)` for the scaled conditions, which are symmetric in (x, −λ)."""
-        (x, multipliers, _, active, rows, columns, unit, _), n = point, len(point.x)
-        (k, e), weights = problem.sizes, problem.weights(jnp.where(active, multipliers, 0))
+        x, active, columns, n = point.x, point.active, point.columns, len(point.x)
+        (k, e), weights = problem.sizes, problem.weights(jnp.where(active, point.multipliers, 0))
         _, derivatives, curvature = _expand(problem.values, x, weights, sizes=problem.sizes)
         derivatives = problem.split(derivatives)[0]
-        J, _ = cleaned(derivatives[:n].T, rounding_in(derivatives, problem.sizes), k)
-        ridge = penalised_part(
-            jnp.full_like(x, 1 if problem.penalty is None else problem.penalty), k
-        )
-        H = columns[:, None] * plus_diagonal(-curvature[:n], ridge) * columns / unit
-        C = jnp.where(active[:, None], J * columns / rows[:, None], 0)
-        system = kkt.factor(H, C, (~active).astype(x.dtype), e)
+        J, _ = _cleaned(derivatives[:n].T, _rounding_in(derivatives, problem.sizes), k)
+        ridge = penalised_part(jnp.full_like(x, problem.ridge), k)
+        H = columns[:, None] * add_diagonal(-curvature[:n], ridge) * columns / point.unit
+        C = jnp.where(active[:, None], J * columns / point.rows[:, None], 0)
+        system = qp.System.of(H, C, (~active).astype(x.dtype), e)
 
         def solve(_: Any, right: Array) -> Array:
-            dx, d_multipliers = kkt.solve(system, right[:n], right[n:], passes=5)
+            dx, d_multipliers = system.solve(right[:n], right[n:], passes=5)
             return jnp.append(dx, -d_multipliers)
 
         return solve

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxkern.constrained.dense import Dense, scaled
 from jaxkern.constrained.problem import (
@@ -25,13 +25,14 @@ from jaxkern.constrained.problem import (
 )
 from jaxkern.constrained.qp import length
 from jaxkern.core.arrays import namespace
-from jaxkern.linalg.cholesky import column_products, lower_factor, plus_diagonal, solve_factored
-from jaxkern.runtime.loops import FALSE, TRUE, branch, int32, repeat_for, repeat_while, select
+from jaxkern.linalg.cholesky import add_diagonal, column_products, lower_factor, solve_factored
+from jaxkern.linalg.krylov import Conjugate, Iterate
+from jaxkern.runtime.loops import repeat_for
 from jaxkern.runtime.programs import for_loop, program
 
 # Projected conjugate gradients, with the residual update of Gould, Hribar and Nocedal (2001).
 #
-# They solve the system of `kkt` with d = δ. A slack s for each row makes its soft rows hard:
+# They solve a `qp.System` with d = δ. A slack s for each row makes its soft rows hard:
 #
 #     minimise ½ xᵀHx + ½‖s‖² − topᵀ(x, s)  subject to  Cx + √δ·s = bottom
 
@@ -61,63 +62,41 @@ def hessian_of(
     return multiply
 
 
-class _State(NamedTuple):
-    point: Array
-    multipliers: Array
-    residual: Array
-    direction: Array
-    energy: Array
-    first: Array
-    steps: Array
-    going: Array
-    concave: Array
-
-
 def solve(
-    project: Projection,
-    hessian: Callable[[Array], Array],
-    top: Array,
-    bottom: Array,
-    tol: Any,
-    limit: int,
-) -> tuple[Float[Array, " n"], Float[Array, " m"], Bool[Array, ""]]:
-    """x, λ, and whether the search ended on a direction along which H is not positive."""
+    project: Projection, hessian: Callable, top: Array, bottom: Array, tol: Any, limit: int
+) -> tuple[Float[Array, " n"], Float[Array, " m"]]:
+    """x and λ. The search ends early on a direction along which H is not positive."""
     xp, n = namespace(top, bottom), len(top) - len(bottom)
     still, eps = xp.zeros_like(bottom), np.finfo(top.dtype).eps
 
-    def multiply(v: Array) -> Array:
-        return xp.append(hessian(v[:n]), v[n:])
+    def multiply(direction: tuple[Array, Array]) -> tuple[Array, Array]:
+        v, _ = direction
+        image = xp.append(hessian(v[:n]), v[n:])
+        return image, xp.where(v @ image > eps**0.9 * (v @ v), v @ image, 0)
 
-    def step(last: _State) -> _State:
-        residual, change = project(last.residual, still)
-        energy = residual @ residual
-        direction = residual + energy / last.energy * last.direction
-        first = select(last.steps == 0, energy, last.first)
-        going = energy > xp.maximum(tol**2 * first, floor)
-        image = branch(going, lambda: multiply(direction), lambda: direction)
-        concave = going & ~(direction @ image > eps**0.9 * (direction @ direction))
-        going &= ~concave & (last.steps < limit)
-        t = select(going, energy / (direction @ image), 0 * energy)
-        moved = last.point + t * direction, last.multipliers + change, residual - t * image
-        return _State(*moved, direction, energy, first, last.steps + 1, going, concave)
+    def precondition(solution: tuple[Array, Array], residual: Array) -> tuple[Iterate, Any]:
+        (v, multipliers), (residual, change) = solution, project(residual, still)
+        return Iterate((v, multipliers + change), residual, residual @ residual), (residual, still)
+
+    def enough(now: Iterate, first_energy: Array) -> Array:
+        return now.energy <= xp.maximum(tol**2 * first_energy, eps**1.5 * (start @ start))
 
     # The solution for H = I comes first. It is a step downhill, whatever follows.
-    point, multipliers = project(top, bottom)
-    residual = point - multiply(point)
-    floor = eps**1.5 * (point @ point)
-    first: Any = point, multipliers, residual, 0 * point, floor + 1, floor, int32(0), TRUE, FALSE
-    end = repeat_while(lambda state: state.going, step, _State(*first))
-    return end.point[:n], end.multipliers, end.concave
+    start, multipliers = project(top, bottom)
+    search = Conjugate.from_guess((start, multipliers), start)
+    v, multipliers = search.run(multiply, precondition, enough, limit).now.solution
+    return v[:n], multipliers
 
 
 def projected_plan(
     project: Projection, hessian: Any, local: Local, known: Array, rows: Array, softness: Array
 ) -> Plan:
     """The Newton step. It solves for the change in the `known` λ, so that its errors fall too."""
-    (c, scales, sums, goal, _), xp, n = local, namespace(known, rows), len(local.goal.g)
-    c, known = c / rows, known * rows / goal.unit
-    top = xp.append(scales.columns * sums.pull / goal.unit - goal.g, softness**0.5 * known)
-    d, change, _ = solve(project, hessian, top, -c, _TOL, _STEPS)
+    xp, goal, n = namespace(known, rows), local.goal, len(local.goal.g)
+    c, known = local.c / rows, known * rows / goal.unit
+    pull = local.scales.columns * local.sums.pull / goal.unit
+    top = xp.append(pull - goal.g, softness**0.5 * known)
+    d, change = solve(project, hessian, top, -c, _TOL, _STEPS)
 
     def correction(change: Array) -> Array:
         return project(xp.zeros_like(top), change)[0][:n]
@@ -141,12 +120,13 @@ def _rows(values: Constraints, x: Array, *, k: int) -> tuple[Array, Array, Array
 
 def _projection(C: Float[Array, "m n"], softness: Array) -> Projection:
     xp, n, root = namespace(C), C.shape[1], softness**0.5
-    L = lower_factor(plus_diagonal(column_products(C.T), softness + n * np.finfo(C.dtype).eps))
+    L = lower_factor(add_diagonal(column_products(C.T), softness + n * np.finfo(C.dtype).eps))
 
     def project(v: Array, bottom: Array) -> tuple[Array, Array]:
         def refine(last: tuple[Array, Array]) -> tuple[Array, Array]:
-            change = solve_factored(L, bottom - C @ last[0][:n] - root * last[0][n:])
-            return last[0] + xp.append(change @ C, root * change), last[1] + change
+            v, multipliers = last
+            change = solve_factored(L, bottom - C @ v[:n] - root * v[n:])
+            return v + xp.append(change @ C, root * change), multipliers + change
 
         return repeat_for(2, refine, (v, xp.zeros_like(bottom)))
 

@@ -20,17 +20,18 @@ from jaxkern.constrained.problem import (
     Plan,
     Point,
     Problem,
+    Scaling,
     Sums,
     loss_goal,
     norm_goal,
     penalised_part,
-    scales_of,
     units,
 )
 from jaxkern.constrained.qp import length
 from jaxkern.core.arrays import namespace, to_device
 from jaxkern.core.errors import unless
 from jaxkern.core.precision import default_tolerance
+from jaxkern.linalg.krylov import Conjugate, Iterate
 from jaxkern.runtime.loops import repeat_for
 from jaxkern.runtime.programs import for_loop, program
 
@@ -126,7 +127,7 @@ class Whitening(eqx.Module):
         return namespace(v).concatenate(parts)[np.argsort(np.concatenate(tables, axis=None))]
 
 
-# Steps from products with the Jacobian, which is never formed. Random products give its scales.
+# The steps. Random products give the Jacobian's scales.
 
 
 _BATCH = 32  # products at a time
@@ -161,37 +162,27 @@ def _project(problem: Problem, system: _System, v: Array, bottom: Array, *, limi
 
     ν is far larger than Cᵀν, whose digits would cancel if it were formed at the end (Craig).
     """
-    (x, rows, columns, whitening, softness, tol), n = system, len(system.x)
-    push = jax.linearize(lambda d: problem.split(problem.values(x + columns * d))[0] / rows, 0 * x)[
-        1
-    ]
-    pull, root = jax.linear_transpose(push, x), softness**0.5
+    x, n, root = system.x, len(system.x), system.softness**0.5
 
-    def step(state: tuple) -> tuple:
-        steps, point, multipliers, residual, move, direction, last, first = state
-        image = push(move[:n]) + root * move[n:]
-        # The first round only finds the residual of v, which it gets as its move.
-        t = jnp.where(steps == 0, 1, last / (move @ move))
-        point, multipliers, residual = (
-            point + t * move,
-            multipliers + t * direction,
-            residual - t * image,
-        )
-        z = whitening.solve(residual)
-        energy = residual @ z
-        direction = z + energy / last * direction
-        move = jnp.append(pull(direction)[0], root * direction)
-        first = jnp.where(steps == 0, energy, first)
-        return steps + 1, point, multipliers, residual, move, direction, energy, first
+    def scaled(d: Array) -> Array:
+        return problem.split(problem.values(x + system.columns * d))[0] / system.rows
 
-    def unfinished(state: tuple) -> Array:
-        return (state[0] <= limit) & (state[-2] > tol**2 * state[-1])
+    _, push = jax.linearize(scaled, 0 * x)
+    pull = jax.linear_transpose(push, x)
 
-    one = jnp.ones((), x.dtype)
-    end = jax.lax.while_loop(
-        unfinished, step, (0, 0 * v, 0 * bottom, bottom, v, 0 * bottom, one, 0 * one)
-    )
-    return end[1:3], end[0]
+    def multiply(direction: tuple[Array, Array]) -> tuple[Array, Array]:
+        move, _ = direction
+        return push(move[:n]) + root * move[n:], move @ move
+
+    def precondition(solution: Any, residual: Array) -> tuple[Iterate, Any]:
+        z = system.whitening.solve(residual)
+        return Iterate(solution, residual, residual @ z), (jnp.append(pull(z)[0], root * z), z)
+
+    def enough(now: Iterate, first_energy: Array) -> Array:
+        return now.energy <= system.tol**2 * first_energy
+
+    search = Conjugate.from_guess((v, 0 * bottom), bottom)
+    return search.run(multiply, precondition, enough, limit).now.solution
 
 
 def _rms(samples: Float[Array, "p m"]) -> Float[Array, " m"]:
@@ -254,17 +245,15 @@ class MatrixFree:
         if problem.penalty is not None:
             free_probe = V[0] - penalised_part(V[0], k)
             curvature = abs(xp.append(bend(Z[0])[:k], bend(free_probe)[k:] / V[0, k:]))
-        free, distances = (
-            xp.where(reach > 0, _FREE_REACH / reach, 0),
-            xp.where(norms > 0, (c - along) / norms, 0),
-        )
+        free = xp.where(reach > 0, _FREE_REACH / reach, 0)
+        distances = xp.where(norms > 0, (c - along) / norms, 0)
         unit, columns = units(problem, x, free, curvature, slope, distances)
 
-        F = (V - V * penalised_part(xp.ones_like(x), k)) * xp.where(
-            np.arange(_BATCH)[:, None] < 8, x, columns
-        )
+        # Eight products give the size of the free unknowns' terms, and the others their reach.
+        sizes = xp.where(np.arange(_BATCH)[:, None] < 8, x, columns)
+        F = V * (np.arange(len(x)) >= k) * sizes
         Y = problem.split(push(x, F)[1])[0]
-        scales = scales_of((norms**2 + _rms(Y[8:]) ** 2) ** 0.5, columns, rounding, norms)
+        scales = Scaling.of((norms**2 + _rms(Y[8:]) ** 2) ** 0.5, columns, rounding, norms)
         goal = norm_goal(x, k)
         if problem.penalty is not None:
             roundoff = 100 * np.finfo(x.dtype).eps * (abs(bend(x)) + curvature * abs(x))
@@ -276,7 +265,7 @@ class MatrixFree:
             tol = x.dtype.type(self.tol or _STEP_TOL)
             system = to_device(_System(x, rows, columns, whitening, softness, tol))
             hessian = equalities.hessian_of(bend, goal, columns, k, damping)
-            projected = lambda *right: project(system, *right)[0]  # noqa: E731
+            projected = functools.partial(project, system)
             return equalities.projected_plan(projected, hessian, local, multipliers, rows, softness)
 
         local = Local(c, scales, Sums(along, _rms(Y[:8]), pulls[0]), goal)
@@ -290,26 +279,23 @@ class MatrixFree:
 
     def inverse(self, problem: Problem, point: Point) -> Callable[[Any, Array], Array]:
         """`solve(multiply, right)` for the scaled conditions; NaN if its residual stays large."""
-        (x, multipliers, _, _, rows, columns, unit, _), n = point, len(point.x)
+        x, rows, columns, n = point.x, point.rows, point.columns, len(point.x)
         eps, accuracy = jnp.finfo(x.dtype).eps, default_tolerance(x.dtype)
-        whitening = self._whitening(
-            problem, functools.partial(_pushed, problem.values), x, rows, columns, 10 * eps
-        )
+        push = functools.partial(_pushed, problem.values)
+        whitening = self._whitening(problem, push, x, rows, columns, 10 * eps)
         tol = jnp.asarray(self.tol or accuracy, x.dtype)
         system = _System(x, rows, columns, whitening, jnp.asarray(10 * eps), tol)
-        ridge = (unit if problem.penalty is None else problem.penalty) / unit
-        bend = functools.partial(equalities.bent, problem.values, x, problem.weights(multipliers))
-        goal = norm_goal(x, 0)._replace(unit=unit, ridge=ridge)
+        weights = problem.weights(point.multipliers)
+        bend = functools.partial(equalities.bent, problem.values, x, weights)
+        goal = norm_goal(x, 0)._replace(unit=point.unit, ridge=problem.ridge / point.unit)
         hessian = equalities.hessian_of(bend, goal, columns, problem.sizes.penalised, 0)
-
-        def project(v: Array, bottom: Array) -> tuple[Array, Array]:
-            return _project(problem, system, v, bottom, limit=self.max_steps)[0]
+        project = functools.partial(_project, problem, system, limit=self.max_steps)
 
         def solve(multiply: Callable[[Array], Array], right: Array) -> Array:
             def refine(last: tuple[Array, Array]) -> tuple[Array, Array]:
                 v, miss = last
                 top = miss.at[n:].set(0)
-                dx, change, _ = equalities.solve(
+                dx, change = equalities.solve(
                     project, hessian, top, miss[n:], tol**0.5, self.max_steps
                 )
                 v += jnp.append(dx, -change)

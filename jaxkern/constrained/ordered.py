@@ -8,7 +8,7 @@ Once S is eliminated, each row ties only neighbours together, so the system is b
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jaxkern.constrained.problem import (
     Local,
     Plan,
     Problem,
-    Scales,
+    Scaling,
     Sums,
     loss_goal,
     penalised_part,
@@ -29,13 +29,7 @@ from jaxkern.constrained.problem import (
     units,
 )
 from jaxkern.core.arrays import namespace, to_host
-from jaxkern.linalg.cholesky import (
-    column_products,
-    lower_factor,
-    plus_diagonal,
-    solve_factored,
-    solve_lower,
-)
+from jaxkern.linalg.cholesky import column_products, regularised_factor, solve_factored, solve_lower
 from jaxkern.runtime.loops import repeat_for
 from jaxkern.runtime.programs import for_loop, program
 
@@ -57,9 +51,8 @@ def _with_slope(problem: Problem, x: Array) -> tuple[Array, Array]:
     return values, pullback(jnp.zeros_like(values).at[-1].set(1))[0]
 
 
-class _Diagonal:
-    def __init__(self, entries: Array) -> None:
-        self.entries = entries
+class _Diagonal(NamedTuple):
+    entries: Array
 
     def __matmul__(self, x: Array) -> Array:
         return self.entries * x
@@ -106,16 +99,13 @@ class _Rows:
         own, share = first * second / (first + second), second / (first + second)
         diagonal = own + gaps[:-1] + gaps[1:]
 
-        def factorised(M: Array, absolute: Any) -> Array:
-            return lower_factor(plus_diagonal(M, least * abs(M.diagonal()) + absolute))
-
         roots, ties = list[Array](), list[Array]()
         for q, weights in enumerate(diagonal):
             M = column_products(weights[:, None] ** 0.5 * L)
             if q:
                 ties.append(solve_lower(roots[-1], L.T @ (-gaps[q, :, None] * L)))
                 M -= column_products(ties[-1])
-            roots.append(factorised(M, ridge))
+            roots.append(regularised_factor(M, least, ridge))
 
         def forwards(R: Array) -> Array:
             found = [solve_lower(roots[0], R[0])]
@@ -133,7 +123,7 @@ class _Rows:
         DB = own[..., None] * B + pushes[:-1] - pushes[1:]
         border, whole = forwards(L.T @ DB), xp.tensordot(B, DB, ((0, 1), (0, 1)))
         rest = whole - xp.tensordot(border, border, ((0, 1), (0, 1)))
-        corner = factorised(rest, 30 * least * whole.diagonal() + least)
+        corner = regularised_factor(rest, least, 30 * least * whole.diagonal() + least)
 
         def solve(top: Array) -> Array:
             Z, beta, S = self._unknowns(top)
@@ -145,8 +135,8 @@ class _Rows:
 
         return solve
 
-    def factor(self, ridge: Array, d: Array, regularisation: Array) -> Callable[..., Any]:
-        """As `kkt.factor` and `kkt.solve`."""
+    def factor(self, ridge: Array, d: Array, regularisation: Array) -> qp.Solve:
+        """As `qp.System.of(...).solve`."""
         eps = float(np.finfo(d.dtype).eps)
         w = 1 / (d + regularisation * eps**0.8)
         inverse = self._inverse(ridge, w, 8 * eps * regularisation)
@@ -173,8 +163,9 @@ class Ordered(Dense):
     n: int
     order: tuple[int, ...]
 
-    def _local(self, problem: Problem, at: Any, probed: Any, x: Array, multipliers: Array) -> Local:
-        (L, B, rounding), (values, slope), xp = probed, at(x), namespace(x)
+    def _local(self, problem: Problem, at: Any, x: Array, multipliers: Array) -> Local:
+        L, B, rounding = to_host(_probed(problem, x, n=self.n, Q=len(self.order)))
+        (values, slope), xp = at(x), namespace(x)
         (c, loss), k, order = problem.split(values), problem.sizes.penalised, np.array(self.order)
         size, reach = xp.sqrt((L**2).sum() / len(L)), xp.sqrt((B**2).mean(axis=(0, 1)))
         size = xp.where(size > 0, size, 1)
@@ -184,13 +175,13 @@ class Ordered(Dense):
         residuals = c[k : 2 * k] - c[:k]
         unit, columns = units(problem, x, free, 0 * x, slope, -abs(residuals) / size)
         C = _Rows(L / size, B * columns[k:-k] / size, order)
-        scales = Scales(size + 0 * c, columns, rounding + 0 * c, namespace(c).arange(len(c)) >= k)
+        scales = Scaling(size + 0 * c, columns, rounding + 0 * c, namespace(c).arange(len(c)) >= k)
         terms = abs(B @ x[k:-k]).max() + abs(x[-k:]).max()
         goal = loss_goal(x, problem, unit, columns, loss, slope, rounding * len(L) ** 0.5 + 0 * x)
 
         def plan(rows: Array, softness: Array, damping: Array, _: Array) -> Plan:
             H: Any = _Diagonal(goal.ridge * penalised_part(xp.ones_like(x), k))
-            model = qp.Program(H, goal.g, C, c / rows, softness)  # type: ignore[arg-type]
+            model = qp.Quadratic(H, goal.g, C, c / rows, softness)  # type: ignore[arg-type]
             d, pushes, _ = qp.solve(model, 0, factor=functools.partial(C.factor, goal.ridge))
             active = qp.active_set(c / rows + C @ d, pushes, 0)
             return Plan(d, C @ d, pushes, qp.length(pushes), active, 0 * unit, lambda _: 0 * d)
@@ -199,10 +190,4 @@ class Ordered(Dense):
 
     def expander(self, problem: Problem) -> Callable[[Array, Array], Local]:
         """A function of x and λ, for many calls."""
-        at = for_loop(_with_slope, problem)
-
-        def local(x: Array, multipliers: Array) -> Local:
-            probed = to_host(_probed(problem, x, n=self.n, Q=len(self.order)))
-            return self._local(problem, at, probed, x, multipliers)
-
-        return local
+        return functools.partial(self._local, problem, for_loop(_with_slope, problem))

@@ -1,24 +1,23 @@
-"""A constrained problem, its linearisation, and the conditions that a solution meets."""
+"""A constrained problem, what a method must say of one point, and what a solution must meet.
+
+The first rows of c(x) are equalities, and the others inequalities. The first k unknowns are
+penalised; the others are free.
+"""
 
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxkern.constrained.qp import length, violation
 from jaxkern.core.arrays import namespace
 from jaxkern.core.precision import default_tolerance
-from jaxkern.runtime.loops import repeat_for, select
+from jaxkern.runtime.loops import select
 
-# Constraints to first order, in units of their own.
-#
-# The first rows of c(x) are equalities, and the others inequalities. The first k unknowns are
-# penalised; the others are free.
-
+MEND = "Use fewer centres or constraints, or for equalities solver=Iterative()."
 
 Constraints = Callable[[Array], Array]
 
@@ -30,7 +29,7 @@ class Sizes(NamedTuple):
     equalities: int
 
 
-class Scales(NamedTuple):
+class Scaling(NamedTuple):
     """The scales that make the Jacobian `J * columns / rows[:, None]` about unit size.
 
     Attributes:
@@ -42,6 +41,15 @@ class Scales(NamedTuple):
     columns: Float[Array, " n"]
     rounding: Float[Array, " m"]
     genuine: Bool[Array, " m"]
+
+    @classmethod
+    def of(cls, lengths: Array, columns: Array, rounding: Array, norms: Array) -> Self:
+        """Rows of these `lengths` get unit norm, so that a value is a distance, in any units."""
+        xp = namespace(lengths)
+        rows = xp.maximum(lengths, rounding / default_tolerance(lengths.dtype))
+        overall = length(rows)
+        rows = xp.where(rows > 0, rows, select(overall > 0, overall, lengths.dtype.type(1)))
+        return cls(rows, columns, rounding, norms > 0)
 
 
 class Sums(NamedTuple):
@@ -60,67 +68,8 @@ class Sums(NamedTuple):
 @functools.lru_cache(maxsize=32)
 def probes(n: int, k: int, dtype: Any) -> Float[np.ndarray, "3 n"]:
     """Three generic directions in the penalised unknowns."""
-    return np.pad(np.random.default_rng(0).standard_normal((3, k)), ((0, 0), (0, n - k))).astype(
-        dtype
-    )
-
-
-def directions(x: Float[Array, " n"], sizes: Sizes) -> Float[Array, "n+3 n"]:
-    """The unit vectors, and three generic ones whose derivatives reveal the rounding error."""
-    return jnp.vstack([jnp.eye(len(x), dtype=x.dtype), probes(len(x), sizes.penalised, x.dtype)])
-
-
-def rounding_in(derivatives: Float[Array, "n+3 m"], sizes: Sizes) -> Float[Array, " m"]:
-    """By how much the derivatives along `directions` fail to be linear."""
-    n = len(derivatives) - 3
-    V = probes(n, sizes.penalised, derivatives.dtype)
-    return abs(derivatives[n:] - V @ derivatives[:n]).max(axis=0)
-
-
-def cleaned(
-    J: Float[Array, "m n"], rounding: Float[Array, " m"], k: int
-) -> tuple[Float[Array, "m n"], Float[Array, " m"]]:
-    """The Jacobian, and the norm of each row's penalised part.
-
-    A row that cancels to rounding error, as f(a) − f(b) does when b is next to a, must not be
-    blown up into a constraint of its own: it is set to zero.
-    """
-    xp, is_free = namespace(J), np.arange(J.shape[1]) >= k
-    norms = xp.sqrt(xp.einsum("ij,ij->i", J[:, :k], J[:, :k]))
-    genuine = norms > 10 * rounding
-    if xp is jnp or not genuine.all():
-        J = xp.where(genuine[:, None] | is_free, J, 0)
-    return J, xp.where(genuine, norms, 0)
-
-
-def scales_of(lengths: Array, columns: Array, rounding: Array, norms: Array) -> Scales:
-    """Rows of these `lengths` get unit norm, so that a value is a distance, whatever its units."""
-    xp = namespace(lengths)
-    rows = xp.maximum(lengths, rounding / default_tolerance(lengths.dtype))
-    overall = length(rows)
-    rows = xp.where(rows > 0, rows, select(overall > 0, overall, lengths.dtype.type(1)))
-    return Scales(rows, columns, rounding, norms > 0)
-
-
-def free_scales(J: Float[Array, "m q"], norms: Float[Array, " m"]) -> Float[Array, " q"]:
-    """The change in each free unknown that moves its rows as a unit of norm does, or zero."""
-    xp, J = namespace(J), abs(J)
-
-    def spread(scales: Array) -> Array:
-        # An unknown that meets no function takes its scale from those that have one already.
-        reach = xp.where(norms > 0, norms, xp.sqrt(J**2 @ scales**2))[:, None]
-        meets = (J > 0) & (reach > 0)
-        ratios = xp.sort(xp.where(meets, reach / J, xp.inf), axis=0)
-        quartile = xp.take_along_axis(ratios, meets.sum(0, keepdims=True) // 4, axis=0)[0]
-        return xp.where((scales == 0) & xp.isfinite(quartile), quartile, scales)
-
-    return repeat_for(min(J.shape[1], 3), spread, xp.zeros(J.shape[1], J.dtype))
-
-
-# A constrained problem, and what a method of solving it must say about one point.
-
-
-MEND = "Use fewer centres or constraints, or for equalities solver=Iterative()."
+    V = np.random.default_rng(0).standard_normal((3, k))
+    return np.pad(V, ((0, 0), (0, n - k))).astype(dtype)
 
 
 class Problem(eqx.Module):
@@ -137,6 +86,11 @@ class Problem(eqx.Module):
     sizes: Sizes = eqx.field(static=True)
     affine: bool = eqx.field(static=True, default=False)
     linear: bool = eqx.field(static=True, default=False)
+
+    @property
+    def ridge(self) -> Any:
+        """The weight of ½‖x[:k]‖²."""
+        return 1 if self.penalty is None else self.penalty
 
     def split(self, values: Float[Array, "... m+1"]) -> tuple[Float[Array, "... m"], Any]:
         """The constraints' part of some values or derivatives, and the loss's."""
@@ -200,7 +154,7 @@ class Local(NamedTuple):
     """
 
     c: Float[Array, " m"]
-    scales: Scales
+    scales: Scaling
     sums: Sums
     goal: Goal
     plan: Any = None
@@ -289,17 +243,15 @@ class Optimality(NamedTuple):
     residual: Float[Array, ""]
 
 
-class _Units(NamedTuple):
+class _Distances(NamedTuple):
     """What violations are measured against. All are distances in the scaled unknowns."""
 
     norm: Array
     data: Array  # from the origin to the linearised constraints
     least: Array  # below which a distance is rounding
-    eps: float
-    accuracy: float
 
 
-def _units(problem: Problem, x: Array, local: Local) -> _Units:
+def _distances(problem: Problem, x: Array, local: Local) -> _Distances:
     (k, e), eps = problem.sizes, float(np.finfo(x.dtype).eps)
     norm, free = length(x[:k]), abs(x / local.scales.columns)[k:].sum()
     data = (abs(violation(local.c - local.sums.along, e)) / local.scales.rows).max()
@@ -307,32 +259,34 @@ def _units(problem: Problem, x: Array, local: Local) -> _Units:
     # the intercept cancels from, such as differences of f.
     lost, accuracy = eps**0.75 * free, default_tolerance(x.dtype)
     if problem.penalty is None:
-        return _Units(norm, data, (10 * eps + lost * (norm <= lost)) / accuracy, eps, accuracy)
+        return _Distances(norm, data, (10 * eps + lost * (norm <= lost)) / accuracy)
     # The data of a loss are out of the constraints' sight, and may move the free unknowns alone.
-    return _Units(norm, norm, (10 * eps + lost) / accuracy, eps, accuracy)
+    return _Distances(norm, norm, (10 * eps + lost) / accuracy)
 
 
-def _infeasibility(local: Local, e: int, units: _Units) -> Array:
+def _infeasibility(local: Local, e: int, distances: _Distances) -> Array:
     """c = 0 or c ≥ 0, as a share of the smaller of the norm and the data.
 
     So a huge norm excuses no miss. But no row is held closer than its rounding allows.
     """
-    (c, scales, sums), (norm, data, least, eps, accuracy) = local[:3], units
-    of_rounding = 1000 * eps * sums.free_terms + ~scales.genuine * norm * scales.rounding
+    c, scales, (norm, data, least) = local.c, local.scales, distances
+    eps, accuracy = float(np.finfo(c.dtype).eps), default_tolerance(c.dtype)
+    of_rounding = 1000 * eps * local.sums.free_terms + ~scales.genuine * norm * scales.rounding
     reach = scales.rows * (namespace(c).minimum(norm, data) + least)
     return (abs(violation(c, e)) / (reach + of_rounding / accuracy)).max()
 
 
-def _imbalance(local: Local, multipliers: Array, e: int, units: _Units) -> Array:
+def _imbalance(local: Local, multipliers: Array, e: int, distances: _Distances) -> Array:
     """The gradient equals λᵀJ, and no slack inequality pushes, as a share of the forces at work."""
-    (c, scales, sums, goal), (norm, data, least, eps, accuracy) = local[:4], units
+    c, scales, goal, (norm, data, least) = local.c, local.scales, local.goal, distances
+    eps, accuracy = float(np.finfo(c.dtype).eps), default_tolerance(c.dtype)
     xp, multipliers, floor = namespace(c), multipliers / goal.unit, accuracy * data + least
     roundoff = length(multipliers * (scales.rounding + 10 * eps * scales.rows)) + goal.roundoff
-    gradient = goal.g - scales.columns * sums.pull / goal.unit
+    gradient = goal.g - scales.columns * local.sums.pull / goal.unit
     slack = xp.minimum(xp.maximum(c / scales.rows, 0)[e:] / (norm + floor), 1)
     gap = (multipliers * scales.rows)[e:] @ slack
     force = goal.force + goal.ridge * floor + roundoff / accuracy
-    return xp.maximum(abs(gradient).max(), gap) / (force + np.finfo(c.dtype).tiny ** 0.5)
+    return xp.maximum(abs(gradient).max(), gap) / select(force == 0, 1, force)
 
 
 def is_finite(local: Local) -> Array:
@@ -343,7 +297,8 @@ def is_finite(local: Local) -> Array:
 
 def optimality(problem: Problem, x: Array, multipliers: Array, local: Local) -> Optimality:
     """Judge a point by the true values of its constraints."""
-    units, e = _units(problem, x, local), problem.sizes.equalities
-    infeasibility = _infeasibility(local, e, units)
-    residual = namespace(local.c).maximum(infeasibility, _imbalance(local, multipliers, e, units))
+    distances, e = _distances(problem, x, local), problem.sizes.equalities
+    infeasibility = _infeasibility(local, e, distances)
+    imbalance = _imbalance(local, multipliers, e, distances)
+    residual = namespace(local.c).maximum(infeasibility, imbalance)
     return Optimality(infeasibility, select(~is_finite(local), x.dtype.type(np.nan), residual))

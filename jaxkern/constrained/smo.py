@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxkern.core.precision import matmul
-from jaxkern.linalg.cholesky import add_diagonal
+from jaxkern.linalg.cholesky import add_diagonal, lower_factor, solve_factored, unless_zero
 from jaxkern.runtime.tiles import on_cpu
 
 WORKING = 1024  # variables in a working set
@@ -24,15 +23,15 @@ _NEWTON = 256  # of those, the most in a Newton step
 _RESTARTS = 4  # from fresh scores; any more would only chase rounding errors
 
 
-class Box(NamedTuple):
+class Bounds(NamedTuple):
     """The bounds on β, with lower ≤ 0 ≤ upper."""
 
     lower: Float[Array, " n"]
     upper: Float[Array, " n"]
 
-    def part(self, rows: Array) -> "Box":
+    def part(self, rows: Array) -> "Bounds":
         """The bounds of some of the variables."""
-        return Box(self.lower[rows], self.upper[rows])
+        return Bounds(self.lower[rows], self.upper[rows])
 
     def free(self, beta: Array) -> Bool[Array, " n"]:
         """Which variables are at neither bound."""
@@ -75,13 +74,12 @@ def solve_on_face(K: Float[Array, "n n"], free: Bool[Array, " n"], r: Array) -> 
     # The constant direction, which centring removed, gets a curvature of its own.
     A = jnp.outer(mask, mask) * (centred + trace * jnp.max(weights) ** 2)
     A = add_diagonal(A, jnp.where(free, 4 * jnp.finfo(K.dtype).eps * trace, 1))
-    L = jax.lax.linalg.cholesky(A.T, symmetrize_input=False)
-    return project(cho_solve((L, True), project(r)))
+    return project(solve_factored(lower_factor(A), project(r)))
 
 
-def _move(box: Box, beta: Array, direction: Array, length: Array) -> tuple[Array, Array]:
-    """Go `length` along `direction` or as far as the box allows, and say how far that was."""
-    wall = jnp.where(direction > 0, box.upper, box.lower)
+def _move(bounds: Bounds, beta: Array, direction: Array, length: Array) -> tuple[Array, Array]:
+    """Go `length` along `direction` or as far as the bounds allow, and say how far that was."""
+    wall = jnp.where(direction > 0, bounds.upper, bounds.lower)
     room = jnp.where(direction == 0, jnp.inf, (wall - beta) / direction)
     length = jnp.minimum(length, jnp.min(room))
     # A variable within rounding of its bound must land on it, or it would count as free.
@@ -89,66 +87,69 @@ def _move(box: Box, beta: Array, direction: Array, length: Array) -> tuple[Array
     return jnp.where(arrived, wall, beta + length * direction), length
 
 
-def _pair_steps(K: Array, box: Box, beta: Array, score: Array, tol: Array) -> tuple[Array, Array]:
+def _pair_steps(
+    K: Array, bounds: Bounds, beta: Array, score: Array, tol: Array
+) -> tuple[Array, Array]:
     """Move one pair at a time: the worst violator, and the partner that gains most with it."""
     diagonal, index = jnp.diagonal(K), jnp.arange(len(K))
-    flat = jnp.finfo(K.dtype).eps * jnp.max(diagonal) + jnp.finfo(K.dtype).tiny ** 0.5
+    flat = unless_zero(jnp.finfo(K.dtype).eps * jnp.max(diagonal))
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         beta, score, _, count = state
-        rising, falling = box.movable(beta, score)
+        rising, falling = bounds.movable(beta, score)
         i = jnp.argmax(rising)
         slope = jnp.maximum(rising[i] - falling, 0)
         curvature = jnp.maximum(diagonal[i] + diagonal - 2 * K[i], flat)
         j = jnp.argmax(slope**2 / curvature)
         direction = (index == i).astype(K.dtype) - (index == j)
-        beta, length = _move(box, beta, direction, slope[j] / curvature[j])
+        beta, length = _move(bounds, beta, direction, slope[j] / curvature[j])
         return beta, score - length * (K[i] - K[j]), jnp.max(slope), count + 1
 
     def unfinished(state: tuple[Array, ...]) -> Array:
-        return (state[2] > tol) & (state[3] < 8 * len(K))
+        _, _, gap, count = state
+        return (gap > tol) & (count < 8 * len(K))
 
-    first: tuple[Array, ...] = beta, score, box.gap(beta, score), jnp.asarray(0)
+    first: tuple[Array, ...] = beta, score, bounds.gap(beta, score), jnp.asarray(0)
     beta, score, _, _ = jax.lax.while_loop(unfinished, step, first)
     return beta, score
 
 
-def _newton_steps(K: Array, box: Box, beta: Array, score: Array, wanted: Array) -> Array:
+def _newton_steps(K: Array, bounds: Bounds, beta: Array, score: Array, wanted: Array) -> Array:
     """Minimise over the free variables at once, holding each one that meets a bound.
 
     Where K is ill-conditioned, this does the work of millions of pair steps.
     """
-    rows = jnp.argsort(~box.free(beta))[:_NEWTON]
-    K, box = K[rows[:, None], rows], box.part(rows)
+    rows = jnp.argsort(~bounds.free(beta))[:_NEWTON]
+    K, bounds = K[rows[:, None], rows], bounds.part(rows)
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         beta, score, _ = state
-        free = box.free(beta)
+        free = bounds.free(beta)
         direction = solve_on_face(K, free, score)
         change = matmul(K, direction)
         slope, curvature = matmul(score, direction), matmul(direction, change)
-        moved, length = _move(box, beta, direction, slope / jnp.maximum(curvature, 0))
+        moved, length = _move(bounds, beta, direction, slope / jnp.maximum(curvature, 0))
         usable = (slope > 0) & jnp.isfinite(length) & (jnp.sum(free) > 1)
-        blocked = usable & (jnp.sum(box.free(moved)) < jnp.sum(free))
+        blocked = usable & (jnp.sum(bounds.free(moved)) < jnp.sum(free))
         return jnp.where(usable, moved, beta), score - length * change, blocked
 
     first = beta[rows], score[rows], wanted
     return beta.at[rows].set(jax.lax.while_loop(lambda state: state[2], step, first)[0])
 
 
-def _working_set(box: Box, dual: Dual, chosen_at: Array) -> tuple[Array, Array]:
+def _working_set(bounds: Bounds, dual: Dual, chosen_at: Array) -> tuple[Array, Array]:
     """Half the worst violators; then the free variables and the latest, which stops zigzags."""
     n = len(dual.beta)
     if n <= WORKING:
         return jnp.arange(n), chosen_at
-    rising, falling = box.movable(dual.beta, dual.score)
+    rising, falling = bounds.movable(dual.beta, dual.score)
     middle = (jnp.max(rising) + jnp.min(falling)) / 2
     # XLA has a fast top_k for float32 alone, and distances from the middle survive that cast.
     violations = jnp.stack([rising - middle, middle - falling]).astype(jnp.float32)
     worst = jax.lax.top_k(violations, WORKING // 4)[1].reshape(-1)
     chosen_at = chosen_at.at[worst].set(dual.steps)
     age = (dual.steps - chosen_at).astype(jnp.float32)
-    priority = 1 / (1 + age) + box.free(dual.beta) + 2 * (age == 0)
+    priority = 1 / (1 + age) + bounds.free(dual.beta) + 2 * (age == 0)
     return jax.lax.top_k(priority, WORKING)[1], chosen_at
 
 
@@ -166,14 +167,14 @@ def _sparse_product(block: Callable[..., Array], n: int, rows: Array, weights: A
     return jax.lax.fori_loop(0, batches, add, jnp.zeros(n, weights.dtype))
 
 
-def solve_dual(K: Any, y: Float[Array, " n"], box: Box, tol: Array, max_steps: Array) -> Dual:
-    """Solve the dual until `box.gap` is at most `tol`. The scores returned are computed afresh.
+def solve_dual(K: Any, y: Float[Array, " n"], bounds: Bounds, tol: Array, max_steps: Array) -> Dual:
+    """Solve the dual until `bounds.gap` is at most `tol`. The scores returned are computed afresh.
 
     Args:
         K: The matrix, if it has at most `WORKING` rows. Otherwise a function `K(rows, columns)`
             that gives a part of it, from index arrays or slices.
         y: The labels, −1 or 1.
-        box: The bounds.
+        bounds: The bounds.
         tol: The largest gap to accept.
         max_steps: The most working sets to solve.
     """
@@ -183,12 +184,12 @@ def solve_dual(K: Any, y: Float[Array, " n"], box: Box, tol: Array, max_steps: A
         return matmul(K, weights) if n <= WORKING else _sparse_product(K, n, rows, weights)
 
     def unfinished(dual: Dual) -> Array:
-        return (box.gap(dual.beta, dual.score) > tol) & (dual.steps < max_steps)
+        return (bounds.gap(dual.beta, dual.score) > tol) & (dual.steps < max_steps)
 
     def step(state: tuple[Dual, Array, Array]) -> tuple[Dual, Array, Array]:
         dual, chosen_at, _ = state
-        rows, chosen_at = _working_set(box, dual, chosen_at)
-        block, part = K if n <= WORKING else K(rows, rows), box.part(rows)
+        rows, chosen_at = _working_set(bounds, dual, chosen_at)
+        block, part = K if n <= WORKING else K(rows, rows), bounds.part(rows)
         before, score = dual.beta[rows], dual.score[rows]
         # The other variables will move too, so solving for these exactly would be wasted.
         target = jnp.maximum(0.5 * tol, 0.1 * part.gap(before, score) * (n > WORKING))
@@ -197,7 +198,7 @@ def solve_dual(K: Any, y: Float[Array, " n"], box: Box, tol: Array, max_steps: A
         score = dual.score - product(rows, after - before)
         beta = dual.beta.at[rows].set(after)
         rounding = jnp.finfo(y.dtype).eps * jnp.linalg.norm(beta) * jnp.max(jnp.diagonal(block))
-        worthwhile = jnp.any(after != before) & (box.gap(beta, score) > rounding)
+        worthwhile = jnp.any(after != before) & (bounds.gap(beta, score) > rounding)
         return Dual(beta, score, dual.steps + 1), chosen_at, worthwhile
 
     def run(state: tuple[Dual, Array]) -> tuple[Dual, Array]:

@@ -1,4 +1,10 @@
-"""A local solution by a sequence of quadratic programs, and its derivative."""
+"""A local solution by a sequence of quadratic programs, and its derivative.
+
+Each step solves the Newton model of the problem with soft constraints, which has a solution even
+where their linearisations contradict each other. The constraints harden as their violation falls,
+so that convergence is fast in the end. The step follows an arc that bends with the constraints, and
+is cut until an exact penalty function falls. A cut damps the next step.
+"""
 
 import functools
 from collections.abc import Callable
@@ -24,28 +30,24 @@ from jaxkern.constrained.problem import (
 )
 from jaxkern.constrained.qp import length, violation
 from jaxkern.core.arrays import namespace
+from jaxkern.core.parameters import replace
 from jaxkern.core.precision import default_tolerance
 from jaxkern.optimise import implicit, newton
 from jaxkern.optimise.implicit import unless_ran_away
+from jaxkern.optimise.line_search import Attempt, backtrack
 from jaxkern.runtime import status
 from jaxkern.runtime.hoisting import hoisted
 from jaxkern.runtime.loops import FALSE, branch, int32, repeat_while, select
 from jaxkern.runtime.programs import applied, for_loop
 from jaxkern.runtime.status import Report
 
-# One step of sequential quadratic programming.
-#
-# It solves the Newton model of the problem with soft constraints, which has a solution even where
-# their linearisations contradict each other. The constraints harden as their violation falls, so
-# that convergence is fast in the end. The step follows an arc that bends with the constraints, and
-# is cut until an exact penalty function falls. A cut damps the next step.
-
-
 _SOFTEST = 0.1
-_MAX_TRIALS = 50
+_SHORTEST = 2.0**-24
+_RESTARTS = 3
+_NEAR = 0.01  # a residual
 
 
-class Search(NamedTuple):
+class _Search(NamedTuple):
     """What one step hands to the next.
 
     Attributes:
@@ -75,19 +77,10 @@ class Search(NamedTuple):
     @classmethod
     def at(cls, x: Float[Array, " n"], m: int, sizes: Sizes) -> Self:
         """A search with no history."""
-        blank, zero, active = np.zeros(m, x.dtype), x.dtype.type(0), np.arange(m) < sizes.equalities
-        fresh: Any = (
-            blank,
-            active,
-            blank,
-            blank,
-            zero + _SOFTEST,
-            zero,
-            zero,
-            int32(0),
-            FALSE,
-        )
-        return cls(x, x, *fresh)
+        blank: Any = np.zeros(m, x.dtype)
+        active: Any = np.arange(m) < sizes.equalities
+        zero = x.dtype.type(0)
+        return cls(x, x, blank, active, blank, blank, zero + _SOFTEST, zero, zero, int32(0), FALSE)
 
 
 class _Merit(NamedTuple):
@@ -105,24 +98,13 @@ class _Merit(NamedTuple):
     near: Float[Array, ""]
 
 
-class _Trial(NamedTuple):
-    """The line search, which tries each length along the straight step and then along the arc."""
-
-    next_length: Array
-    bend: Array
-    move: Array
-    accepted: Array
-    useful: Array
-    tries: Array
-
-
 def _miss(c: Float[Array, " m"], sizes: Sizes) -> Float[Array, ""]:
     return length(violation(c, sizes.equalities))
 
 
-def step(problem: Problem, values: Constraints, search: Search, local: Local) -> Search:
+def _step(problem: Problem, values: Constraints, search: _Search, local: Local) -> _Search:
     """Move on from `search.x`."""
-    (own, scales, _, goal, _), x, sizes = local, search.x, problem.sizes
+    own, scales, goal, x, sizes = local.c, local.scales, local.goal, search.x, problem.sizes
     xp, eps = namespace(own), float(np.finfo(x.dtype).eps)
     # A row's scale may shrink only as fast as the violation does, so that the penalty function
     # settles when progress stops.
@@ -139,13 +121,14 @@ def step(problem: Problem, values: Constraints, search: Search, local: Local) ->
     softness = _softness(search, _miss(c, sizes), norm, rows / goal.unit) * (not problem.affine)
     plan = local.plan(rows, softness, search.damping, search.active)
     merit = _merit(search, plan, local, rows, norm, sizes)
-    t, _, move, accepted, useful, _ = _line_search(values_after, c, plan, merit, sizes)
+    last = _along_arc(values_after, c, plan, merit, sizes)
+    t, accepted, (move, _, useful) = last.t, last.accepted, last.found
 
     whole, change = t == 1, t * (plan.multipliers * goal.unit / rows - search.multipliers)
     raised = xp.maximum(search.damping + plan.shift, 0.01) / xp.maximum(t, 0.01)
     damping = select(whole, search.damping / 10, select(t < 0.5, raised, search.damping))
     softness = select(whole, 10 * softness, 100 * softness)
-    return Search(
+    return _Search(
         x + scales.columns * move,
         x,
         select(accepted, search.multipliers + change, search.multipliers),
@@ -167,7 +150,7 @@ def _norm(problem: Problem, x: Array, local: Local) -> Float[Array, ""]:
     return length(x / local.scales.columns)
 
 
-def _softness(search: Search, miss: Array, norm: Array, units: Array) -> Float[Array, ""]:
+def _softness(search: _Search, miss: Array, norm: Array, units: Array) -> Float[Array, ""]:
     """A soft step leaves a violation of softness·λ: choose what share of today's that should be."""
     xp = namespace(units)
     share = select(search.damping > 0, 0.3, xp.fmin(0.01, miss / norm))
@@ -175,13 +158,14 @@ def _softness(search: Search, miss: Array, norm: Array, units: Array) -> Float[A
 
 
 def _merit(
-    search: Search, plan: Plan, local: Local, rows: Array, norm: Array, sizes: Sizes
+    search: _Search, plan: Plan, local: Local, rows: Array, norm: Array, sizes: Sizes
 ) -> _Merit:
     """The step minimises the model of the penalty function whose weight is ‖λ‖, so that one falls.
 
     A larger weight is safe only if the step lessens the violation.
     """
-    xp, c, force, (_, scales, _, goal, _) = namespace(plan.d), local.c / rows, plan.force, local
+    xp, c, force = namespace(plan.d), local.c / rows, plan.force
+    scales, goal = local.scales, local.goal
     gain, last = _miss(c, sizes) - _miss(c + plan.slopes, sizes), search.penalty / goal.unit
     penalty = select(gain > 0, xp.sqrt(2 * force * xp.maximum(2 * force, last)), force)
     # Near the solution the penalty function changes by less than its own rounding error.
@@ -192,48 +176,33 @@ def _merit(
     return _Merit(penalty, slope, roundoff, 1e-9 * goal.force * norm, 1e-3 * norm)
 
 
-def _line_search(values_after: Any, c: Array, plan: Plan, merit: _Merit, sizes: Sizes) -> _Trial:
-    """Cut the step until the penalty function falls, and bend it where a straight one fails."""
+def _along_arc(values_after: Any, c: Array, plan: Plan, merit: _Merit, sizes: Sizes) -> Attempt:
+    """Cut the step until the penalty function falls, and bend it where a straight one fails.
+
+    An attempt finds the move, the bend to try next, and whether it has made progress.
+    """
     xp, d, before = namespace(plan.d), plan.d, _miss(c, sizes)
     still = xp.zeros_like(d)
 
-    def attempt(trial: _Trial) -> _Trial:
-        t = trial.next_length
-        move = t * d + t**2 * trial.bend
+    def attempt(t: Array, last: Attempt) -> Attempt:
+        _, bend, _ = last.found
+        move = t * d + t**2 * bend
         c_new, growth = values_after(move)
         after = _miss(c_new, sizes)
         # NaN fails the comparison, so a step into it is cut like any other bad step.
-        accepted = (
-            growth + merit.penalty * (after - before) <= 1e-4 * t * merit.slope + merit.roundoff
-        )
+        rise = growth + merit.penalty * (after - before)
+        accepted = rise <= 1e-4 * t * merit.slope + merit.roundoff
 
         def correction() -> Array:
             return plan.correction(xp.where(plan.active, (c + t * plan.slopes - c_new) / t**2, 0))
 
-        straight = trial.tries % 2 == 0
-        bend = branch(straight & ~accepted & xp.isfinite(after), correction, lambda: still)
-        retry = straight & (t**2 * (bend @ bend) < d @ d) & (bend @ bend > 0)
+        bend = branch(~last.again & ~accepted & xp.isfinite(after), correction, lambda: still)
+        again = (t**2 * (bend @ bend) < d @ d) & (bend @ bend > 0)
         useful = (after < 0.999 * before) | (growth < -merit.gain) & (before < merit.near)
-        return _Trial(
-            select(accepted | retry, t, t / 2),
-            select(retry, bend, still),
-            select(accepted, move, still),
-            accepted,
-            accepted & useful,
-            trial.tries + 1 + (straight & ~retry),
-        )
+        found = select(accepted, move, still), select(again, bend, still), accepted & useful
+        return Attempt(t, accepted, found, again)
 
-    first: Any = d.dtype.type(1), still, still, FALSE, FALSE, int32(0)
-    return repeat_while(
-        lambda trial: ~trial.accepted & (trial.tries < _MAX_TRIALS), attempt, _Trial(*first)
-    )
-
-
-# A local solution of a `Problem` by a sequence of quadratic programs, and its derivative.
-
-
-_RESTARTS = 3
-_NEAR = 0.01  # a residual
+    return backtrack(attempt, (still, still, FALSE), d.dtype.type(_SHORTEST))
 
 
 def _score(c: Array, residual: Array, e: int) -> Float[Array, ""]:
@@ -242,15 +211,15 @@ def _score(c: Array, residual: Array, e: int) -> Float[Array, ""]:
 
 
 def _look(
-    problem: Problem, values: Constraints, expand: Callable[..., Any], tol: Any, search: Search
+    problem: Problem, values: Constraints, expand: Callable[..., Any], tol: Any, search: _Search
 ) -> newton.Look:
     """Judge the search's point, and say how to leave it."""
     x, multipliers, xp = search.x, search.multipliers, namespace(search.x)
     local = expand(x, multipliers)
     infeasibility, residual = optimality(problem, x, multipliers, local)
 
-    def retreat() -> Search:
-        halfway = Search.at((x + search.anchor) / 2, len(multipliers), problem.sizes)
+    def retreat() -> _Search:
+        halfway = _Search.at((x + search.anchor) / 2, len(multipliers), problem.sizes)
         return halfway._replace(anchor=search.anchor, idle=search.idle + 1)
 
     coarse = default_tolerance(x.dtype) ** 0.5
@@ -261,9 +230,9 @@ def _look(
         (stuck, status.STALLED),
         otherwise=status.RUNNING,
     )
-    (rows, columns), unit = local.scales[:2], local.goal.unit
+    rows, columns, unit = local.scales.rows, local.scales.columns, local.goal.unit
     point = Point(x, multipliers, local.c, search.active, rows, columns, unit, search.saddle)
-    newton_step = functools.partial(step, problem, values, search, local)
+    newton_step = functools.partial(_step, problem, values, search, local)
     advance = functools.partial(branch, finite, newton_step, retreat)
     score = _score(local.c, residual, problem.sizes.equalities)
     final = residual <= coarse * tol
@@ -273,16 +242,15 @@ def _look(
 def _nudged(point: Point, report: Report, restarts: Array, k: int) -> Float[Array, " n"]:
     """A new start: near a saddle point, and further each time from an infeasible one."""
     xp, x = namespace(point.x), point.x
-    nudges = xp.asarray(
-        np.random.default_rng(1).normal(0, len(x) ** -0.5, (_RESTARTS, len(x))), x.dtype
-    )
+    nudges = np.random.default_rng(1).normal(0, len(x) ** -0.5, (_RESTARTS, len(x)))
     reach = select(report.converged, 0.1, 1 + 2 * restarts.astype(x.dtype) ** 2)
-    return x + reach * xp.maximum(length(x[:k]), 1) * point.columns * nudges[restarts]
+    nudge = xp.asarray(nudges, x.dtype)[restarts]
+    return x + reach * xp.maximum(length(x[:k]), 1) * point.columns * nudge
 
 
 def blank_point(problem: Problem, x: Float[Array, " n"], c: Float[Array, " m"]) -> Point:
     """A point for a loop to start from."""
-    blank = Search.at(x, len(c), problem.sizes)
+    blank = _Search.at(x, len(c), problem.sizes)
     return Point(x, blank.multipliers, c, blank.active, blank.rows, x, blank.penalty, blank.saddle)
 
 
@@ -316,7 +284,7 @@ def solve(
     def search(state: tuple[Point, Report, Array]) -> tuple[Point, Report, Array]:
         old, before, restarts = state
         x = branch(restarts < 0, lambda: start, lambda: _nudged(old, before, restarts, k))
-        first = Search.at(x, len(old.c), problem.sizes)
+        first = _Search.at(x, len(old.c), problem.sizes)
         new, report = newton.iterate(
             look, first, old, max_steps, taken=before.steps + 1, watch=watch
         )
@@ -349,14 +317,13 @@ class ConstrainedOptimum(implicit.Optimum):
         (x, multipliers), problem, active = point, self.problem, self.point.active
         values, pullback = jax.vjp(problem.values, x)
         force = pullback(problem.weights(jnp.where(active, multipliers, 0)))[0]
-        penalty = 1 if problem.penalty is None else problem.penalty
-        return penalty * self.gradient(x) - force, jnp.where(active, problem.split(values)[0], 0)
+        c, _ = problem.split(values)
+        return problem.ridge * self.gradient(x) - force, jnp.where(active, c, 0)
 
     def solve(self, point: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
-        (_, _, _, active, rows, columns, unit, _), n = self.point, len(point[0])
-        quick = eqx.tree_at(
-            lambda o: o.problem.values, self, hoisted(self.problem.values, point[0])
-        )
+        (x, _), rows, columns, unit = point, self.point.rows, self.point.columns, self.point.unit
+        n, active = len(x), self.point.active
+        quick = replace(self, problem=replace(self.problem, values=hoisted(self.problem.values, x)))
         change_of = jax.linearize(quick.conditions, point)[1]
 
         def unscaled(v: Array) -> tuple[Array, Array]:
@@ -369,6 +336,5 @@ class ConstrainedOptimum(implicit.Optimum):
             return scaled(change_of(unscaled(v))) - jnp.append(0 * v[:n], ~active * v[n:])
 
         inverse = self.method.inverse(implicit.constant(quick.problem), self.point)
-        return unscaled(
-            jax.lax.custom_linear_solve(multiply, scaled(right), inverse, symmetric=True)
-        )
+        found = jax.lax.custom_linear_solve(multiply, scaled(right), inverse, symmetric=True)
+        return unscaled(found)

@@ -27,7 +27,6 @@ from jaxkern.runtime.tiles import (
     map_rows,
     on_cpu,
     share_out,
-    split_rows,
     stream,
     take,
     to_tiles,
@@ -113,7 +112,7 @@ def pair_block(kernel: Kernel, F: Any, pair: Array) -> Float[Array, "b b"]:
 
 def lower_tiles(kernel: Kernel, X: Array, size: int) -> Float[Array, "t b b"]:
     """The tiles on and below the diagonal of the Gram matrix, recomputed under `grad`."""
-    F = split_rows(kernel._features(X), size)
+    F = to_tiles(kernel._features(X), size, mode="edge")
     tile = jax.checkpoint(functools.partial(pair_block, kernel, F), prevent_cse=False)
 
     def step(pair: Array, _: None) -> tuple[Array, Array]:
@@ -129,11 +128,12 @@ def product(kernel: Kernel, X: Rows, Z: Rows, V: Array) -> Float[Array, "n *p"]:
     F, G, size = kernel._features(X), kernel._features(Z), tile_size()
     if len(Z) <= size:
         return map_rows(lambda rows: matmul(kernel._block(rows, G), V), F, size**2 // len(Z))
-    columns = split_rows(G, size), split_rows(V, size, "constant")
+    columns = to_tiles(G, size, mode="edge"), to_tiles(V, size)
 
     def strip(rows: Any) -> Array:
         def add(total: Array, tile: Any) -> tuple[Array, None]:
-            return total + matmul(kernel._block(rows, tile[0]), tile[1]), None
+            G, V = tile
+            return total + matmul(kernel._block(rows, G), V), None
 
         zeros = jnp.zeros((count_rows(rows), *V.shape[1:]), V.dtype)
         return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), zeros, columns)[0]
@@ -233,9 +233,9 @@ def multiply(C: Covariance, V: Float[Array, "n k"], mesh: Mesh | None) -> Float[
 
         return jax.lax.scan(add, jnp.zeros_like(V), pairs)
 
-    F, tiles = to_tiles(C.features, tile_size(), None, "edge"), to_tiles(V, tile_size(), None)
+    F, tiles = to_tiles(C.features, tile_size(), mode="edge"), to_tiles(V, tile_size())
     total, _ = share_out(local, (C.kernel, F, tiles), _pairs(len(tiles), mesh, V.dtype), mesh)
-    return from_tiles(total, len(V), None) + C.noise[:, None] * V
+    return from_tiles(total, len(V)) + C.noise[:, None] * V
 
 
 def contract(
@@ -249,7 +249,7 @@ def contract(
         W = matmul(weight * jnp.hstack([U[0], V[0]]), jnp.hstack([V[1], U[1]]).T)
         return jnp.sum(W * pair_block(kernel, F, pair)), None
 
-    F = to_tiles(C.features, tile_size(), None, "edge")
-    shared = C.kernel, F, *to_tiles((U, V), tile_size(), None)
+    F = to_tiles(C.features, tile_size(), mode="edge")
+    shared = C.kernel, F, *to_tiles((U, V), tile_size())
     total, _ = stream(term, shared, _pairs(count_rows(F), mesh, V.dtype), mesh)
     return total + jnp.sum(C.noise[:, None] * U * V)

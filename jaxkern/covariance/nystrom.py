@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxkern.covariance.matrices import check_like, tile_size
 from jaxkern.kernels.base import Kernel
-from jaxkern.linalg.cholesky import add_diagonal, inverse_root, jittered_cholesky
+from jaxkern.linalg.cholesky import add_diagonal, inverse_root, jittered_cholesky, unless_zero
 
 
 def block_size() -> int:
@@ -23,8 +23,7 @@ def nugget(dtype: Any) -> float:
 
 def rounding_error(variance: Float[Array, " n"]) -> Float[Array, ""]:
     """How far rounding can move an eigenvalue of a Gram matrix with this diagonal."""
-    info = jnp.finfo(variance.dtype)
-    return jnp.maximum(2 * info.eps * jnp.sum(variance), info.tiny / info.eps)
+    return unless_zero(2 * jnp.finfo(variance.dtype).eps * jnp.sum(variance))
 
 
 def landmark_gram(kernel: Kernel, G: Any) -> Float[Array, "m m"]:

@@ -98,7 +98,7 @@ def preconditioner(C: Covariance, rank: int, seed: int, mesh: Mesh | None) -> Pr
     return Preconditioner(jnp.asarray(landmarks), U, D, V, *roots, floor)
 
 
-# The matrix-free solve of (K + diag(noise)) A = B, its settings and its derivative.
+# The solve, its settings and its derivative.
 
 
 T = TypeVar("T")

@@ -20,10 +20,13 @@ def jitter_cap(dtype: Any) -> float:
     return 1e-6 if dtype == jnp.float64 else 1e-2
 
 
-def next_share(share: Float[Array, ""]) -> Float[Array, ""]:
-    """The jitter to try after `share`: none after a negative one, then tenfold steps to the cap."""
-    least = 10 * jnp.finfo(share.dtype).eps
-    return jnp.where(share < 0, 0, jnp.clip(10 * share, least, jitter_cap(share.dtype)))
+def unless_zero(scale: Array) -> Array:
+    """A scale, or in place of zero one so small that only just ε times it is still a number.
+
+    The range is float32's in any precision, as it is in a TPU's float64.
+    """
+    least = np.finfo(np.float32).tiny / jnp.finfo(scale.dtype).eps
+    return jnp.where(scale <= 0, float(least), scale)
 
 
 def pivots_hold(pivots: Any, diagonal: Any) -> Any:
@@ -37,14 +40,42 @@ def pivots_hold(pivots: Any, diagonal: Any) -> Any:
 
 def cholesky(K: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """The lower factor of a symmetric K, with NaN unless K is numerically positive definite."""
-    # K.T is K, in the column order that LAPACK wants.
-    L = jax.lax.linalg.cholesky(K.T, symmetrize_input=False)
+    L = lower_factor(jnp.asarray(K))
     return L * jnp.where(pivots_hold(jnp.diagonal(L), jnp.diagonal(K)), 1, jnp.nan).astype(K.dtype)
 
 
 def add_diagonal(K: Float[Array, "n n"], diagonal: Any) -> Float[Array, "n n"]:
     """K + diag(diagonal), for a scalar, a vector, or the diagonal of a matrix."""
-    return jnp.where(jnp.eye(K.shape[0], dtype=bool), K + diagonal, K)
+    if namespace(K, diagonal) is jnp or np.ndim(diagonal) == 2:
+        return jnp.where(jnp.eye(K.shape[0], dtype=bool), K + diagonal, K)
+    K = K.copy()
+    K.reshape(-1)[:: len(K) + 1] += diagonal
+    return K
+
+
+def _until_it_holds(
+    attempt: Callable[[Array], Array], holds: Callable[[Array], Array], failure: Array, scale: Array
+) -> tuple[Array, Array]:
+    """The first `attempt(jitter)` that holds, and that jitter; or NaN for it, past the cap."""
+    least, cap = 10 * jnp.finfo(scale.dtype).eps, jitter_cap(scale.dtype)
+    scale = unless_zero(scale)
+
+    def raised(last: tuple[Array, Array]) -> tuple[Array, Array]:
+        _, share = last
+        share = jnp.where(share < 0, 0, jnp.clip(10 * share, least, cap))
+        return attempt(share * scale), share
+
+    first = failure, jnp.asarray(-1, scale.dtype)
+    found, share = jax.lax.while_loop(lambda s: ~holds(s[0]) & (s[1] < cap), raised, first)
+    return found, jnp.where(holds(found), share * scale, jnp.nan)
+
+
+def least_jitter(holds: Callable[[Array], Array], scale: Float[Array, ""]) -> Float[Array, ""]:
+    """The jitter of `jittered_cholesky`, for a factorisation that is not one dense matrix.
+
+    Neither argument may carry a derivative.
+    """
+    return _until_it_holds(holds, lambda held: held, jnp.asarray(False), scale)[1]
 
 
 @jax.custom_jvp
@@ -57,20 +88,13 @@ def jittered_cholesky(
     fails too, both results are NaN. Derivatives hold the jitter constant. The scale is one
     number, or one for each row.
     """
-    info, cap = jnp.finfo(K.dtype), jitter_cap(K.dtype)
-    scale = jnp.maximum(scale, info.tiny / info.eps)
-
-    def unfinished(state: tuple[Array, Array]) -> Array:
-        L, share = state
-        return jnp.isnan(L[0, 0]) & (share < cap)
-
-    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        share = next_share(state[1])
-        return cholesky(add_diagonal(K, share * scale)).T, share
-
-    first = jnp.full_like(K, jnp.nan), jnp.asarray(-1, K.dtype)
-    upper, share = jax.lax.while_loop(unfinished, attempt, first)
-    return upper.T, jnp.where(jnp.isnan(upper[0, 0]), jnp.nan, share * scale)
+    upper, jitter = _until_it_holds(
+        lambda jitter: cholesky(add_diagonal(K, jitter)).T,
+        lambda upper: ~jnp.isnan(upper[0, 0]),
+        jnp.full_like(K, jnp.nan),
+        jnp.asarray(scale, K.dtype),
+    )
+    return upper.T, jitter
 
 
 @jittered_cholesky.defjvp
@@ -80,26 +104,6 @@ def _jittered_cholesky_jvp(primals: Any, tangents: Any) -> Any:
     inner = solve_triangular(L, solve_triangular(L, tangents[0], lower=True).T, lower=True)
     halved = jnp.tril(inner) * (1 - 0.5 * jnp.eye(L.shape[0], dtype=L.dtype))
     return (L, jitter), (matmul(L, halved), jnp.zeros_like(jitter))
-
-
-# The jitter of `jittered_cholesky`, for factorisations that are not one dense matrix.
-
-
-def least_jitter(holds: Callable[[Array], Array], scale: Float[Array, ""]) -> Float[Array, ""]:
-    """The first jitter that `holds`: none, or tenfold steps. It is NaN if the cap fails too.
-
-    Neither argument may carry a derivative.
-    """
-    info, cap = jnp.finfo(scale.dtype), jitter_cap(scale.dtype)
-    scale = jnp.maximum(scale, info.tiny / info.eps)
-
-    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        share = next_share(state[1])
-        return holds(share * scale), share
-
-    first = jnp.asarray(False), jnp.asarray(-1, scale.dtype)
-    held, share = jax.lax.while_loop(lambda s: ~s[0] & (s[1] < cap), attempt, first)
-    return jnp.where(held, share * scale, jnp.nan)
 
 
 # Cholesky factors and triangular solves, by LAPACK on the host or by XLA under a trace.
@@ -128,6 +132,11 @@ def lower_factor(M: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return L * np.nan if failed else L
 
 
+def regularised_factor(M: Float[Array, "n n"], relative: Any, absolute: Any) -> Float[Array, "n n"]:
+    """`lower_factor`, with a share of the diagonal and a constant added to that diagonal."""
+    return lower_factor(add_diagonal(M, relative * abs(M.diagonal()) + absolute))
+
+
 def solve_lower(L: Float[Array, "n n"], B: Array, *, transpose: bool = False) -> Array:
     """L⁻¹B, or L⁻ᵀB."""
     if namespace(L, B) is jnp:
@@ -141,15 +150,6 @@ def solve_lower(L: Float[Array, "n n"], B: Array, *, transpose: bool = False) ->
 def solve_factored(L: Float[Array, "n n"], B: Array) -> Array:
     """(LLᵀ)⁻¹B."""
     return solve_lower(L, solve_lower(L, B), transpose=True)
-
-
-def plus_diagonal(M: Float[Array, "n n"], diagonal: Any) -> Float[Array, "n n"]:
-    """M + diag(diagonal), for a scalar or a vector."""
-    if namespace(M, diagonal) is jnp:
-        return add_diagonal(M, diagonal)
-    M = M.copy()
-    M.reshape(-1)[:: len(M) + 1] += diagonal
-    return M
 
 
 # Products with triangular and symmetric matrices that skip most of the redundant half.

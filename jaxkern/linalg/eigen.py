@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxkern.core.precision import matmul
+from jaxkern.linalg.cholesky import unless_zero
 
 
 class _Search(NamedTuple):
@@ -53,7 +54,7 @@ def _search(A: Array, k: int, block: int, size: int) -> tuple[Array, Array, Arra
         # Until the basis has filled up, its empty rows are sorted last.
         empty = jnp.all(basis == 0, axis=1)
         projected = matmul(basis, images.T)
-        low = 2 * jnp.linalg.norm(projected) + jnp.finfo(A.dtype).tiny ** 0.5
+        low = unless_zero(2 * jnp.linalg.norm(projected))
         values, rotation = _eigh(projected - jnp.diag(empty * low))
         rotation *= jnp.arange(size) < size - jnp.sum(empty)
         search = _Search(values, matmul(rotation.T, basis), matmul(rotation.T, images))

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
+
+from jaxkern.core.arrays import namespace
+from jaxkern.runtime.loops import TRUE, int32, repeat_while, select
 
 # log λ = ∫ t/(1 + t) − t/(λ + t) d(log t). The integrand's poles are π from the real line, so the
 # trapezoidal rule's error is exp(−2π²/step): 4e-12.
@@ -41,11 +44,69 @@ class _Quadrature(NamedTuple):
 
 
 class Iterate(NamedTuple):
-    """An approximate solution of CA = B, with its residual R = B − CA and each column's RᵀP⁻¹R."""
+    """An approximate solution of CA = B, with its residual R = B − CA and each column's RᵀP⁻¹R.
 
-    solution: Float[Array, "n k"]
-    residual: Float[Array, "n k"]
-    energy: Float[Array, " k"]
+    The solution may be any pytree that is linear in A.
+    """
+
+    solution: Any
+    residual: Float[Array, "n *k"]
+    energy: Float[Array, "*k"]
+
+
+class Conjugate(NamedTuple):
+    """The state of conjugate gradients, for one vector or for columns side by side."""
+
+    now: Iterate
+    direction: Any  # shaped as the solution is
+    first_energy: Float[Array, "*k"]
+    active: Bool[Array, "*k"]
+    steps: Int[Array, ""]
+    quadrature: _Quadrature | None = None
+
+    @classmethod
+    def from_guess(cls, guess: Any, b: Float[Array, " n"]) -> Self:
+        """Step −1 goes from zero to the guess. Finding its residual then compiles nothing more."""
+        zero: Any = b.dtype.type(0)
+        origin = Iterate(jax.tree.map(lambda leaf: 0 * leaf, guess), b, zero)
+        return cls(origin, guess, zero, TRUE, int32(-1))
+
+    def run(
+        self,
+        multiply: Callable[[Any], tuple[Array, Array]],
+        precondition: Callable[[Any, Array], tuple[Iterate, Any]],
+        enough: Callable[[Iterate, Array], Array],
+        max_steps: int,
+    ) -> "Conjugate":
+        """Iterate, on the host or under a trace.
+
+        Args:
+            multiply: From a direction d: Cd and the curvature dᵀCd.
+            precondition: From a solution and its residual: their `Iterate`, and P⁻¹R.
+            enough: From an iterate and the first energy: which columns stop, for good. A column
+                also stops where C or P proves not to be positive.
+            max_steps: The limit on steps.
+        """
+
+        def plus(u: Any, weight: Array, v: Any) -> Any:
+            return jax.tree.map(lambda a, b: a + weight * b, u, v)
+
+        def step(last: Conjugate) -> Conjugate:
+            (solution, residual, energy), to_guess = last.now, last.steps < 0
+            image, curvature = multiply(last.direction)
+            xp, moves = namespace(curvature), last.active & (curvature > 0) & (energy > 0)
+            alpha = select(to_guess, 1, xp.where(moves, energy / curvature, 0))
+            now, Z = precondition(plus(solution, alpha, last.direction), residual - alpha * image)
+            beta = xp.where(moves, now.energy / energy, 0)
+
+            first_energy = select(to_guess, now.energy, last.first_energy)
+            active = (moves | to_guess) & ~enough(now, first_energy)
+            direction = plus(Z, beta, last.direction)
+            quadrature = last.quadrature and last.quadrature.extended(alpha, beta)
+            return Conjugate(now, direction, first_energy, active, last.steps + 1, quadrature)
+
+        start: Conjugate = self
+        return repeat_while(lambda s: (s.steps < max_steps) & s.active.any(), step, start)
 
 
 class Run(NamedTuple):
@@ -65,37 +126,23 @@ def conjugate_gradients(
     enough: Callable[[Iterate, Array], Bool[Array, " k"]],
     max_steps: int,
 ) -> Run:
-    """Solve CA = B from zero, where `multiply` applies C and `precondition` applies P⁻¹.
+    """Solve CA = B from zero, where `multiply` applies C and `precondition` applies P⁻¹."""
 
-    A column stops for good once `enough(iterate, first_energy)` holds for it, so its answer does
-    not depend on the others. It also stops, unfinished, where C or P proves not to be positive.
-    """
-    Z = precondition(B)
-    first = Iterate(jnp.zeros_like(B), B, jnp.sum(B * Z, axis=0))
+    def along(direction: Array) -> tuple[Array, Array]:
+        image = multiply(direction)
+        return image, jnp.sum(direction * image, axis=0)
+
+    def at(A: Array, R: Array) -> tuple[Iterate, Array]:
+        Z = precondition(R)
+        return Iterate(A, R, jnp.sum(R * Z, axis=0)), Z
+
     shifts = jnp.broadcast_to(_SHIFTS.astype(B.dtype), (len(_SHIFTS), B.shape[1]))
     quadrature = _Quadrature(shifts, jnp.ones_like(shifts), jnp.zeros_like(shifts))
-
-    def step(state: tuple) -> tuple:
-        steps, active, (A, R, energy), direction, quadrature = state
-        image = multiply(direction)
-        curvature = jnp.sum(direction * image, axis=0)
-        active &= (curvature > 0) & (energy > 0)
-        alpha = jnp.where(active, energy / curvature, 0)
-        A, R = A + alpha * direction, R - alpha * image
-        Z = precondition(R)
-        now = Iterate(A, R, jnp.sum(R * Z, axis=0))
-        beta = jnp.where(active, now.energy / energy, 0)
-        active &= ~enough(now, first.energy)
-        return steps + 1, active, now, Z + beta * direction, quadrature.extended(alpha, beta)
-
-    steps, _, last, _, quadrature = jax.lax.while_loop(
-        lambda state: (state[0] < max_steps) & state[1].any(),
-        step,
-        (jnp.int32(0), ~enough(first, first.energy), first, Z, quadrature),
-    )
-    residual = B - multiply(last.solution)
-    log_form = first.energy * quadrature.logarithm()
-    return Run(last.solution, residual, enough(last, first.energy), steps, log_form)
+    first, Z = at(jnp.zeros_like(B), B)
+    start = Conjugate(first, Z, first.energy, ~enough(first, first.energy), int32(0), quadrature)
+    end: Any = start.run(along, at, enough, max_steps)
+    A, log_form = end.now.solution, first.energy * end.quadrature.logarithm()
+    return Run(A, B - multiply(A), enough(end.now, first.energy), end.steps, log_form)
 
 
 def within(tol: float, B: Float[Array, "n k"]) -> Callable[[Iterate, Array], Array]:

@@ -54,6 +54,12 @@ def _factor(
     return _Factors(J, R, M)
 
 
+class _Reached(NamedTuple):
+    x: Float[Array, " n"]
+    r: Float[Array, " m"]
+    value: Float[Array, ""]
+
+
 class _Squares(eqx.Module):
     """The objective. Its residual is the Newton decrement, relative to √objective."""
 
@@ -65,7 +71,7 @@ class _Squares(eqx.Module):
     def objective(self, x: Array, r: Array) -> Array:
         return r @ r + self.ridge * jnp.sum(x[: self.k] ** 2)
 
-    def model(self, x: Array, damping: Array) -> tuple[newton.Model, Any]:
+    def model(self, x: Array, damping: Array) -> tuple[newton.Expansion, Any]:
         damping *= jnp.minimum(1e6 * damping, 1)  # the last decades pass twice as fast
         J, R, M = _factor(self.residuals, x, self.k, self.ridge, damping, self.affine)
         r, eps = self.residuals(x), float(jnp.finfo(x.dtype).eps)
@@ -81,7 +87,7 @@ class _Squares(eqx.Module):
         decrement = jnp.maximum(whitened @ u, 0)
         residual = jnp.sqrt(decrement) / jnp.where(scale > 0, scale, 1)
         roundoff = 10 * eps * value + rounding * (2 * jnp.linalg.norm(r) + rounding)
-        return newton.Model(value, -2 * decrement, residual, roundoff), (x, d, r, J, R, value)
+        return newton.Expansion(value, -2 * decrement, residual, roundoff), (x, d, r, J, R)
 
     def _rounding(self, x: Array, r: Array, J: Array, value: Array) -> Array:
         # Large coefficients cancel inside r, out of J's sight, so that rounding is measured, over a
@@ -93,26 +99,26 @@ class _Squares(eqx.Module):
         excuse = eps**0.25 * jnp.sqrt(value) + eps**0.5 * terms
         return 10 * eps * terms + jnp.fmin(measured, excuse)
 
+    def _at(self, x: Array) -> _Reached:
+        r = self.residuals(x)
+        return _Reached(x, r, self.objective(x, r))
+
     def arc(self, step: Any, t: Array) -> tuple[Array, Array]:
-        x, d, r, J, R, value = step
-        straight = x + t * d
-        r_straight = self.residuals(straight)
-        reached = self.objective(straight, r_straight)
-        if self.affine:
-            return straight, reached
+        x, d, r, J, R = step
 
         # A small ridge makes a narrow, curved valley: undo the step's miss, again and again.
-        def correct(state: tuple) -> tuple:
-            count, _, point, r_point, reached = state
-            bent = point - cho_solve((R, False), (r_point - r - t * (J @ d)) @ J)
-            r_bent = self.residuals(bent)
-            lower = self.objective(bent, r_bent)
-            better = (lower < reached) & (jnp.sum((R @ (bent - point)) ** 2) < 4 * reached)
-            going = better & (lower < 0.99 * reached)
-            return count + 1, going, *select(better, (bent, r_bent, lower), state[2:])
+        def correct(state: tuple[Any, _Reached]) -> tuple[Any, _Reached]:
+            turns_left, last = state
+            bent = self._at(last.x - cho_solve((R, False), (last.r - r - t * (J @ d)) @ J))
+            is_near = jnp.sum((R @ (bent.x - last.x)) ** 2) < 4 * last.value
+            better = (bent.value < last.value) & is_near
+            goes_on = better & (bent.value < 0.99 * last.value)
+            return (turns_left - 1) * goes_on, select(better, bent, last)
 
-        first = 0, True, straight, r_straight, reached
-        return jax.lax.while_loop(lambda s: (s[0] < 12) & s[1], correct, first)[2::2]
+        reached = self._at(x + t * d)
+        if not self.affine:
+            _, reached = jax.lax.while_loop(lambda state: state[0] > 0, correct, (12, reached))
+        return reached.x, reached.value
 
 
 def minimise(

@@ -71,9 +71,6 @@ def _best_choice_jvp(primals: Any, tangents: Any, *, solve: Callable[[Any], T]) 
     return found, jax.tree.map(lambda _: None, found)
 
 
-# An unknown on its way to infinity, whose slope has underflowed, is at no optimum.
-
-
 def _probes(x: Array, start: Array, k: int) -> Float[Array, "4*q n"]:
     """x with each free unknown in turn further out, halfway back, at its start, and at zero."""
     xp, now, then = namespace(x), x[k:], start[k:]

@@ -73,10 +73,10 @@ class Search(NamedTuple):
     line: Line
     memory: Any  # optax's
     steepest: Array  # whether the line follows the gradient
-    calm: Array  # how many directions in a row have promised no gain worth having
+    level_lines: Array  # how many directions in a row have promised no gain worth having
     lowest: Array
-    idle: Array
-    walls: Array
+    idle: Array  # evaluations since the last that found something lower
+    walls: Array  # trials that were not finite
     done: Array
 
 
@@ -85,7 +85,7 @@ def _scale(x: Array, gradient: Array, memory: Any) -> tuple[Array, Any]:
     return _DIRECTION.update(gradient, memory, x)
 
 
-def widened(x: Array) -> Array:
+def _widened(x: Array) -> Array:
     """Zeros change no direction, and let all small problems share compiled programs."""
     zeros = np.zeros((*x.shape[:-1], -x.shape[-1] % 16 if x.size else 16), x.dtype)
     return namespace(x).concatenate([x, zeros], axis=-1)
@@ -103,13 +103,13 @@ def begin(x: Array, max_steps: int, limits: Limits) -> Search:
     """The search from x, before any evaluation."""
     path, still = Path.at(x, max_steps, x.dtype), namespace(x).zeros_like(x)
     line = Line.along(Trial(x, path.value, still), still, limits.reach)
-    memory, count = _no_memory(len(widened(x)), x.dtype), int32(0)
+    memory, count = _no_memory(len(_widened(x)), x.dtype), int32(0)
     return Search(path, line, memory, TRUE, count, path.value, count, count, FALSE)
 
 
 def _turn(search: Search, origin: Trial, forget: Array, limits: Limits) -> Search:
     """Begin a line search at `origin`: along the gradient, if told to `forget` the curvature."""
-    x, gradient = widened(origin.x), widened(origin.gradient)
+    x, gradient = _widened(origin.x), _widened(origin.gradient)
     memory = select(forget, _no_memory(len(x), x.dtype), search.memory)
     scaled, memory = _scale(x, gradient, memory)
     norm = (gradient @ gradient) ** 0.5
@@ -174,9 +174,9 @@ def _ended_if(converged: Array, search: Search) -> Search:
 def _settled(search: Search, resolution: _Resolution) -> Search:
     """End a search whose gradient, or the gain that it promises, is too small to matter."""
     steepest, unit = abs(search.line.origin.gradient).max(initial=0), search.path.unit
-    calm = (search.calm + 1) * (-search.line.slope <= resolution.negligible)
-    quiet = (calm >= 3) & (steepest**2 <= 100 * unit * resolution.negligible) | (calm >= 10)
-    return _ended_if((steepest <= 1e-5 * unit) | quiet, search._replace(calm=calm))
+    level = (search.level_lines + 1) * (-search.line.slope <= resolution.negligible)
+    is_flat = (level >= 3) & (steepest**2 <= 100 * unit * resolution.negligible) | (level >= 10)
+    return _ended_if((steepest <= 1e-5 * unit) | is_flat, search._replace(level_lines=level))
 
 
 def advance(loss: Loss, limits: Limits, search: Search) -> Search:
@@ -252,7 +252,7 @@ def minimise(
 
 # L-BFGS from all its starts at once, for a loss that costs less than the host's bookkeeping.
 #
-# The step is that of `lbfgs`, compiled for a batch of searches. That takes a second or two, once
+# The step is `advance`, compiled for a batch of searches. That takes a second or two, once
 # for all small problems, and repays itself when hundreds of them are solved.
 
 
@@ -270,7 +270,8 @@ def _advance(limits: Limits, searches: Any, found: Array) -> tuple[Any, Array, A
         return moved._replace(done=moved.done | is_hopeless(moved.path, best))
 
     def one(pair: tuple[Search, Array]) -> Search:
-        return branch(pair[0].done, lambda: pair[0], lambda: move(*pair))
+        search, row = pair
+        return branch(search.done, lambda: search, lambda: move(search, row))
 
     # On a CPU a loop compiles in half the time of `vmap`, and skips the searches that are done.
     searches = jax.lax.map(one, (searches, found), batch_size=None if on_cpu() else _BATCH)
@@ -280,7 +281,7 @@ def _advance(limits: Limits, searches: Any, found: Array) -> tuple[Any, Array, A
 @program
 def _evaluate(loss: Any, points: Array, *, shape: tuple[int, int]) -> Array:
     value, error, gradient = jax.vmap(loss)(points[: shape[0], : shape[1]])
-    rows = jnp.column_stack([widened(gradient), value, error])
+    rows = jnp.column_stack([_widened(gradient), value, error])
     return jnp.pad(rows, ((0, len(points) - shape[0]), (0, 0)))
 
 
@@ -288,8 +289,8 @@ def descend(loss: Loss, starts: Float[Array, "s k"], max_steps: int, limits: Lim
     """The paths from all the starts, stacked, for a loss that is a callable pytree."""
     xp, (s, k) = namespace(starts), starts.shape
     rows = np.arange(s + -s % _BATCH)
-    points = widened(starts[rows % s])
-    limits = Limits(1 + widened(limits.reach - 1), widened(limits.retreat))
+    points = _widened(starts[rows % s])
+    limits = Limits(1 + _widened(limits.reach - 1), _widened(limits.retreat))
     first = begin(points[0], max_steps, limits)
     first = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (len(rows), *leaf.shape)), first)
     line = first.line._replace(origin=first.line.origin._replace(x=points))
@@ -298,9 +299,11 @@ def descend(loss: Loss, starts: Float[Array, "s k"], max_steps: int, limits: Lim
     advance = for_loop(_advance, limits, results_on_host=False)
 
     def step(state: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
-        return advance(state[0], evaluate(state[1]))
+        searches, points, _ = state
+        return advance(searches, evaluate(points))
 
-    paths = to_host(repeat_while(lambda state: state[2], step, (first, points, TRUE))[0].path)
+    searches, _, _ = repeat_while(lambda state: state[-1], step, (first, points, TRUE))
+    paths = to_host(searches.path)
     return take(paths._replace(x=paths.x[:, :k]), slice(s))
 
 

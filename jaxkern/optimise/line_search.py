@@ -1,17 +1,33 @@
-"""A line search for the weak Wolfe conditions, one evaluation at a time.
+"""Line searches: by halving for Newton's steps, and for the weak Wolfe conditions for L-BFGS."""
 
-Where values are too inexact to compare, it goes by the slope alone, as Hager and Zhang (2005) do.
-"""
-
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxkern.core.arrays import namespace
-from jaxkern.runtime.loops import branch, int32, select
+from jaxkern.runtime.loops import FALSE, branch, int32, repeat_while, select
 
 MAX_TRIALS = 15
+
+
+class Attempt(NamedTuple):
+    """What a share t of a step led to, and whether to try that same share in another way."""
+
+    t: Float[Array, ""]
+    accepted: Bool[Array, ""]
+    found: Any
+    again: Bool[Array, ""] = FALSE
+
+
+def backtrack(attempt: Callable[[Array, Attempt], Attempt], blank: Any, shortest: Any) -> Attempt:
+    """Halve t from 1 until `attempt(t, last)` is accepted. `blank` is shaped like what it finds."""
+    return repeat_while(
+        lambda last: ~last.accepted & (last.again | (last.t > shortest)),
+        lambda last: attempt(select(last.again, last.t, last.t / 2), last),
+        Attempt(shortest.dtype.type(2), FALSE, blank),
+    )
 
 
 class Trial(NamedTuple):
@@ -29,7 +45,10 @@ class Trial(NamedTuple):
 
 
 class Line(NamedTuple):
-    """A search from `origin`. Its next `length` lies between `low` and `high`."""
+    """A search from `origin`, whose next `length` lies between `low` and `high`.
+
+    Where values are too inexact to compare, it goes by the slope alone (Hager and Zhang, 2005).
+    """
 
     origin: Trial
     direction: Float[Array, " k"]

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkern.core.arrays import namespace, to_host
+from jaxkern.optimise.line_search import Attempt, backtrack
 from jaxkern.runtime import status
 from jaxkern.runtime.loops import TRUE, branch, int32, repeat_while, select
 from jaxkern.runtime.programs import program
@@ -85,11 +86,12 @@ def iterate(
         worse = broken | polished & (here.residual > last.residual)
         score = last.score if here.score is None else here.score
         worse |= (outcome != status.CONVERGED) & (score > last.score)
-        kept = select(worse, last[1:4], (here.answer, here.residual, score))
+        old = last.answer, last.residual, last.score
+        answer, residual, score = select(worse, old, (here.answer, here.residual, score))
         if watch:
             watch(here.residual)
         search = branch(going, here.advance, lambda: last.search)
-        return _State(search, *kept, steps, outcome, going)
+        return _State(search, answer, residual, score, steps, outcome, going)
 
     unknown = jax.tree.leaves(answer)[0].dtype.type(np.inf)
     first = _State(search, answer, unknown, unknown, int32(-1) + taken, int32(status.RUNNING), TRUE)
@@ -103,7 +105,7 @@ def iterate(
 _SHORTEST = 2.0**-50
 
 
-class Model(NamedTuple):
+class Expansion(NamedTuple):
     """A problem near one point.
 
     Attributes:
@@ -122,7 +124,7 @@ class Model(NamedTuple):
 class Smooth(Protocol):
     """An objective, as a pytree."""
 
-    def model(self, x: Array, damping: Array) -> tuple[Model, Any]:
+    def model(self, x: Array, damping: Array) -> tuple[Expansion, Any]:
         """The problem near x, and whatever `arc` needs of the step from there."""
 
     def arc(self, step: Any, t: Array) -> tuple[Array, Array]:
@@ -130,7 +132,7 @@ class Smooth(Protocol):
 
 
 @program(mend="Use fewer centres, rows or residuals.")
-def _model(problem: Smooth, x: Array, damping: Array) -> tuple[Model, Any]:
+def _model(problem: Smooth, x: Array, damping: Array) -> tuple[Expansion, Any]:
     return problem.model(x, damping)
 
 
@@ -144,25 +146,6 @@ class _Search(NamedTuple):
     damping: Array
     idle: Array  # steps since the last that made progress
     residual: Array  # before the last step
-
-
-def _line_search(problem: Smooth, x: Array, model: Model, step: Any) -> tuple[Array, Array, Array]:
-    """The share of the step that is taken, the point that it reaches, and the objective there."""
-
-    def enough(t: Array, reached: Array) -> Array:
-        return reached <= model.value + 1e-4 * t * model.slope + model.roundoff
-
-    def halve(trial: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        moved, reached = to_host(_arc(problem, step, trial[0] / 2))
-        return trial[0] / 2, moved, reached
-
-    number = x.dtype.type
-    t, moved, reached = repeat_while(
-        lambda trial: ~enough(trial[0], trial[2]) & (trial[0] > _SHORTEST),
-        halve,
-        (number(2), x, model.value * 0 + np.inf),
-    )
-    return t, select(enough(t, reached), moved, x), reached
 
 
 def minimise(
@@ -193,8 +176,14 @@ def minimise(
         final = model.residual <= 1e-3 * tol
         return Look(search.x, model.residual, within, final, trouble, advance)
 
-    def take(search: _Search, model: Model, step: Any) -> _Search:
-        t, x, reached = _line_search(problem, search.x, model, step)
+    def take(search: _Search, model: Expansion, step: Any) -> _Search:
+        def attempt(t: Array, _: Attempt) -> Attempt:
+            moved, reached = to_host(_arc(problem, step, t))
+            enough = reached <= model.value + 1e-4 * t * model.slope + model.roundoff
+            return Attempt(t, enough, (select(enough, moved, search.x), reached))
+
+        last = backtrack(attempt, (search.x, model.value), number(_SHORTEST))
+        t, (x, reached) = last.t, last.found
         raised = xp.maximum(search.damping, least_damping) / xp.maximum(t, 1e-2) ** 2
         damping = select(t >= 1, search.damping / 10, select(t < 0.5, raised, search.damping))
         needless = (damping < least_damping) | (model.residual <= tol)

@@ -79,7 +79,6 @@ def observations(
     output = None if y.size == len(y) else output
     y = one_output(y, output, "The data's y")
     kept = np.array([not is_missing(value) for value in y.tolist()])
-    y = np.asarray(as_numbers(y if kept.all() else np.where(kept, y, 0), "The data's y"), float)[
-        kept, None
-    ]
-    return X._replace(rows=X.rows[kept]), Table(y, (Column(names[output or 0] if names else None),))
+    y = np.asarray(as_numbers(y if kept.all() else np.where(kept, y, 0), "The data's y"), float)
+    column = Column(names[output or 0] if names else None)
+    return X._replace(rows=X.rows[kept]), Table(y[kept, None], (column,))

@@ -22,13 +22,13 @@ def _in_order(source: Any, X: Any) -> Table:
 
 
 def _with_data(ax: Axes | None, source: Any, X: Table, data: Any, output: int | None) -> Axes:
-    found = None if data is None else observations(source, data, 1, output)
-    ax = new_unless(ax)
-    if found is not None:
-        x, y = X.along(0, found[0].rows[:, 0]), found[1].along(0)
-        ax.plot(x, y, ".", color="black", markersize=4, zorder=1.5, label="data")
-        ax.set_xlabel(found[0].columns[0].name or ax.get_xlabel(), parse_math=False)
-        found[1].label(ax.yaxis, 0)
+    if data is None:
+        return new_unless(ax)
+    (inputs, y), ax = observations(source, data, 1, output), new_unless(ax)
+    x = X.along(0, inputs.rows[:, 0])
+    ax.plot(x, y.along(0), ".", color="black", markersize=4, zorder=1.5, label="data")
+    ax.set_xlabel(inputs.columns[0].name or ax.get_xlabel(), parse_math=False)
+    y.label(ax.yaxis, 0)
     return ax
 
 
@@ -125,12 +125,8 @@ def search(result: Any, /, *, ax: Axes | None = None) -> Axes:
     y, count = np.where(np.isfinite(y), y, np.nan), np.arange(1, len(y) + 1)
     ax = new_unless(ax)
     ax.plot(count, y, ".", color="black", label="value")
-    ax.step(
-        count,
-        np.fmin.accumulate(np.where(result.feasible, y, np.nan)),
-        where="post",
-        label="best so far",
-    )
+    best = np.fmin.accumulate(np.where(result.feasible, y, np.nan))
+    ax.step(count, best, where="post", label="best so far")
     ax.set(xlabel="evaluation", ylabel="objective")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.legend()

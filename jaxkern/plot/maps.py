@@ -139,9 +139,10 @@ def surface(
         colours = _at_rows(ax, X, shown, heights)
     ax.figure.colorbar(colours, ax=ax, label=statistic)
     if points is not None:
-        fill: Any = {"c": points[1].along(0), "norm": colours.norm}
+        sites, seen = points
+        fill: Any = {"c": seen.along(0), "norm": colours.norm}
         fill = fill if statistic == "mean" else {"c": "black"}
-        x, y = (X.along(j, points[0].rows[:, j]) for j in shown)
+        x, y = (X.along(j, sites.rows[:, j]) for j in shown)
         ax.scatter(x, y, s=18, edgecolors="white", linewidths=0.6, **fill)
     for axis, j in zip((ax.xaxis, ax.yaxis), shown, strict=True):
         X.label(axis, j)

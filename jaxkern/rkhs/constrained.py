@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array
 
@@ -16,18 +17,6 @@ from jaxkern.core.arrays import is_traced, namespace, to_host
 from jaxkern.core.parameters import replace
 from jaxkern.covariance.solve import Solver
 from jaxkern.optimise.implicit import constant, differentiable
-from jaxkern.rkhs.coordinates import (
-    Coordinates,
-    Owners,
-    Part,
-    Parts,
-    Stacked,
-    check_unknowns,
-    count,
-    owners_of,
-    precision_of,
-    traced_on,
-)
 from jaxkern.rkhs.statement import (
     DETAIL,
     RAN_AWAY,
@@ -42,8 +31,15 @@ from jaxkern.rkhs.statement import (
     reported,
     require_pair,
     shaped_like,
-    shapes_of,
     tolerance,
+)
+from jaxkern.rkhs.unknowns import (
+    Arrangement,
+    Stacked,
+    Unknowns,
+    check_unknowns,
+    precision_of,
+    traced_on,
 )
 from jaxkern.runtime import status
 from jaxkern.runtime.float64 import follows_data
@@ -111,49 +107,40 @@ def optimise(
     """The call `name`. Its `objective` is a loss and a penalty, or None for the squared norm."""
     loss, penalty = objective or (None, None)
     check_solver(solver, inequalities=given.inequalities, complementarity=given.complementarity)
-    owners, (unknowns, parts) = owners_of(unknowns), check_unknowns(unknowns, frozen)
+    unknowns, arrangement = check_unknowns(unknowns, frozen)
     args, limits = check_args(args), check_limits(tol, max_steps)
+    named = given._asdict().items()
     functions = Functions(
-        *(
-            g if g is None else traced_on(unknowns, args, g, key)
-            for key, g in given._asdict().items()
-        )
+        *(g if g is None else traced_on(unknowns, args, g, key) for key, g in named)
     )
     require_pair(functions.complementarity)
     loss = None if penalty is None else traced_on(unknowns, args, loss, "loss")
 
-    n = count(unknowns, parts, Part.PENALISED, Part.FREE)
+    n = arrangement.size
     if solver is None and method is None:  # the host's matrices are in no program
         shape = n + sum(map(count_numbers, functions)), n + count_numbers(functions.equalities)
         require_memory(6 * precision_of(unknowns).itemsize * math.prod(shape), shape, MEND)
-    settings = _Settings(
-        name, parts, owners, method or _method(solver, functions, loss, n), progress
-    )
+    settings = _Settings(name, arrangement, method or _method(solver, functions, loss, n), progress)
+    problem = unknowns, functions, loss, penalty, args, *limits
     with threads_for_lapack():
-        *found, misses = _optimise(
-            unknowns,
-            functions,
-            loss,
-            penalty,
-            args,
-            *limits,
-            rows=0 if solver else n,
-            settings=settings,
-        )
+        solution, report, misses = _optimise(*problem, rows=0 if solver else n, settings=settings)
 
     more = _OF_LOSS * (loss is not None) + _OF_SOLVER * (solver is not None)
     messages = {
         code: f"{name} {text}{more * (code in (status.STALLED, status.OUT_OF_STEPS))}"
         for code, text in _MESSAGES.items()
     }
-    failed = not is_traced(found) and not found[1].converged
+    failed = not is_traced(solution, report) and not report.converged
     detail = f"{_worst(functions, np.asarray(misses))}{DETAIL}" if failed else DETAIL
-    return checked_solution(found, messages, throw and (solver is None or solver.throw), detail)
+    throw = throw and (solver is None or solver.throw)
+    return checked_solution((solution, report), messages, throw, detail)
 
 
 def matrix_free(solver: Solver, function: Traced | None) -> MatrixFree:
     """The method that a user's solver asks for, when the equalities are this function's results."""
-    shapes = shapes_of(function) if count_numbers(function) else ((1,),)
+    check_solver(solver, mesh=solver.mesh)
+    shapes = tuple(leaf.shape for leaf in jax.tree.leaves(function and function.shapes))
+    shapes = shapes if count_numbers(function) else ((1,),)
     return MatrixFree(shapes, solver.rank, solver.seed, solver.tol, solver.max_steps)
 
 
@@ -171,7 +158,7 @@ def _worst(functions: Functions, misses: np.ndarray) -> str:
         return ""
     row = int(np.argmax(misses))  # or the first NaN
     pairs = functions.complementarity and functions.complementarity.shapes[0]
-    shapes = (*(g and g.shapes for g in functions[:2]), pairs)
+    shapes = (*(g and g.shapes for g in (functions.equalities, functions.inequalities)), pairs)
     place = place_of(dict(zip(Functions._fields, shapes, strict=True)), row)
     place = place.replace("{", "{{").replace("}", "}}")
     return f"The worst constraint is {place}, which is off by {misses[row]:.3g}. "
@@ -179,15 +166,14 @@ def _worst(functions: Functions, misses: np.ndarray) -> str:
 
 class _Settings(NamedTuple):
     name: str
-    parts: Parts
-    owners: Owners
+    arrangement: Arrangement
     method: Method
     progress: bool | None
 
 
 @driver(mend=MEND, host_algebra=True)
 def _optimise(
-    unknowns: Any,
+    tree: Any,
     functions: Functions,
     loss: Traced | None,
     penalty: Array | None,
@@ -197,10 +183,10 @@ def _optimise(
     *,
     settings: _Settings,
 ) -> tuple[Solution, Report, Array]:
-    coordinates = Coordinates.of(unknowns, settings.parts, settings.owners)
-    values, start = Stacked(coordinates, functions, args, loss), coordinates.start()
+    unknowns = Unknowns.of(tree, settings.arrangement)
+    values, start = Stacked(unknowns, functions, args, loss), unknowns.start()
     e, i, sides = map(count_numbers, functions)
-    sizes, p = Sizes(coordinates.penalised, e if e + i + sides else 1), sides // 2
+    sizes, p = Sizes(unknowns.penalised, e if e + i + sides else 1), sides // 2
     penalty = None if penalty is None else to_host(penalty).astype(start.dtype)
     affine = constant(values).is_affine(start, with_loss=False)
     linear = affine and constant(values).is_affine(start, with_loss=True)
@@ -214,7 +200,7 @@ def _optimise(
             problem = complementarity.penalised(problem, rho, p)
         else:
             point, report = sqp.solve(held, start, *limits, method=settings.method, watch=watch)
-    optimum = sqp.ConstrainedOptimum(coordinates, problem, point, settings.method)
+    optimum = sqp.ConstrainedOptimum(unknowns, problem, point, settings.method)
     x, multipliers = differentiable(optimum, (point.x, point.multipliers), report.converged)
 
     xp = namespace(multipliers)
@@ -225,7 +211,7 @@ def _optimise(
         shaped_like(functions.inequalities, multipliers[e : e + i]),
     )
     misses = complementarity.misses(point.c, sizes.equalities, p)
-    return *reported(coordinates.decode(x), report, misses.max(), named), misses
+    return *reported(unknowns.decode(x), report, misses.max(), named), misses
 
 
 @follows_data
@@ -328,15 +314,13 @@ def min_loss(
         equalities: As for `min_norm`.
         inequalities: As for `min_norm`.
         complementarity: As for `min_norm`.
-        args: Any pytree. New values of the same shapes need no new compilation.
-        frozen: Selects leaves or subtrees of `unknowns` to hold, as `lambda u: u["f"].mean`.
-        tol: The largest relative violation of the Karush-Kuhn-Tucker conditions to accept:
-            1e-6 by default, and 1e-3 in float32.
-        max_steps: The most quadratic programs to solve.
-        throw: Whether to raise on failure. Otherwise `converged` is false, the value is the best
-            point found, and derivatives are NaN.
-        solver: `Iterative()` never forms the Jacobian, and takes only equalities.
-        progress: Whether to show a bar. By default, long solves do in a terminal or a notebook.
+        args: As for `min_norm`.
+        frozen: As for `min_norm`.
+        tol: As for `min_norm`.
+        max_steps: As for `min_norm`.
+        throw: As for `min_norm`.
+        solver: As for `min_norm`.
+        progress: As for `min_norm`.
 
     Returns:
         A `Solution` whose `value` has the structure of `unknowns`.

@@ -15,17 +15,6 @@ from jaxkern.covariance.solve import Solver
 from jaxkern.optimise import gauss_newton
 from jaxkern.optimise.implicit import constant, differentiable
 from jaxkern.rkhs.constrained import matrix_free
-from jaxkern.rkhs.coordinates import (
-    Coordinates,
-    Owners,
-    Part,
-    Parts,
-    Stacked,
-    check_unknowns,
-    count,
-    owners_of,
-    traced_on,
-)
 from jaxkern.rkhs.statement import (
     RAN_AWAY,
     Solution,
@@ -38,6 +27,7 @@ from jaxkern.rkhs.statement import (
     reported,
     tolerance,
 )
+from jaxkern.rkhs.unknowns import Arrangement, Stacked, Unknowns, check_unknowns, traced_on
 from jaxkern.runtime import status
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.hoisting import hoisted
@@ -114,46 +104,43 @@ def least_squares(
         f = jk.least_squares(jk.KernelFunction(jk.RBF(0.5), times), decay, 1e-9, args=2.0).value
         ```
     """
-    owners, (unknowns, parts) = owners_of(unknowns), check_unknowns(unknowns, frozen)
+    unknowns, arrangement = check_unknowns(unknowns, frozen)
     penalty, limits = check_scalar(penalty, "penalty"), check_limits(tol, max_steps)
     args = check_args(args)
     function = traced_on(unknowns, args, residuals, "residuals")
-    n = count(unknowns, parts, Part.PENALISED, Part.FREE)
     check_solver(solver)
-    settings: dict[str, Any] = {"parts": parts, "owners": owners, "progress": progress}
-    settings["method"] = solver and matrix_free(solver, function)
-    rows = 0 if solver else n
-    found = _least_squares(unknowns, function, penalty, args, *limits, rows=rows, **settings)
+    method, rows = (matrix_free(solver, function), 0) if solver else (None, arrangement.size)
+    static = {"arrangement": arrangement, "method": method, "progress": progress}
+    found = _least_squares(unknowns, function, penalty, args, *limits, rows=rows, **static)
     return checked_solution(found, _MESSAGES, throw and (solver is None or solver.throw))
 
 
 @driver(mend="Use fewer centres or residuals, or solver=Iterative().", dense=True)
 def _least_squares(
-    unknowns: Any,
+    tree: Any,
     function: Traced,
     penalty: Array,
     args: Any,
     tol: Array | None,
     max_steps: Array,
     *,
-    parts: Parts,
-    owners: Owners,
+    arrangement: Arrangement,
     method: Method | None,
     progress: bool | None,
 ) -> tuple[Solution, Report]:
-    coordinates = Coordinates.of(unknowns, parts, owners)
-    residuals, start = Stacked(coordinates, (function,), args), coordinates.start()
-    k, ridge = coordinates.penalised, to_host(penalty).astype(start.dtype) / 2
+    unknowns = Unknowns.of(tree, arrangement)
+    residuals, start = Stacked(unknowns, (function,), args), unknowns.start()
+    k, ridge = unknowns.penalised, to_host(penalty).astype(start.dtype) / 2
     limits = tolerance(tol, start.dtype), max_steps
     with watching("least_squares", None, progress, start, "residual") as watch:
         if method is None:
             held = constant(residuals), start, k, constant(ridge)
             x, report = gauss_newton.minimise(*held, *limits, watch)
-            optimum = gauss_newton.LeastSquaresOptimum(coordinates, residuals, ridge, k)
+            optimum = gauss_newton.LeastSquaresOptimum(unknowns, residuals, ridge, k)
             x = differentiable(optimum, x, report.converged)
         else:
             x, report = _as_least_norm(residuals, ridge, start, limits, method, watch)
-    return reported(coordinates.decode(x), report)
+    return reported(unknowns.decode(x), report)
 
 
 def _balanced(residuals: Stacked, root: Array, x: Array) -> Array:
@@ -161,22 +148,21 @@ def _balanced(residuals: Stacked, root: Array, x: Array) -> Array:
     return residuals(x[m:]) - root * x[:m]
 
 
-def _gradient(coordinates: Coordinates, slacks: Array, x: Array) -> Array:
-    return jnp.append(x[: len(slacks)], coordinates(x[len(slacks) :]))
+def _gradient(unknowns: Unknowns, slacks: Array, x: Array) -> Array:
+    return jnp.append(x[: len(slacks)], unknowns(x[len(slacks) :]))
 
 
 def _as_least_norm(
     residuals: Stacked, ridge: Array, start: Array, limits: tuple, method: Method, watch: Any
 ) -> tuple[Array, Report]:
     """With r = √ridge·s, the objective is the ridge times the squared norm of (s, z)."""
-    m, coordinates = max(count_numbers(residuals.functions[0]), 1), residuals.coordinates
-    slacks, sizes = np.zeros(m, start.dtype), Sizes(m + coordinates.penalised, m)
-    values, start = (
-        Partial(_balanced, residuals, ridge**0.5),
-        namespace(start).append(slacks, start),
-    )
+    m, unknowns = max(count_numbers(residuals.functions[0]), 1), residuals.unknowns
+    slacks, sizes = np.zeros(m, start.dtype), Sizes(m + unknowns.penalised, m)
+    values = Partial(_balanced, residuals, ridge**0.5)
+    start = namespace(start).append(slacks, start)
     held = Problem(hoisted(constant(values), start), None, sizes)
     point, report = sqp.solve(held, start, *limits, method=method, watch=watch)
-    gradient = Partial(_gradient, coordinates, slacks)
+    gradient = Partial(_gradient, unknowns, slacks)
     optimum = sqp.ConstrainedOptimum(gradient, Problem(values, None, sizes), point, method)
-    return differentiable(optimum, (point.x, point.multipliers), report.converged)[0][m:], report
+    x, _ = differentiable(optimum, (point.x, point.multipliers), report.converged)
+    return x[m:], report

@@ -82,12 +82,10 @@ def tolerance(tol: Array | None, dtype: Any) -> Any:
 
 def check_solver(solver: Any, **refused: Any) -> None:
     """Refuse anything but `Iterative()` or None, and with the first, these arguments."""
-    if solver is None:
-        return
-    if not isinstance(solver, Solver):
+    if not (solver is None or isinstance(solver, Solver)):
         raise ValueError(f"solver is {solver!r}, but must be Iterative(...) or None.")
-    for name, value in (refused | {"mesh": solver.mesh}).items():
-        if value is not None:
+    for name, value in refused.items():
+        if solver is not None and value is not None:
             raise ValueError(
                 f"solver=Iterative() takes only equalities and one device, but {name} is given. "
                 "Leave out one of the two."
@@ -109,11 +107,6 @@ def require_pair(traced: Traced | None) -> None:
         f"complementarity returned shapes {jax.tree.map(np.shape, sides)}, but must return a pair "
         "(a, b) of arrays or pytrees with the same shapes, for a ≥ 0, b ≥ 0 and a·b = 0."
     )
-
-
-def shapes_of(traced: Traced | None) -> tuple[tuple[int, ...], ...]:
-    """The shapes of the arrays that a function returns."""
-    return tuple(leaf.shape for leaf in jax.tree.leaves(traced and traced.shapes))
 
 
 def shaped_like(traced: Traced | None, vector: Float[Array, " m"]) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkern.constrained.smo import WORKING, Box, Dual, solve_dual, solve_on_face
+from jaxkern.constrained.smo import WORKING, Bounds, Dual, solve_dual, solve_on_face
 from jaxkern.core.errors import smooth_unless, unless
 from jaxkern.core.inputs import as_nonnegative, as_numbers, concrete, float_dtype
 from jaxkern.core.parameters import cast, replace
@@ -74,36 +74,38 @@ def _as_costs(C: Any, signs: Array) -> Array:
 
 
 @program
-def _solve_large(kernel: Kernel, X: Array, y: Array, box: Box, tol: Array, steps: Array) -> Dual:
+def _solve_large(
+    kernel: Kernel, X: Array, y: Array, bounds: Bounds, tol: Array, steps: Array
+) -> Dual:
     F = kernel._features(X)
 
     def block(rows: Any, columns: Any) -> Array:
         return kernel._block(take(F, rows), take(F, columns))
 
-    return solve_dual(block, y, box, tol, steps)
+    return solve_dual(block, y, bounds, tol, steps)
 
 
 @program
-def _padded(kernel: Kernel, X: Array, y: Array, box: Box) -> tuple[Array, Array, Box]:
+def _padded(kernel: Kernel, X: Array, y: Array, bounds: Bounds) -> tuple[Array, Array, Bounds]:
     """The problem with further variables that are held at zero, up to one of three sizes."""
     size = min(size for size in (WORKING // 16, WORKING // 4, WORKING) if size >= len(y))
-    return jax.tree.map(lambda a: jnp.pad(a, (0, size - len(y))), (dense(kernel, X), y, box))
+    return jax.tree.map(lambda a: jnp.pad(a, (0, size - len(y))), (dense(kernel, X), y, bounds))
 
 
 _solve_small = program(solve_dual)
 
 
 @jax.custom_jvp
-def _dual(kernel: Kernel, X: Array, y: Array, box: Box, tol: Array, max_steps: Array) -> Dual:
+def _dual(kernel: Kernel, X: Array, y: Array, bounds: Bounds, tol: Array, max_steps: Array) -> Dual:
     if len(y) > WORKING:
-        return _solve_large(kernel, X, y, box, tol, max_steps)
+        return _solve_large(kernel, X, y, bounds, tol, max_steps)
     # The solver is slow to compile, so small problems share it, whatever their kernel and shape.
-    beta, score, steps = _solve_small(*_padded(kernel, X, y, box), tol, max_steps)
+    beta, score, steps = _solve_small(*_padded(kernel, X, y, bounds), tol, max_steps)
     return Dual(beta[: len(y)], score[: len(y)], steps)
 
 
 @program(mend="Derivatives of svm need the whole Gram matrix; take them on fewer rows.")
-def _changes(problem: Any, moved: Any, free: Array, beta: Array, bounds: Box) -> Any:
+def _changes(problem: Any, moved: Any, free: Array, beta: Array, bounds: Bounds) -> Any:
     """Bound variables follow their bounds. Free ones keep Σβ = 0 and their scores equal."""
     K = dense(*problem)
     pull = jax.jvp(lambda k, X: product(k, X, X, beta), problem, moved)[1]
@@ -115,32 +117,33 @@ def _changes(problem: Any, moved: Any, free: Array, beta: Array, bounds: Box) ->
 
 @_dual.defjvp
 def _dual_jvp(primals: Any, tangents: Any) -> Any:
+    (kernel, X, _, bounds, _, _), (dkernel, dX, _, dbounds, _, _) = primals, tangents
     dual = _dual(*primals)
-    changes = _changes(
-        primals[:2], tangents[:2], primals[3].free(dual.beta), dual.beta, tangents[3]
-    )
+    dbeta, dscore = _changes((kernel, X), (dkernel, dX), bounds.free(dual.beta), dual.beta, dbounds)
     dsteps: Any = np.zeros((), jax.dtypes.float0)
-    return dual, Dual(changes[0], changes[1], dsteps)
+    return dual, Dual(dbeta, dscore, dsteps)
 
 
 @program
-def _state(kernel: Kernel, X: Array, y: Array, C: Array, max_steps: int) -> tuple[Any, Box, Array]:
+def _state(
+    kernel: Kernel, X: Array, y: Array, C: Array, max_steps: int
+) -> tuple[Any, Bounds, Array]:
     """The cast kernel, the bounds, and the steps allowed: none, if the input is not finite."""
     kernel = cast(kernel, y.dtype)
     sound = jnp.all(jnp.isfinite(diagonal(kernel, X) + y + C))
-    return kernel, Box(jnp.where(y < 0, -C, 0), jnp.where(y > 0, C, 0)), sound * max_steps
+    return kernel, Bounds(jnp.where(y < 0, -C, 0), jnp.where(y > 0, C, 0)), sound * max_steps
 
 
 @program
 def _solution(
-    kernel: Kernel, X: Array, box: Box, dual: Dual, tol: Array, limit: Array
+    kernel: Kernel, X: Array, bounds: Bounds, dual: Dual, tol: Array, limit: Array
 ) -> tuple[Solution, Report]:
     beta, score, steps = dual
-    gap = box.gap(beta, score)
+    gap = bounds.gap(beta, score)
     sound = (limit > 0) & jnp.isfinite(gap) & jnp.all(jnp.isfinite(score))
     # Each free row lies on the margin, where the intercept equals its score. With no such row,
     # a whole interval of intercepts is optimal, and its middle is taken.
-    free, (rising, falling) = box.free(beta), box.movable(beta, score)
+    free, (rising, falling) = bounds.free(beta), bounds.movable(beta, score)
     on_margin = jnp.sum(free * score) / jnp.maximum(jnp.sum(free), 1).astype(beta.dtype)
     intercept = jnp.where(jnp.any(free), on_margin, (jnp.max(rising) + jnp.min(falling)) / 2)
     beta, intercept, residual = unless(~sound, (beta, intercept, constant(jnp.maximum(gap, 0))))
@@ -194,14 +197,11 @@ def svm(
     signs = _as_signs(y, X)
     C = _as_costs(C, signs)
     default = 1e-5 if signs.dtype == jnp.float64 else 1e-3
-    tol, steps = check_limits(
-        default if tol is None else tol,
-        1000 + len(X) if max_steps is None else max_steps,
-        signs.dtype,
-    )
+    steps = 1000 + len(X) if max_steps is None else max_steps
+    tol, steps = check_limits(default if tol is None else tol, steps, signs.dtype)
 
-    kernel, box, limit = _state(kernel, X, signs, C, steps)
-    found = _solution(kernel, X, box, _dual(kernel, X, signs, box, tol, limit), tol, limit)
+    kernel, bounds, limit = _state(kernel, X, signs, C, steps)
+    found = _solution(kernel, X, bounds, _dual(kernel, X, signs, bounds, tol, limit), tol, limit)
     detail = f"The residual is {{residual:.2g}} after {{steps}} of {steps} steps in {signs.dtype}."
     solution = checked_solution(found, _MESSAGES, throw, detail)
     return replace(solution, value=remembering(solution.value, schema))

@@ -30,21 +30,49 @@ def take(rows: Any, index: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], rows)
 
 
-def split_rows(rows: Any, size: int, mode: str = "edge") -> Any:
-    """Each leaf `(n, ...)` as `(tiles, b, ...)`, in equal tiles of b ≤ `size` rows.
+def count_devices(mesh: Mesh | None) -> int:
+    """How many shares the work is split into."""
+    return 1 if mesh is None else mesh.size
 
-    The last tile is padded with the last row, which is valid input to any kernel, or with zeros
-    when `mode` is `"constant"`.
+
+def to_tiles(rows: Any, size: int, mesh: Mesh | None = None, mode: str = "constant") -> Any:
+    """Each leaf `(n, ...)` as `(tiles, b, ...)`, with b ≤ `size` and equal shares of tiles.
+
+    Each device's share is padded by itself, so rows that are already split stay where they are.
+    The padding is zero, or with `mode="edge"` the last row, which is valid input to any kernel.
     """
-    n = count_rows(rows)
-    tiles = -(-n // size)
-    b = -(-n // tiles)
+    n, devices = count_rows(rows), count_devices(mesh)
+    share = -(-n // devices)
+    tiles = -(-share // size)
+    b = -(-share // tiles)
 
-    def split(leaf: Any) -> Any:
-        padding = [(0, tiles * b - n)] + [(0, 0)] * (leaf.ndim - 1)
-        return jnp.pad(leaf, padding, mode).reshape(tiles, b, *leaf.shape[1:])
+    def split(leaf: Array) -> Array:
+        rest = leaf.shape[1:]
+        if n % devices:
+            # A gather, because XLA warns when it has to broadcast one row across the devices.
+            beyond = "clip" if mode == "edge" else "fill"
+            leaf = jnp.take(leaf, jnp.arange(devices * share), 0, mode=beyond, fill_value=0)
+        padding = [(0, 0), (0, tiles * b - share)] + [(0, 0)] * len(rest)
+        shares = jnp.pad(leaf.reshape(devices, share, *rest), padding, mode)
+        return shares.reshape(devices * tiles, b, *rest)
 
     return jax.tree.map(split, rows)
+
+
+def from_tiles(tiles: Any, n: int, mesh: Mesh | None = None) -> Any:
+    """The inverse of `to_tiles`."""
+    devices = count_devices(mesh)
+
+    def join(leaf: Array) -> Array:
+        rest = leaf.shape[2:]
+        return leaf.reshape(devices, -1, *rest)[:, : -(-n // devices)].reshape(-1, *rest)[:n]
+
+    return jax.tree.map(join, tiles)
+
+
+def split_rows(rows: Any, size: int, mode: str = "edge") -> Any:
+    """`to_tiles` on one device."""
+    return to_tiles(rows, size, None, mode)
 
 
 def map_rows(fn: Callable[[Any], Any], rows: Any, size: int) -> Any:
@@ -52,8 +80,8 @@ def map_rows(fn: Callable[[Any], Any], rows: Any, size: int) -> Any:
     n = count_rows(rows)
     if n <= size:
         return fn(rows)
-    tiles = jax.lax.map(jax.checkpoint(fn, prevent_cse=False), split_rows(rows, size))
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n], tiles)
+    tiles = to_tiles(rows, size, mode="edge")
+    return from_tiles(jax.lax.map(jax.checkpoint(fn, prevent_cse=False), tiles), n)
 
 
 def shared_size(n: int) -> int:
@@ -97,47 +125,6 @@ def require_automatic(X: Array, mesh: Mesh | None) -> None:
             'jax.make_mesh gives by default. Use jax.sharding.Mesh(jax.devices(), ("rows",)), '
             "whose axes are automatic."
         )
-
-
-def count_devices(mesh: Mesh | None) -> int:
-    """How many shares the work is split into."""
-    return 1 if mesh is None else mesh.size
-
-
-def to_tiles(rows: Any, size: int, mesh: Mesh | None, mode: str = "constant") -> Any:
-    """Each leaf `(n, ...)` as `(tiles, b, ...)`, with b ≤ `size` and equal shares of tiles.
-
-    Each device's share is padded by itself, so rows that are already split stay where they are.
-    The padding is zero, or with `mode="edge"` a repeated row, which is valid input to any kernel.
-    """
-    n, devices = count_rows(rows), count_devices(mesh)
-    share = -(-n // devices)
-    tiles = -(-share // size)
-    b = -(-share // tiles)
-
-    def split(leaf: Array) -> Array:
-        rest = leaf.shape[1:]
-        if n % devices:
-            # A gather, because XLA warns when it has to broadcast one row across the devices.
-            beyond = "clip" if mode == "edge" else "fill"
-            leaf = jnp.take(leaf, jnp.arange(devices * share), 0, mode=beyond, fill_value=0)
-        shares = leaf.reshape(devices, share, *rest)
-        filler = shares[:, :1] if mode == "edge" else jnp.zeros_like(shares[:, :1])
-        shares = jnp.concatenate([shares, jnp.repeat(filler, tiles * b - share, axis=1)], axis=1)
-        return shares.reshape(devices * tiles, b, *rest)
-
-    return jax.tree.map(split, rows)
-
-
-def from_tiles(tiles: Any, n: int, mesh: Mesh | None) -> Any:
-    """The inverse of `to_tiles`."""
-    devices = count_devices(mesh)
-
-    def join(leaf: Array) -> Array:
-        rest = leaf.shape[2:]
-        return leaf.reshape(devices, -1, *rest)[:, : -(-n // devices)].reshape(-1, *rest)[:n]
-
-    return jax.tree.map(join, tiles)
 
 
 def share_out(

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import clarabel
 import jax
@@ -9,6 +10,7 @@ from jax.tree_util import Partial
 from numpy.testing import assert_allclose
 from scipy import sparse
 
+import jaxkern as jk
 from jaxkern.constrained import sqp
 from jaxkern.constrained.problem import Problem, Sizes
 from jaxkern.runtime import status
@@ -124,6 +126,23 @@ def search(constraints, start, level, sizes):
     return sqp.solve(
         Problem(Partial(lambda x: constraints(x, level)), None, sizes), start, 1e-6, 200
     )
+
+
+def test_constants_are_within_the_range_of_a_tpus_float64():
+    x = np.linspace(0, 1, 5)
+
+    def solved(y):
+        f, above = jk.KernelFunction(jk.RBF(), x), lambda f, y: jnp.exp(jk.evaluate(f, x)) - y
+        pair = lambda f, y: (f(0.0), f(1.0))  # noqa: E731
+        least = jk.min_norm(f, None, above, complementarity=pair, args=y, throw=False)
+        return least, jk.svm(jk.RBF(), y, x > 0.5, throw=False)
+
+    text = jax.jit(solved).lower(x).as_text()
+    numbers = re.findall(r"dense<([^>]+)> : tensor<f64>", text)
+    numbers = [np.uint64(int(n, 16)).view(float) if "x" in n else float(n) for n in numbers]
+    sizes, limits = np.abs([n for n in numbers if np.isfinite(n)]), np.finfo(np.float32)
+    assert 0.995 in sizes  # of the interior-point method
+    assert float(limits.tiny) <= sizes[sizes > 0].min() and sizes.max() <= float(limits.max)
 
 
 def test_only_affine_functions_are_taken_to_be_affine():

@@ -7,6 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
+from jaxkern.constrained.equalities import Factored
+from jaxkern.rkhs import constrained
 from tests.rkhs import models
 
 
@@ -96,6 +98,33 @@ def test_countries_grow_as_collocation_says(n, times, solver, expected):
     k = models.capital(u, k0, grid)
     assert_allclose([u["mu"](0.0) ** -0.5, k[10, 0], k[10, -1]], expected, rtol=1e-3)
     assert_allclose(k, models.world_reference(n)(grid), rtol=2e-3)
+
+
+def test_the_method_for_many_equalities_grows_as_collocation_says(monkeypatch):
+    used, expander = [], Factored.expander
+    monkeypatch.setattr(Factored, "expander", lambda *args: used.append(1) or expander(*args))
+    monkeypatch.setattr(constrained, "_FACTORED_FROM", 100)
+    (u, k0), grid = grow(3, 31), np.linspace(0, 40, 41)
+    assert used
+    assert_allclose(models.capital(u, k0, grid), models.world_reference(3)(grid), rtol=2e-3)
+
+
+@pytest.mark.slow
+def test_a_thousand_nonlinear_equalities_have_their_closed_form():
+    """The last row repeats the first, and the free intercept is the generalised mean."""
+    x = np.linspace(0, 10, 1000)
+    y, kernel = 1 + np.sin(x), jk.Matern12(0.5)
+    f = jk.KernelFunction(kernel, x, mean=jk.ConstantMean())
+    rows = np.r_[0:1000:4, 0]
+
+    def through(f, y):
+        return jnp.sinh(jk.evaluate(f, x[rows])) - jnp.sinh(y[rows])
+
+    found = jk.min_norm(f, through, args=y).value
+    cross = np.exp(-abs(x[:, None] - x[::4]) / 0.5)
+    a, b = np.linalg.solve(cross[::4], np.c_[y[::4], np.ones(250)]).T
+    level = a.sum() / b.sum()
+    assert_allclose(jk.evaluate(found, x), level + cross @ (a - level * b), atol=1e-6)
 
 
 @pytest.mark.slow

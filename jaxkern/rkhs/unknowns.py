@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -37,7 +37,14 @@ class Part(enum.Enum):
 
 
 Parts = tuple[Part, ...]
-Owners = tuple[int, ...]
+
+
+class Arrangement(NamedTuple):
+    """What is static about a user's unknowns."""
+
+    parts: Parts
+    owners: tuple[int, ...]  # for each function, the first with its kernel and centres
+    size: int  # how many numbers are solved for
 
 
 def _is_function(node: Any) -> bool:
@@ -54,47 +61,41 @@ def parts_of(unknowns: Any, frozen: Callable[[Any], Any] | None) -> Parts:
     functions = _functions(structure.unflatten(range(structure.num_leaves)))
     kernels = set(jax.tree.leaves([f.kernel for f in functions]))
     coefficients = [f.coefficients for f in functions]
-    return tuple(
-        Part.HELD
-        if i in kernels or not moves
-        else Part.PENALISED
-        if i in coefficients
-        else Part.FREE
-        for i, moves in enumerate(trainable(unknowns, frozen))
-    )
+
+    def part(i: int, moves: bool) -> Part:
+        if i in kernels or not moves:
+            return Part.HELD
+        return Part.PENALISED if i in coefficients else Part.FREE
+
+    return tuple(part(i, moves) for i, moves in enumerate(trainable(unknowns, frozen)))
 
 
-def owners_of(unknowns: Any) -> Owners:
-    """For each of a user's functions, the number of the first with its kernel and centres."""
-
-    def key(f: KernelFunction) -> Hashable:
-        leaves, structure = jax.tree.flatten((f.kernel, f.centers))
-        return structure, *map(contents, leaves)
-
-    keys = list(map(key, _functions(unknowns)))
-    return tuple(map(keys.index, keys))
+def _gram_key(f: KernelFunction) -> Hashable:
+    leaves, structure = jax.tree.flatten((f.kernel, f.centers))
+    return structure, *map(contents, leaves)
 
 
-def check_unknowns(unknowns: Any, frozen: Callable[[Any], Any] | None) -> tuple[Any, Parts]:
-    """A user's unknowns, with each number as a finite floating array, and each leaf's part."""
+def check_unknowns(unknowns: Any, frozen: Callable[[Any], Any] | None) -> tuple[Any, Arrangement]:
+    """A user's unknowns, with each number as a finite floating array."""
 
     def one(path: Any, node: Any) -> Any:
         if isinstance(node, eqx.Module):
             return node
         return as_floats(node, f"unknowns{jax.tree_util.keystr(path)}")
 
+    keys = list(map(_gram_key, _functions(unknowns)))
     is_module = lambda node: isinstance(node, eqx.Module)  # noqa: E731
     unknowns = checked(jax.tree.map_with_path(one, unknowns, is_leaf=is_module))
     unknowns = jax.tree.map(
         lambda u: retraced(u) if _is_function(u) else u, unknowns, is_leaf=_is_function
     )
     parts = parts_of(unknowns, frozen)
-    if count(unknowns, parts, Part.PENALISED, Part.FREE) == 0:
+    if (size := count(unknowns, parts, Part.PENALISED, Part.FREE)) == 0:
         raise ValueError(
             "unknowns holds nothing to solve for, but must be a pytree with a KernelFunction or a "
             "number that is not frozen."
         )
-    return unknowns, parts
+    return unknowns, Arrangement(parts, tuple(map(keys.index, keys)), size)
 
 
 def count(tree: Any, parts: Parts, *kinds: Part) -> int:
@@ -121,9 +122,8 @@ def with_free(tree: Any, parts: Parts, vector: Float[Array, " q"]) -> Any:
     for i, role in enumerate(roles(tree)):
         if parts[i] is Part.FREE:
             piece, vector = vector[: leaves[i].size], vector[leaves[i].size :]
-            leaves[i] = (namespace(piece).exp(piece) if role.positive else piece).reshape(
-                leaves[i].shape
-            )
+            piece = namespace(piece).exp(piece) if role.positive else piece
+            leaves[i] = piece.reshape(leaves[i].shape)
     return jax.tree.unflatten(structure, leaves)
 
 
@@ -135,36 +135,33 @@ def precision_of(unknowns: Any) -> np.dtype:
 
 @program(mend="Use fewer centres.")
 def _factorised(kernel: Kernel, centers: Array, *, dtype: Any) -> tuple[Array, Array]:
-    """K, and the factor L of `Coordinates`, which has no derivative."""
+    """K, and the factor L of `Unknowns`, which has no derivative."""
     K = dense(kernel, centers).astype(dtype)
     held = constant(K)
     shifted = add_diagonal(held, 20 * jnp.finfo(dtype).eps * jnp.diagonal(held))
     return K, jittered_cholesky(shifted, jitter_scale(jnp.diagonal(held), slots_of(centers)))[0]
 
 
-class Coordinates(eqx.Module):
+class Unknowns(eqx.Module):
     """x = (z, β), with z = Lᵀα for each function and β the free numbers.
 
     LLᵀ is K plus a few units of rounding on its diagonal. That keeps α bounded along the null
     space of a singular K, and changes αᵀKα by no more than rounding does.
     """
 
-    unknowns: Any
+    tree: Any
     matrices: list[tuple[Float[Array, "n n"], Float[Array, "n n"]]]  # each distinct K and L
     places: tuple[int, ...] = eqx.field(static=True)  # among those, of each penalised function
     parts: Parts = eqx.field(static=True)
 
     @classmethod
-    def of(cls, unknowns: Any, parts: Parts, owners: Owners) -> Self:
-        """The coordinates of checked unknowns. Their matrices are in NumPy, unless traced."""
-        dtype = precision_of(unknowns)
+    def of(cls, unknowns: Any, arrangement: Arrangement) -> Self:
+        """Those that `check_unknowns` returned. Their matrices are in NumPy, unless traced."""
+        dtype, parts = precision_of(unknowns), arrangement.parts
         unknowns = cast(unknowns, dtype)
         marks = _functions(jax.tree.unflatten(jax.tree.structure(unknowns), parts))
-        needed = [
-            owner
-            for owner, f in zip(owners, marks, strict=True)
-            if f.coefficients is Part.PENALISED
-        ]
+        pairs = zip(arrangement.owners, marks, strict=True)
+        needed = [owner for owner, f in pairs if f.coefficients is Part.PENALISED]
         distinct = list(dict.fromkeys(needed))
         matrices = [
             to_host(_factorised(restored(f).kernel, f.centers, dtype=dtype))
@@ -180,7 +177,7 @@ class Coordinates(eqx.Module):
     @property
     def penalised(self) -> int:
         """The length of z."""
-        return count(self.unknowns, self.parts, Part.PENALISED)
+        return count(self.tree, self.parts, Part.PENALISED)
 
     def _penalised_leaves(self, tree: Any) -> list[Array]:
         pairs = zip(jax.tree.leaves(tree), self.parts, strict=True)
@@ -188,7 +185,7 @@ class Coordinates(eqx.Module):
 
     def start(self) -> Float[Array, " n"]:
         """The values that the unknowns were given."""
-        given = to_host(self.unknowns)
+        given = to_host(self.tree)
         pairs = zip(self.factors, self._penalised_leaves(given), strict=True)
         z = [(L.T @ coefficients).ravel() for L, coefficients in pairs]
         free = free_vector(given, self.parts, np.float32)
@@ -196,7 +193,7 @@ class Coordinates(eqx.Module):
 
     def decode(self, x: Float[Array, " n"]) -> Any:
         """The unknowns at x."""
-        leaves, structure = jax.tree.flatten(self.unknowns)
+        leaves, structure = jax.tree.flatten(self.tree)
         factors = iter(self.factors)
         for i, part in enumerate(self.parts):
             if part is Part.PENALISED:
@@ -221,13 +218,13 @@ class Stacked(eqx.Module):
     The first gives equalities or residuals, and any others give inequalities. A loss comes last.
     """
 
-    coordinates: Coordinates
+    unknowns: Unknowns
     functions: tuple[Traced | None, ...]
     args: Any
     loss: Traced | None = None
 
     def __call__(self, x: Float[Array, " n"]) -> Float[Array, " m"]:
-        point = self.coordinates.decode(x)
+        point = self.unknowns.decode(x)
         first, *others = self._rows(point, x.dtype)
         if not any(map(count_numbers, self.functions)):
             first = jnp.zeros(1, x.dtype)  # a row that moves nothing keeps the shapes alive
@@ -241,12 +238,12 @@ class Stacked(eqx.Module):
         return [flattened(g and g(point, self.args), dtype) for g in self.functions]
 
     def _plain(self, x: Float[Array, " n"]) -> Array:
-        return jnp.concatenate([*self._rows(self.coordinates.decode(x), x.dtype), 0 * x[:1]])
+        return jnp.concatenate([*self._rows(self.unknowns.decode(x), x.dtype), 0 * x[:1]])
 
     def is_affine(self, x: Float[Array, " n"], *, with_loss: bool) -> bool:
         """Whether the functions are, apart from what is done with infinities."""
         functions = *self.functions, self.loss if with_loss else None
-        parts = Stacked(self.coordinates, functions, self.args)
+        parts = Stacked(self.unknowns, functions, self.args)
         return is_affine(jax.tree_util.Partial(Stacked._plain, parts), x)
 
 
