@@ -119,3 +119,13 @@ def test_the_hosts_solution_is_that_under_jit():
         return jk.min_norm(f, through, lambda f, _: jk.evaluate(f, t) - 0.5 + t)
 
     assert_trees_close(solve(2.0).value, jax.jit(solve)(2.0).value, 1e-6)
+
+
+def test_a_mean_may_close_over_an_array_that_varies_under_shard_map():
+    def one(slope):
+        gp = jk.GP(jk.RBF(), lambda x: slope[0] * x[0], 1.0)
+        return jk.log_marginal_likelihood(gp, [1.0], [5.0])[None]
+
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:1], ("d",)), jax.sharding.PartitionSpec("d")
+    mapped = jax.shard_map(one, mesh=mesh, in_specs=spec, out_specs=spec)
+    assert_trees_close(jax.jit(jax.grad(lambda s: mapped(s)[0]))(np.array([2.0])), (5 - 2) / 2)

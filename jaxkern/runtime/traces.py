@@ -15,7 +15,8 @@ from jaxtyping import Array
 
 from jaxkern.core.arrays import abstract, is_traced
 from jaxkern.core.statics import Static
-from jaxkern.runtime.jaxprs import evaluate, opened
+from jaxkern.runtime.jaxprs import opened
+from jaxkern.runtime.varying import evaluate_unmarked
 from jaxkern.runtime.weak import flatten_weakly, weak_structure, with_functions
 
 # Operations whose Python parameters are rules for transformations, made anew at each trace.
@@ -144,7 +145,7 @@ class Traced(eqx.Module):
         constants = self.computation.built_in | known | self.tracers
         leaves, _, functions = flatten_weakly(args)
         arrays = [constants[i] for i in range(len(constants))] + leaves
-        results = evaluate(jaxpr, *map(_like, arrays, jaxpr.invars))
+        results = evaluate_unmarked(jaxpr, *map(_like, arrays, jaxpr.invars))
         return with_functions(self.computation.results.unflatten(results), functions)
 
     @property

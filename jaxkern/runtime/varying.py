@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
+
+from jaxkern.runtime.jaxprs import evaluate, interpret, plainly
 
 # The identity. Its result varies as an array of the type `like` does.
 _mark = Primitive("mark")
@@ -53,3 +55,15 @@ def on_each_device(jitted: Callable[..., Any], axes: frozenset[Any]) -> Callable
 
     # A gradient keeps only the arguments: JAX would take any array from inside to be replicated.
     return jax.jit(jax.checkpoint(run))
+
+
+def evaluate_unmarked(jaxpr: Any, *values: Any) -> list[Any]:
+    """`evaluate`, for a function that may have captured an array which has since lost its mark."""
+    pairs = zip(jaxpr.invars, values, strict=True)
+    if not any(varying_axes(v.aval) and not varying_axes(jax.typeof(a)) for v, a in pairs):
+        return evaluate(jaxpr, *values)
+
+    def rule(equation: Any, operands: list[Any]) -> list[Any]:
+        return operands if equation.primitive.name == "pvary" else plainly(equation, operands)
+
+    return interpret(ClosedJaxpr(jaxpr, []), list(values), rule)
