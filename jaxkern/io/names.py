@@ -36,7 +36,6 @@ from jaxkern.kernels.convolutional import Convolutional
 from jaxkern.kernels.dot_product import ArcCosine, Brownian, Constant, Linear, Polynomial
 from jaxkern.kernels.graph import GraphDiffusion, GraphMatern
 from jaxkern.kernels.matern import Matern
-from jaxkern.kernels.spatial import Geographic, Spherical
 from jaxkern.kernels.spectra import Plane, Waves
 from jaxkern.kernels.spectral_mixture import SpectralMixture
 from jaxkern.kernels.stationary import (
@@ -46,9 +45,10 @@ from jaxkern.kernels.stationary import (
     Matern52,
     Periodic,
     RationalQuadratic,
+    Spherical,
 )
 from jaxkern.kernels.text import Spectrum
-from jaxkern.kernels.wrappers import Columns, FunctionKernel, Warped
+from jaxkern.kernels.wrappers import Columns, FunctionKernel, Geographic, Warped
 from jaxkern.likelihoods.continuous import Heteroscedastic, StudentT
 from jaxkern.likelihoods.counts import NegativeBinomial, Poisson
 from jaxkern.likelihoods.labels import Bernoulli, Softmax

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jaxkern.core.arrays import is_traced, namespace
 from jaxkern.core.inputs import as_count
 from jaxkern.core.parameters import Parameter, Scales, replace, scalar
-from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.kernels.base import Kernel, require_kernel, with_variance
 from jaxkern.kernels.chains import Chain, multiplied
 from jaxkern.kernels.spectra import Frequencies, Source, Term, of_product
 from jaxkern.runtime.loops import select
@@ -119,26 +119,25 @@ class Product(_Combination):
         return super()._start(scales._replace(variance=scales.variance ** (1 / len(self.kernels))))
 
 
-class _Transformed(Kernel):
-    """A function of another kernel's value."""
+class Wrapper(Kernel):
+    """`_transform` of another kernel's value at the `_map` of each point."""
 
     kernel: Kernel
 
     def _check(self) -> None:
         require_kernel(self.kernel)
 
-    @abc.abstractmethod
-    def _transform(self, value: Array) -> Array: ...
+    def _map(self, X: Array) -> Array:
+        return X
+
+    def _transform(self, value: Array) -> Array:
+        return value
 
     def __call__(self, x: Array, z: Array) -> Array:
-        return self._transform(self.kernel(x, z))
-
-    def check_inputs(self, X: Any, name: str = "X") -> Array:
-        """The inner kernel's check."""
-        return self.kernel.check_inputs(X, name)
+        return self._transform(self.kernel(self._map(x[None])[0], self._map(z[None])[0]))
 
     def _features(self, X: Array) -> Any:
-        return self.kernel._features(X)
+        return self.kernel._features(self.kernel.check_inputs(self._map(X)))
 
     def _block(self, F: Any, G: Any) -> Array:
         return self._transform(self.kernel._block(F, G))
@@ -146,12 +145,20 @@ class _Transformed(Kernel):
     def _diagonal(self, F: Any) -> Array:
         return self._transform(self.kernel._diagonal(F))
 
-    def _without_aliases(self, X: Array) -> Self:
-        return replace(self, kernel=self.kernel._without_aliases(X))
-
     @property
     def _smoothness(self) -> int | None:  # type: ignore[override]
         return self.kernel._smoothness
+
+
+class _Transformed(Wrapper):
+    """A function of another kernel's value."""
+
+    def check_inputs(self, X: Any, name: str = "X") -> Array:
+        """The inner kernel's check."""
+        return self.kernel.check_inputs(X, name)
+
+    def _without_aliases(self, X: Array) -> Self:
+        return replace(self, kernel=self.kernel._without_aliases(X))
 
     def _smoothness_along(self, d: int) -> Array:
         return self.kernel._smoothness_along(d)
@@ -185,7 +192,7 @@ class Scaled(_Transformed):
         return self.variance * self.kernel._double_integral(first, second)
 
     def _start(self, scales: Scales) -> Self:
-        started = super()._start(scales._replace(variance=1.0))._with_variance(scales)
+        started = with_variance(super()._start(scales._replace(variance=1.0)), scales)
         # A second guess keeps the size that the inner kernel chose.
         usable = (scales.attempt > 2) & (scales.variance > 0)
         return replace(started, variance=select(usable, scales.variance, started.variance))

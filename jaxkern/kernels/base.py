@@ -1,6 +1,5 @@
 """The kernel interface: a function of two points, and hooks that reach many values faster."""
 
-import abc
 import functools
 import inspect
 from collections.abc import Callable, Hashable
@@ -21,7 +20,7 @@ from jaxkern.kernels.integrals import by_quadrature, twice_by_quadrature
 from jaxkern.kernels.spectra import Frequencies, Plane, Source, Term, Waves, random_waves
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.loops import select
-from jaxkern.runtime.pinning import Replay
+from jaxkern.runtime.pinning import Replay, is_ours
 from jaxkern.runtime.programs import program
 from jaxkern.runtime.tiles import on_rows
 
@@ -57,6 +56,10 @@ def _on_points(call: Callable[..., Array]) -> Callable[..., Array]:
         return value.astype(float_dtype(x))
 
     return checked_call
+
+
+def _built_in(kernel: "Kernel") -> Any:
+    return next(filter(is_ours, type(kernel).__mro__))
 
 
 class Kernel(Module):
@@ -102,9 +105,16 @@ class Kernel(Module):
         if cls._block is Kernel._block and cls._features is not Kernel._features:
             cls._features, cls._diagonal = Kernel._features, Kernel._diagonal  # type: ignore[method-assign]
 
-    @abc.abstractmethod
+    def __check_init__(self) -> None:
+        if type(self).__call__ is Kernel.__call__ and _built_in(self)._block is Kernel._block:
+            raise TypeError(f"{type(self).__name__} must define __call__(self, x, z), its formula.")
+
+    @_on_points
     def __call__(self, x: Shaped[Array, " d"], z: Shaped[Array, " d"]) -> Float[Array, ""]:
         """k(x, z) for two points of shape `(d,)`, or two scalars when d = 1."""
+        # A built-in kernel may leave this to its `_block`, which a subclass's new formula resets.
+        own = _built_in(self)
+        return own._block(self, own._features(self, x[None]), own._features(self, z[None]))[0, 0]
 
     def check_inputs(self, X: Any, name: str = "X") -> Shaped[Array, "n d"]:
         """Turn what a user passed into the `(n, d)` array whose rows this kernel takes.
@@ -206,14 +216,7 @@ class Kernel(Module):
 
     def _replay(self, traces: Any) -> "Kernel":
         """This kernel, if it is a user's, as it was when it was traced."""
-
         return ReplayedKernel(self, traces, fast=self._has_fast_path and traces.hold_for(self))
-
-    def _with_variance(self, scales: Scales) -> Self:
-        """Rescale the field `variance`, so that the mean of k(x, x) is the one to aim for."""
-        given = self.variance  # type: ignore[attr-defined]
-        value = given * scales.variance / on_rows(_diagonal, self, scales.X).mean()
-        return replace(self, variance=select((value > 0) & (value < np.inf), value, given))
 
     # The operators import late, because the classes that they build are kernels themselves.
     def __add__(self, other: "Kernel") -> "Kernel":
@@ -241,6 +244,12 @@ class Kernel(Module):
 @program
 def _diagonal(kernel: Kernel, X: Array) -> Array:
     return kernel._diagonal(kernel._features(X))
+
+
+def with_variance(kernel: Any, scales: Scales) -> Any:
+    """Rescale the field `variance`, so that the mean of k(x, x) is the one to aim for."""
+    value = kernel.variance * scales.variance / on_rows(_diagonal, kernel, scales.X).mean()
+    return replace(kernel, variance=select((value > 0) & (value < np.inf), value, kernel.variance))
 
 
 def require_kernel(kernel: Any, name: str = "kernel") -> None:

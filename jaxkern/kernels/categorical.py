@@ -39,9 +39,6 @@ def read_codes(
     return jnp.where(good, X, 0).astype(jnp.int32), factor
 
 
-# A kernel on unordered categories.
-
-
 def _as_counts(value: Any) -> Any:
     counts = tuple(as_count(n, "n_categories") for n in np.atleast_1d(value).tolist())
     if not counts or max(counts) > MAX_CODES:
@@ -85,9 +82,6 @@ class Categorical(Kernel):
         rule = f"a category's code: a whole number from 0 to {(counts - 1).tolist()}"
         return as_codes(X, name, rule, counts)
 
-    def __call__(self, x: Array, z: Array) -> Array:
-        return self._block(self._features(x[None]), self._features(z[None]))[0, 0]
-
     def _features(self, X: Array) -> Any:
         return read_codes(X, self.variance.dtype, self.n_categories)
 
@@ -96,9 +90,6 @@ class Categorical(Kernel):
         rates = 1 / per_column(self.lengthscale, X.shape[1], "lengthscale")
         distance = sum((X[:, j, None] != Z[:, j]) * rates[j] for j in range(X.shape[1]))
         return self.variance * jnp.exp(-distance) * left[:, None] * right
-
-
-# A learnt covariance matrix between outputs.
 
 
 class Coregional(Kernel):
@@ -152,9 +143,6 @@ class Coregional(Kernel):
             )
         rule = f"an output's code: a whole number from 0 to {self.n_outputs - 1}"
         return as_codes(X, name, rule, self.n_outputs)
-
-    def __call__(self, x: Array, z: Array) -> Array:
-        return self._block(self._features(x[None]), self._features(z[None]))[0, 0]
 
     def _features(self, X: Array) -> Any:
         return read_codes(X, self.variance.dtype, self.n_outputs)

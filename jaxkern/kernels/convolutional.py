@@ -84,9 +84,6 @@ class Convolutional(Kernel):
         """Flattened images."""
         return as_images(X, self.image_shape, name)
 
-    def __call__(self, x: Array, z: Array) -> Array:
-        return matmul(*self._features(jnp.stack([x, z])))
-
     def _patches_of(self, X: Array) -> Float[Array, "patches pixels"]:
         places = pixels_of_patches(self.image_shape, self.patches.shape[1:])
         return X[:, places].reshape(-1, places.shape[1])

@@ -1,4 +1,4 @@
-"""Kernels that depend on where the origin is."""
+"""The constant kernel, and those that depend on where the origin is."""
 
 import functools
 from collections.abc import Hashable
@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jaxkern.core.inputs import as_count
 from jaxkern.core.parameters import Parameter, Scales, amount, replace, scalar
 from jaxkern.core.precision import matmul, safe_sqrt
-from jaxkern.kernels.base import Kernel, corners
+from jaxkern.kernels.base import Kernel, corners, with_variance
 from jaxkern.kernels.chains import Chain, Powers, Walk
 from jaxkern.kernels.distance import squared_distances
 from jaxkern.kernels.spectra import Frequencies, Plane, Source
@@ -68,7 +68,7 @@ class Linear(Kernel):
         return [Chain(self.variance, bases=(Powers(1, None),))]
 
     def _start(self, scales: Scales) -> Self:
-        return _far_from_zero(self._with_variance(scales), scales, 1)
+        return _far_from_zero(with_variance(self, scales), scales, 1)
 
 
 class Polynomial(Kernel):
@@ -91,7 +91,7 @@ class Polynomial(Kernel):
         return [Chain(self.variance, bases=(Powers(self.degree, offset),))]
 
     def _start(self, scales: Scales) -> Self:
-        return _far_from_zero(super()._start(scales)._with_variance(scales), scales, self.degree)
+        return _far_from_zero(with_variance(super()._start(scales), scales), scales, self.degree)
 
 
 def _far_from_zero(kernel: Any, scales: Scales, degree: int) -> Any:
@@ -155,9 +155,6 @@ class ArcCosine(Kernel):
         if self.order > 2:
             raise ValueError(f"order is {self.order}, but must be 0, 1 or 2.")
 
-    def __call__(self, x: Array, z: Array) -> Array:
-        return self._block(self._features(x[None]), self._features(z[None]))[0, 0]
-
     def _features(self, X: Array) -> Any:
         X = jnp.hstack([X, jnp.full((len(X), 1), self.offset**0.5, X.dtype)])
         norms = safe_sqrt(jnp.sum(X**2, axis=1))
@@ -174,10 +171,7 @@ class ArcCosine(Kernel):
         return self.order
 
     def _start(self, scales: Scales) -> Self:
-        return super()._start(scales)._with_variance(scales)
-
-
-# The covariance of Brownian motion.
+        return with_variance(super()._start(scales), scales)
 
 
 class Brownian(Kernel):
@@ -215,4 +209,4 @@ class Brownian(Kernel):
         return [Chain(self.variance, lags=(Walk(),))]
 
     def _start(self, scales: Scales) -> Self:
-        return self._with_variance(scales)
+        return with_variance(self, scales)

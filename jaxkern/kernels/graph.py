@@ -97,9 +97,6 @@ class _OnGraph(Kernel):
             )
         return as_codes(X, name, f"a node: a whole number from 0 to {count - 1}", count)
 
-    def __call__(self, x: Array, z: Array) -> Array:
-        return self._block(self._features(x[None]), self._features(z[None]))[0, 0]
-
     def _features(self, X: Array) -> Any:
         return read_codes(X, self.variance.dtype, len(self.adjacency))
 

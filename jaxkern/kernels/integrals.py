@@ -50,7 +50,8 @@ def _sum(f: Callable[[Array], Array], a: Array, b: Array, split: Array, count: i
         return done, level, total, magnitude, estimate, error
 
     def unfinished(state: tuple[Array, ...]) -> Array:
-        return (state[0] < _MIN_PASSES) | (state[0] < _MAX_PASSES) & (state[-1] > eps**0.65)
+        done, *_, error = state
+        return (done < _MIN_PASSES) | (done < _MAX_PASSES) & (error > eps**0.65)
 
     zero, zeros = jnp.zeros((), a.dtype), jnp.zeros(shape, a.dtype).ravel()
     state: tuple[Array, ...] = (zero, zero + 1, zeros, zero, zeros, zero)

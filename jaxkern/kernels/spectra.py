@@ -89,7 +89,7 @@ def normal_frequencies(source: Source, d: int) -> Frequencies:
     """The spectrum of an RBF with unit lengthscale and variance."""
     z = source.normal(d)
     delta, amplitude = _gamma(source, jnp.asarray(d / 2, z.dtype))
-    squares = jnp.maximum(jnp.sum(z**2, axis=1), jnp.finfo(z.dtype).tiny)
+    squares = jnp.maximum(jnp.sum(z**2, axis=1), float(np.finfo(np.float32).tiny))
     return z * (jnp.sqrt(d * jnp.exp(delta)) * jax.lax.rsqrt(squares))[:, None], amplitude
 
 

@@ -5,46 +5,16 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkern.core.arrays import namespace, to_host
+from jaxkern.core.arrays import namespace
 from jaxkern.core.parameters import Parameter, Role, Scales, declare, replace
 from jaxkern.core.precision import matmul
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.distance import squared_distances
-from jaxkern.kernels.periodogram import Periodogram, lowest_alias, periodogram
+from jaxkern.kernels.periodogram import Periodogram, lowest_alias, periodogram, strongest_cycles
 from jaxkern.kernels.spectra import Frequencies, Source, normal_frequencies
 from jaxkern.runtime.loops import select
-from jaxkern.runtime.programs import program
-
-_ROWS = 1024  # the most that a start's periodogram looks at
-
-
-def _peaks(t: Float[Array, " n"], y: Float[Array, "n p"], count: int) -> tuple[Array, Array]:
-    """The frequencies of the sinusoids that explain most of y, in turn, and how much each does."""
-    spacings, span = jnp.diff(jnp.sort(t), prepend=jnp.min(t)), jnp.ptp(t)
-    nyquist = 0.5 / jnp.nanmedian(jnp.where(spacings > 0, spacings, jnp.nan))
-    # Unlike a regular subset, a random one does not alias the high frequencies.
-    rows = np.random.default_rng(0).permutation(len(t))[:_ROWS]
-    t, y, size = t[rows] - t[0], y[rows], 4 * len(rows)
-    grid = jnp.arange(1, size + 1, dtype=t.dtype) * jnp.minimum(nyquist / size, 0.25 / span)
-
-    def unit(waves: Array) -> Array:
-        waves -= jnp.mean(waves, axis=1, keepdims=True)
-        return waves / jnp.sqrt(jnp.sum(waves**2, axis=1, keepdims=True) + 1e-4)
-
-    angles = 2 * jnp.pi * grid[:, None] * t
-    cos, sin = unit(jnp.cos(angles)), jnp.sin(angles)
-    waves = jnp.stack([cos, unit(sin - cos * jnp.sum(sin * cos, axis=1, keepdims=True))], axis=1)
-
-    def remove_best(residual: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-        amplitudes = matmul(waves, residual)
-        power = jnp.sum(amplitudes**2, axis=(1, 2))
-        best = jnp.argmax(power)
-        return residual - matmul(waves[best].T, amplitudes[best]), (grid[best], power[best])
-
-    return jax.lax.scan(remove_best, y - jnp.mean(y, axis=0), length=count)[1]
 
 
 def _refined(frequencies: Float[Array, " Q"], found: Periodogram) -> Float[Array, " Q"]:
@@ -95,7 +65,7 @@ class SpectralMixture(Kernel):
                 f"{name} has shape {value.shape}, but the points have shape ({d},). Give shape "
                 f"({len(value)},) or ({len(value)}, {d})."
             )
-        return jnp.broadcast_to(value.reshape(len(value), -1), (len(value), d))
+        return namespace(value).broadcast_to(value.reshape(len(value), -1), (len(value), d))
 
     def _rates(self, d: int) -> tuple[Array, Array]:
         return 2 * jnp.pi * self._by_column("frequency", d), 1 / self._by_column("lengthscale", d)
@@ -128,7 +98,7 @@ class SpectralMixture(Kernel):
         return signs * centre[q] + omega * scale[q], amplitude
 
     def _start(self, scales: Scales) -> Self:
-        started = to_host(self._from_peaks(scales))
+        started = self._from_peaks(scales)
         if self.frequency[0].size != scales.X.shape[1]:
             return started
         refined = self._by_series(scales.X, lambda f, t: _refined(f, periodogram(t, scales.y)))
@@ -145,21 +115,21 @@ class SpectralMixture(Kernel):
         columns = list(map(fn, given.T, X.astype(given.dtype).T))
         return namespace(*columns).stack(columns, axis=1).reshape(self.frequency.shape)
 
-    @program
     def _from_peaks(self, scales: Scales) -> Self:
         X, count = scales.X.astype(self.variance.dtype), len(self.variance)
-        self._rates(X.shape[1])
-        frequency, power = jax.lax.map(lambda t: _peaks(t, scales.y, count), X.T)
-        share = jnp.nansum(power, axis=0) / jnp.nansum(power) + 0.01
+        xp, _ = namespace(X, scales.y), self._rates(X.shape[1])
+        frequency, power = xp.stack([strongest_cycles(t, scales.y, count) for t in X.T]).T
+        share = power.sum(axis=1) / power.sum() + 0.01
         found = {
-            "frequency": frequency.T,
-            "lengthscale": jnp.tile(scales.length * jnp.ptp(X, axis=0), (count, 1)),
-            "variance": scales.variance * (share / jnp.sum(share))[:, None],
+            "frequency": frequency,
+            "lengthscale": xp.tile(scales.length * xp.ptp(X, axis=0), (count, 1)),
+            "variance": scales.variance * (share / share.sum())[:, None],
         }
 
         def usable(name: str) -> Array:
             given, value = getattr(self, name), found[name]
-            value = value if given.ndim == 2 else jnp.nanmean(value, axis=1)
-            return jnp.where(jnp.isfinite(value) & (value > 0), value, given).astype(given.dtype)
+            if given.ndim == 1:  # a column that is constant has no say
+                value = value.sum(axis=1) / (value > 0).sum(axis=1).astype(value.dtype)
+            return xp.where(xp.isfinite(value) & (value > 0), value, given).astype(given.dtype)
 
         return replace(self, **{name: usable(name) for name in found})

@@ -13,6 +13,7 @@ from jaxtyping import Array
 from jaxkern.core.arrays import is_traced, namespace
 from jaxkern.core.inputs import require
 from jaxkern.core.parameters import Parameter, Role, Scales, declare, replace, scalar
+from jaxkern.core.precision import safe_sqrt
 from jaxkern.kernels.base import Kernel, corners, per_column
 from jaxkern.kernels.chains import Chain, Harmonics, Lag
 from jaxkern.kernels.distance import squared_distances
@@ -184,6 +185,33 @@ class RationalQuadratic(Radial):
         return self._in_units(scale_mixture(source, d, self.alpha, 0.5))
 
 
+class Spherical(Radial):
+    """variance · (1 − 1.5r + 0.5r³) for r < 1, and zero beyond: gstat's `Sph`.
+
+    The lengthscale is the range, and the variance the partial sill. It is a covariance on up to
+    three columns, and its draws are as rough as those of `Matern12`.
+
+    Example:
+        ```python
+        K = jk.gram(jk.Spherical(lengthscale=900.0, variance=0.6), [0.0, 450.0, 1000.0])
+        ```
+    """
+
+    _smoothness: ClassVar[int] = 0
+
+    def _scale(self, d: int) -> Array:
+        if d > 3:
+            raise ValueError(
+                f"The points have shape ({d},), but Spherical is positive definite on at most 3 "
+                "columns. Select them with Columns(kernel, indices), or use Matern12."
+            )
+        return super()._scale(d)
+
+    def _profile(self, r2: Array) -> Array:
+        r = safe_sqrt(jnp.minimum(r2, 1))
+        return (1 - r) ** 2 * (1 + r / 2)
+
+
 class Periodic(Kernel):
     """variance · exp(−2 Σⱼ sin²(π(xⱼ − zⱼ)/period) / lengthscale²).
 
@@ -234,9 +262,8 @@ class Periodic(Kernel):
 
         def guess(given: Array, t: Array) -> Array:
             found = periodogram(t, scales.y)
-            highest = found.peak(
-                2 / (t.max() - t.min()), np.inf, 1 / given
-            )  # of two cycles or more
+            two_cycles = 2 / (t.max() - t.min())
+            highest = found.peak(two_cycles, np.inf, 1 / given)
             refined = select(attempt > 2, highest, found.near(1 / given))
             return select(attempt == 2, given, 1 / refined)
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxkern.core.inputs import as_count
 from jaxkern.core.parameters import Parameter, Scales, scalar
-from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.base import Kernel, with_variance
 from jaxkern.kernels.categorical import MAX_CODES, as_codes, read_codes
 
 _PAD = -1
@@ -113,9 +113,6 @@ class Spectrum(Kernel):
         rule = f"a token: a whole number from 0 to {MAX_CODES - 1:,}, or {_PAD} for padding"
         return as_codes(X, name, rule, MAX_CODES, _PAD)
 
-    def __call__(self, x: Array, z: Array) -> Array:
-        return self._block(self._features(x[None]), self._features(z[None]))[0, 0]
-
     def _own_matches(self, tokens: Array) -> Float[Array, " n"]:
         def one(row: Array) -> Array:
             numbers = _number_windows(row[None], self.k)[0]
@@ -143,4 +140,4 @@ class Spectrum(Kernel):
         return self.variance * self._own_matches(tokens) * factor**2
 
     def _start(self, scales: Scales) -> Self:
-        return self._with_variance(scales)
+        return with_variance(self, scales)

@@ -1,6 +1,5 @@
-"""Kernels made from a user's columns, feature map or function."""
+"""Kernels on some columns, on mapped points or on the globe, and from a user's function."""
 
-import abc
 from collections.abc import Callable, Hashable
 from typing import Any, Self
 
@@ -11,42 +10,19 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxkern.core.arrays import namespace
-from jaxkern.core.inputs import as_inputs, as_rows, float_dtype, on_device
-from jaxkern.core.parameters import Scales, replace
+from jaxkern.core.inputs import as_inputs, as_rows, float_dtype, on_device, require
+from jaxkern.core.parameters import Parameter, Scales, fixed, replace
 from jaxkern.core.statics import require_callable
-from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.kernels.algebra import Wrapper
+from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.chains import Chain
 from jaxkern.kernels.spectra import Frequencies, Source, Term
 from jaxkern.runtime.programs import program
 from jaxkern.runtime.tiles import on_rows
 
 
-class Mapped(Kernel):
+class Mapped(Wrapper):
     """Another kernel, on mapped points."""
-
-    kernel: Kernel
-
-    def _check(self) -> None:
-        require_kernel(self.kernel)
-
-    @abc.abstractmethod
-    def _map(self, X: Array) -> Array: ...
-
-    def __call__(self, x: Array, z: Array) -> Array:
-        return self.kernel(self._map(x[None])[0], self._map(z[None])[0])
-
-    def _features(self, X: Array) -> Any:
-        return self.kernel._features(self.kernel.check_inputs(self._map(X)))
-
-    def _block(self, F: Any, G: Any) -> Array:
-        return self.kernel._block(F, G)
-
-    def _diagonal(self, F: Any) -> Array:
-        return self.kernel._diagonal(F)
-
-    @property
-    def _smoothness(self) -> int | None:  # type: ignore[override]
-        return self.kernel._smoothness
 
     def _terms(self, X: Array) -> list[Term]:
         return self.kernel._terms(self._map(X))
@@ -142,6 +118,57 @@ class Warped(Mapped):
                 f"{X.shape[1:]}, but must return a scalar or a vector."
             )
         return mapped.astype(float_dtype(X))
+
+
+class Geographic(Mapped):
+    """`kernel` on the 3-D positions of points that are given as (longitude, latitude) in degrees.
+
+    Distances are chords, so any kernel on three columns stays positive definite, across the date
+    line and at the poles. A chord is within 0.1% of its arc up to 1,000 km on the Earth.
+
+    Attributes:
+        kernel: A kernel on three columns, whose lengthscale is in the units of the radius.
+        radius: That of the sphere, which is not trained. By default the Earth's, in kilometres.
+
+    Example:
+        ```python
+        k = jk.Geographic(jk.Matern32(lengthscale=500.0))
+        k([179.5, -17.0], [-179.5, -17.0])  # 106 km apart
+        ```
+    """
+
+    radius: Parameter = fixed(default=6371.0)
+
+    def _check(self) -> None:
+        super()._check()
+        if getattr(self.radius, "shape", None) != ():
+            raise ValueError(f"radius is {self.radius!r}, but must be one positive number.")
+        require(self.radius, lambda radius: radius > 0, "radius", "positive")
+
+    def check_inputs(self, X: Any, name: str = "X") -> Array:
+        """Rows of a longitude and a latitude."""
+        if (X := as_inputs(X, name)).shape[1] != 2:
+            raise ValueError(
+                f"{name} has shape {X.shape}, but Geographic takes two columns: longitude and "
+                "latitude, in degrees. Select them with Columns(kernel, indices)."
+            )
+        rule = "a latitude from −90 to 90 degrees. Longitude comes first"
+        require(X, lambda rows: abs(rows) <= [float("inf"), 90], name, rule)
+        return X
+
+    def _map(self, X: Array) -> Array:
+        # Points that are the same get the same bits: ±180°, and every longitude at a pole.
+        longitude, latitude = self.check_inputs(X).T
+        longitude -= 360 * jnp.round(longitude / 360)
+        east = jnp.radians(jnp.where(longitude >= 180, longitude - 360, longitude))
+        ring = jnp.sin(jnp.radians(90 - jnp.where(latitude < 0, -latitude, latitude)))
+        unit = ring * jnp.cos(east), ring * jnp.sin(east), jnp.sin(jnp.radians(latitude))
+        valid = (jnp.abs(latitude) <= 90) & (self.radius > 0)
+        radius = (self.radius * jnp.where(valid, 1, jnp.nan)).astype(X.dtype)
+        return radius[:, None] * jnp.stack(unit, axis=1)
+
+    def _coordinates(self, X: Array, names: tuple[Hashable, ...]) -> dict[Hashable, Array]:
+        return self.kernel._coordinates(self._map(X), tuple((*names, axis) for axis in "xyz"))
 
 
 class FunctionKernel(Kernel):

@@ -18,7 +18,7 @@ from jaxkern.function import KernelFunction, evaluate
 from jaxkern.gp.regression import GP
 from jaxkern.gp.verbs import check_problem, predict
 from jaxkern.inference.vecchia.neighbours import sites_of
-from jaxkern.kernels.spatial import Geographic
+from jaxkern.kernels.wrappers import Geographic
 from jaxkern.plot.axes import Table, new_unless, observations, one_output, table
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.programs import program

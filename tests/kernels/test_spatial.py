@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
 import jaxkern as jk
+from jaxkern.core.parameters import trainable
 from tests.problems import cloud
 
 POINTS = cloud(8, 2)[0]
@@ -110,7 +111,7 @@ def test_the_date_line_and_the_poles_have_no_seam():
 def test_the_radius_sets_the_units_and_is_not_trained():
     kernel = jk.Geographic(jk.Matern12(), radius=1)
     assert kernel([0, 0], [90, 0]) == pytest.approx(np.exp(-(2**0.5)))
-    assert jk.parameters.trainable(kernel) == (True, True, False)
+    assert trainable(kernel) == (True, True, False)
 
 
 def test_a_place_off_the_globe_is_refused_or_nan():

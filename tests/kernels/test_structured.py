@@ -11,9 +11,11 @@ import pytest
 import scipy.linalg
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.testing import assert_allclose
 from scipy.integrate import quad
 
 import jaxkern as jk
+from jaxkern.core.parameters import Scales
 
 CLUB = nx.karate_club_graph()
 ADJACENCY = nx.to_numpy_array(CLUB)
@@ -178,3 +180,31 @@ def test_a_bad_traced_token_is_nan():
 def test_bad_input_is_refused_by_name(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_new_formula_may_build_on_that_of_a_kernel_which_has_only_a_block():
+    class Doubled(jk.Categorical):
+        def __call__(self, x, z):
+            return 2 * super().__call__(x, z)
+
+    assert_allclose(jk.gram(Doubled(2), [0, 1]), 2 * np.exp(np.eye(2) - 1))
+
+
+def test_a_users_kernel_needs_a_formula():
+    class Bare(jk.Kernel):
+        def _block(self, F, G):
+            return F @ G.T
+
+    with pytest.raises(TypeError, match="Bare must define __call__"):
+        Bare()
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["host", "traced"])
+def test_a_mixture_starts_at_each_cycle_in_turn_beside_a_constant_column(transform):
+    t = np.random.default_rng(0).uniform(0, 50, 200)
+    y = 2 * np.sin(2 * np.pi * 0.3 * t) + np.cos(2 * np.pi * 0.8 * t)
+    scales = Scales(np.c_[t, 0 * t], y[:, None], 1.0, y.var(), 0.1)
+    with np.errstate(all="ignore"):
+        start = transform(lambda k, scales: k._start(scales))(jk.SpectralMixture([1, 1]), scales)
+    assert_allclose(start.frequency, [0.3, 0.8], atol=0.25 / 50)
+    assert_allclose(start.variance, [2, 0.5], rtol=0.2)
