@@ -120,8 +120,8 @@ class Trend(Module):
 
     def __call__(self, x: Any) -> Array:
         raise ValueError(
-            "A Trend has no values until a GP is conditioned on data, since its prior is flat. "
-            "For a prior, a LatentGP or a KernelFunction, use ConstantMean or LinearMean."
+            "A Trend has no values until a model is conditioned on data, since its prior is flat. "
+            "For a prior or a KernelFunction, use ConstantMean or LinearMean."
         )
 
     def _row(self, x: Array) -> Float[Array, " q"]:

@@ -27,7 +27,7 @@ from jaxkern.gp.posterior import Posterior
 from jaxkern.gp.regression import GP
 from jaxkern.gp.verbs import condition, predict
 from jaxkern.inference.exact import Exact
-from jaxkern.inference.sites.laplace import Laplace
+from jaxkern.inference.sites.variational import Variational
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.stationary import RBF
 from jaxkern.likelihoods.labels import Bernoulli, Softmax
@@ -196,11 +196,11 @@ class GPClassifier(base.ClassifierMixin, _Estimator):
     Args:
         kernel: The kernel to start from.
         optimize: Whether to fit the hyperparameters, or to use them as they are.
-        inference: By default `Laplace()`, which sets each of several classes against the rest.
-            `Variational()` takes them all in one `Softmax` model, whose probabilities are better.
+        inference: By default `Variational()`, which takes several classes in one `Softmax` model.
+            `Laplace()`, or a method such as `StateSpace()`, sets each against the rest.
 
     Attributes:
-        posteriors_: One `Posterior`; or under `Laplace`, one for each of several classes.
+        posteriors_: One `Posterior`; or one for each class that is set against the rest.
     """
 
     def __init__(
@@ -212,8 +212,12 @@ class GPClassifier(base.ClassifierMixin, _Estimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to labels of any type."""
         X, codes = self._labelled(X, y)
-        count, inference = len(self.classes_), self.inference or Laplace()
-        is_joint = count > 2 and not isinstance(inference, Laplace)
+        count, inference = len(self.classes_), self.inference or Variational()
+        is_joint = (
+            count > 2
+            and isinstance(inference, Variational)
+            and inference._is_tiled(Softmax(count), False)
+        )
         likelihood = Softmax(count) if is_joint else Bernoulli()
         tol = 1e-4 if is_joint else None  # finer than the quadrature of the probabilities
         given = LatentGP(self._kernel(), likelihood, inference=inference, tol=tol)

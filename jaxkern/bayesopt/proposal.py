@@ -43,7 +43,7 @@ def log_expected_improvement(mean: Array, std: Array, best: Array) -> Array:
 
 
 def _moments(posterior: Posterior, X: Array) -> tuple[Array, Array]:
-    mean, variance, _ = posterior._moments(X, False)
+    mean, variance = posterior._at(X).moments()
     return mean, jnp.maximum(variance, 0) + jnp.finfo(X.dtype).eps
 
 

@@ -249,7 +249,7 @@ def _fit(X: Array, targets: Targets, noisy: Array, d: int) -> Fitted:
 def _conditioned(theta: Array, data: Data) -> tuple[Posterior, Array, Array]:
     """The posterior, and its mean and variance at the rows."""
     posterior = conditioned(_model(theta), data)
-    return posterior, *posterior._moments(data.X, False)[:2]
+    return posterior, *posterior._at(data.X).moments()
 
 
 def _given(X: Array, fit: Fitted, exact: Any = np.False_) -> tuple[Posterior, Array, Array]:

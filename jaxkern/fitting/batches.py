@@ -18,6 +18,7 @@ from jaxkern.gp.model import Data, Model
 from jaxkern.gp.verbs import check_problem
 from jaxkern.inference.sites.base import Latents
 from jaxkern.inference.sites.stochastic import Estimate, Running, first_q, on_batch
+from jaxkern.means import Trend
 from jaxkern.observe.functionals import Observations, sizes_of
 from jaxkern.optimise.lbfgs import Path
 from jaxkern.runtime.loops import int32, select, watching
@@ -135,7 +136,7 @@ def _laid_out(fixed: _Fixed, model: Any, batch: Data) -> Latents:
 @program(mend=_TOO_LARGE)
 def _first(fixed: _Fixed, raw: Any, batch: Data) -> _State:
     model = _at(fixed.problem, raw)
-    q = first_q(_laid_out(fixed, model, batch), model.inference.inducing_points)
+    q = first_q(_laid_out(fixed, model, batch), model.inference._inducing_points)
     return _State(raw, begin(fixed.optimizer.init, raw), q, raw, int32(0))
 
 
@@ -152,7 +153,7 @@ def _step(fixed: _Fixed, state: _State, batch: Data) -> tuple[_State, Array]:
     def loss(raw: Any) -> tuple[Array, Estimate]:
         model = _at(problem, raw)
         value, estimate = on_batch(
-            _laid_out(fixed, model, batch), model.inference.inducing_points, state.q
+            _laid_out(fixed, model, batch), model.inference._inducing_points, state.q
         )
         value += 0 if problem.log_prior is None else problem.log_prior(model)
         return -value.astype(float_dtype()), estimate
@@ -225,10 +226,16 @@ def require_batches(model: Any, optimizer: Any, objective: Any, key: Any) -> Non
             "batch_size estimates the variational bound, which is a sum over rows, so it takes no "
             "objective. Leave out one of them."
         )
-    if getattr(getattr(model, "inference", None), "inducing_points", None) is None:
+    if getattr(getattr(model, "inference", None), "_inducing_points", None) is None:
         raise ValueError(
             "batch_size needs a model with inference=Sparse(points) or Variational(points): no "
-            "other method's likelihood is a sum over rows. select_inducing_points picks the points."
+            "other method's likelihood is a sum over rows, nor that of a subclass with its own "
+            "_evidence or _condition. select_inducing_points picks the points."
+        )
+    if isinstance(model.mean, Trend):
+        raise ValueError(
+            "A Trend ties all the rows together, so it cannot be fitted in batches. Use "
+            "LinearMean or ConstantMean, or leave out batch_size."
         )
     if optimizer is None or key is None:
         raise ValueError(

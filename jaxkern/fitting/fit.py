@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxkern.core.arrays import is_traced, to_device, to_host
-from jaxkern.core.errors import ConvergenceWarning, about_precision
+from jaxkern.core.errors import ConvergenceWarning, about_precision, warn
 from jaxkern.core.frames import read
 from jaxkern.core.inputs import (
     as_count,
@@ -33,7 +32,7 @@ from jaxkern.fitting.bounds import as_boxes
 from jaxkern.fitting.descent import descend, traced_optimizer
 from jaxkern.fitting.objective import Coordinates, Problem
 from jaxkern.fitting.search import from_starts
-from jaxkern.gp.model import Data, Model
+from jaxkern.gp.model import Data, Model, prepared, sized
 from jaxkern.gp.verbs import check_problem
 from jaxkern.optimise import lbfgs
 from jaxkern.optimise.implicit import constant
@@ -88,10 +87,10 @@ def _by_path(tree: Any) -> dict[Any, Any]:
 def as_problem(model: Any, data: Data, frozen: Any, objective: Any, log_prior: Any) -> Problem:
     """What to minimise, for a checked model and data."""
     mask = trainable(model, frozen)
-    if isinstance(model, Model) and (prepared := model._prepared(data.X)) is not model:
+    if isinstance(model, Model) and (ready := prepared(model, data.X)) is not model:
         # Whatever the method has added is held.
         trained = dict(zip(_by_path(model), mask, strict=True))
-        model, mask = prepared, tuple(trained.get(path, False) for path in _by_path(prepared))
+        model, mask = ready, tuple(trained.get(path, False) for path in _by_path(ready))
 
     def on_data(model: Any, data: Data) -> Any:
         given = {"y_variance": data.y_variance, "where": data.where}
@@ -129,6 +128,15 @@ def _as_data(model: Any, objective: Any, X: Any, y: Any, y_variance: Any, where:
     return Data(X, y, known, where)
 
 
+def _sized(model: Any) -> Any:
+    return sized(model) if isinstance(model, Model) else model
+
+
+def _at_end(model: Any, problem: Problem, path: lbfgs.Path) -> Any:
+    """The user's model, with the values that the path has reached."""
+    return to_device(jax.tree.map_with_path(_by_path(problem.snapped(path.x)).get, model))
+
+
 def _warn(path: lbfgs.Path, limit: int) -> None:
     if not math.isfinite(path.value):
         cause = (
@@ -142,10 +150,11 @@ def _warn(path: lbfgs.Path, limit: int) -> None:
         cause = (
             "no step improves the objective, although its gradient is not small. The optimum may "
             "lie where the Gram matrix is singular, as for data without noise: freeze a small "
-            "noise_variance, or work in float64. With Iterative, raise rank or max_steps"
+            "noise_variance, or work in float64. With Iterative, raise rank or max_steps, and with "
+            "StateSpace leave out harmonics"
         )
     message = f"fit did not converge, and returns its best iterate: {cause}."
-    warnings.warn(about_precision(message), ConvergenceWarning, stacklevel=3)
+    warn(about_precision(message), ConvergenceWarning)
 
 
 @follows_data
@@ -206,7 +215,7 @@ def fit(
     if key is not None:
         require_key(key)
     steps = 1000 if steps is None else as_count(steps, "steps", maximum=10**7)
-    model, arrays = checked(model), (X, y, y_variance, where)
+    model, arrays = _sized(checked(model)), (X, y, y_variance, where)
 
     def problem_of(data: Data) -> Problem:
         problem = as_problem(model, data, frozen, objective, log_prior)
@@ -217,20 +226,27 @@ def fit(
         problem, path = in_batches(
             model, arrays, problem_of, batch_size, optimizer, key, steps=steps, progress=progress
         )
+        fitted = _at_end(model, problem, path)
     else:
-        problem = problem_of(_as_data(model, objective, *arrays))
-        options = {"rows": len(problem.data.X), "steps": steps, "progress": progress}
-        if optimizer is None:
-            path = from_starts(problem, key, **options)
-        else:
-            path = descend(problem, traced_optimizer(optimizer, problem), **options)
-    trained, losses = _by_path(problem.snapped(path.x)), path.losses
-    fitted = to_device(jax.tree.map_with_path(trained.get, model))
+        data = _as_data(model, objective, *arrays)
+        options = {"rows": len(data.X), "steps": steps, "progress": progress}
+        for attempt in itertools.count():
+            problem = problem_of(data)
+            if optimizer is None:
+                path = from_starts(problem, key, resumes=attempt > 0, **options)
+            else:
+                path = descend(problem, traced_optimizer(optimizer, problem), **options)
+            fitted = _sized(found := _at_end(model, problem, path))
+            if fitted is found or path.converged:
+                break
+            # The method's size has stopped the search. An optimizer's steps are counted afresh.
+            model = fitted if optimizer is None else replace(model, inference=fitted.inference)
+    losses = path.losses
     if not is_traced(path):
         seen = to_host(path)
         losses = seen.losses[: max(1, seen.steps)]
         if not seen.converged:
             _warn(seen, steps)
     measure = "objective" if objective or log_prior else "log marginal likelihood"
-    found = losses, path.steps, path.converged, -to_host(path.value)
-    return FitResult(fitted, *to_device(found), measure)
+    course = losses, path.steps, path.converged, -to_host(path.value)
+    return FitResult(fitted, *to_device(course), measure)

@@ -79,7 +79,7 @@ class Problem(eqx.Module):
         """`loss`, given a hint from the evidence at other values, and its own hint."""
         model = self.model_at(raw)
         if self.objective is None:
-            evidence = pinned_to(model, self.traces)._resumed(self.data, hint)
+            evidence = pinned_to(model, self.traces)._evidence(self.data, hint)
             (value, error), hint = evidence.for_fitting(), evidence._hint()
         else:
             value, error = self.objective(model, self.data), jnp.zeros(())

@@ -17,6 +17,7 @@ from jaxkern.fitting.objective import Coordinates, Problem
 from jaxkern.fitting.starts import starting_points
 from jaxkern.gp.verbs import evidence
 from jaxkern.inference.base import TOO_LARGE
+from jaxkern.kernels.base import Kernel
 from jaxkern.observe.functionals import points_of, slots_of
 from jaxkern.optimise import lbfgs
 from jaxkern.optimise.implicit import Optimum, constant, differentiable
@@ -210,7 +211,11 @@ def _lowest_frequencies(problem: Problem, trained: Any) -> Any:
     ):
         return trained
     model = eqx.combine(trained, cast(problem.model, problem.dtype))
-    kernel = pinned_to(model.kernel, problem.traces)._without_aliases(points_of(problem.data.X))
+    kernel = jax.tree.map(
+        lambda part: part._without_aliases(points_of(problem.data.X)),
+        pinned_to(model.kernel, problem.traces),
+        is_leaf=lambda node: isinstance(node, Kernel),
+    )
     return problem.trained(replace(model, kernel=unpinned(kernel)))
 
 
@@ -219,10 +224,14 @@ def from_starts(
     problem: Problem,
     key: PRNGKeyArray | None,
     *,
+    resumes: bool,
     steps: int,
     progress: bool | None,
 ) -> lbfgs.Path:
-    """The best path from any start. It ends at the trained leaves, in natural units."""
+    """The best path from any start. It ends at the trained leaves, in natural units.
+
+    One that `resumes` an earlier search starts from the given values alone.
+    """
     # The loss reads the data where they are. Only the starts and the result are the host's.
     padded, problem = constant(problem).padded(), to_host(problem)
     held = constant(problem)
@@ -232,7 +241,7 @@ def from_starts(
         # Shorter lengthscales take a Gram matrix away from being singular.
         coordinates.each(lambda _, role: -1 if role.positive and role.units == "x" else 0),
     )
-    starts = starting_points(held, coordinates, key)
+    starts = starting_points(held, coordinates, key)[: 1 if resumes else None]
     loss, sketch = _loss(padded, coordinates), _sketch(padded)
     search = lbfgs.minimise if sketch is None else functools.partial(from_sketch, sketch)
     with watching("fit", None, progress, starts) as watch:

@@ -8,32 +8,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxkern.core.arrays import on_host, to_host
-from jaxkern.core.inputs import as_mask, as_point, as_targets, float_dtype, without_gaps
+from jaxkern.core.arrays import to_host
+from jaxkern.core.inputs import as_mask, as_point, as_targets, without_gaps
 from jaxkern.core.parameters import Module, Scales, replace, start
 from jaxkern.covariance.nystrom import spread_rows
 from jaxkern.covariance.solve import count_field, tol_field
-from jaxkern.function import KernelFunction
-from jaxkern.gp.model import Data, Model
-from jaxkern.inference.base import Conditioned, Evidence
+from jaxkern.gp.model import Data, Model, design, known_mean, require_identified, unexplained
+from jaxkern.inference.base import Evidence, Fitted, Inference
 from jaxkern.inference.sites.base import Approximation, Latents, Limits
-from jaxkern.inference.sites.laplace import Laplace
-from jaxkern.inference.sites.variational import independent
+from jaxkern.inference.sites.variational import Variational, independence
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.likelihoods.base import Likelihood
 from jaxkern.means import Mean, Trend, ZeroMean, mean_values, require_mean
 from jaxkern.observe.functionals import (
     Rows,
-    Slots,
     as_values,
-    from_layout,
     laid_out,
     points_of,
     slots_of,
 )
 from jaxkern.observe.kernels import check_rows, over
 from jaxkern.prediction import Prediction
-from jaxkern.runtime.programs import program
 
 
 def _as_given(parts: Any) -> Any:
@@ -64,14 +59,15 @@ class LatentGP(Model):
         kernel: The covariance of f. Several latent functions share it, or take a tuple.
         likelihood: `Bernoulli`, `Softmax`, `Poisson`, `NegativeBinomial`, `StudentT`,
             `Heteroscedastic`, or a `Likelihood` of your own.
-        mean: The mean of f: any callable pytree of one point, or a tuple of them.
-        tol: `Laplace` stops when a step moves f by no more than this, beyond rounding, and
-            `Variational` when it moves no marginal by this share of its width. By default they
-            are 1e-8 and 1e-7, or 1e-4 in float32.
-        max_steps: The most steps. Each has a Cholesky factorisation.
+        mean: The mean of f: any callable pytree of one point, a tuple of them, or a `Trend`.
+        tol: `Variational` stops when a step moves no marginal by this share of its width, and
+            `Laplace` when it moves f by no more than this, beyond rounding. By default they are
+            1e-7 and 1e-8, or 1e-4 in float32.
+        max_steps: The most steps. Each solves one Gaussian regression.
         throw: Raise `ConvergenceError` if the search fails. Otherwise the likelihood is then
             `-inf`, and `posterior.converged` is false.
-        inference: `Laplace()` or `Variational()`.
+        inference: `Variational` or `Laplace`. A method of a `GP`, such as `StateSpace()`, stands
+            for `Variational` over it.
 
     Example:
         ```python
@@ -87,7 +83,7 @@ class LatentGP(Model):
     tol: float | None = tol_field(repr=False)
     max_steps: int = count_field(100, "max_steps", repr=False)
     throw: bool = eqx.field(static=True, default=True, kw_only=True, repr=False, converter=bool)
-    inference: Approximation = eqx.field(default=Laplace(), kw_only=True)
+    inference: Approximation | Inference = eqx.field(default=Variational(), kw_only=True)
 
     def _check(self) -> None:
         if not isinstance(self.likelihood, Likelihood):
@@ -95,13 +91,13 @@ class LatentGP(Model):
                 f"likelihood is {self.likelihood!r}, but must be Bernoulli() or Poisson(), or an "
                 "instance of another Likelihood. For Gaussian noise, use GP."
             )
-        if not isinstance(self.inference, Approximation):
+        if not isinstance(self.inference, Approximation | Inference):
             raise ValueError(
-                f"inference is {self.inference!r}, but that of a LatentGP must be Laplace(), "
-                "Variational() or Variational(inducing_points)."
+                f"inference is {self.inference!r}, but must be Variational(), Laplace(), or a "
+                "method such as StateSpace()."
             )
         for name, require in (("kernel", require_kernel), ("mean", require_mean)):
-            given, count = getattr(self, name), self._block
+            given, count = getattr(self, name), self.likelihood.n_latent
             if isinstance(given, tuple) and (len(given) != count or count == 1):
                 raise ValueError(
                     f"{name} is a tuple of {len(given)}, but {self.likelihood._name} has {count} "
@@ -109,29 +105,36 @@ class LatentGP(Model):
                 )
             for part in _parts(given):
                 require(part)  # type: ignore[operator]
-        if any(isinstance(mean, Trend) for mean in _parts(self.mean)):
-            raise ValueError(
-                "mean is a Trend, whose flat prior a LatentGP cannot take. Use ConstantMean or "
-                "LinearMean, or add Constant or Linear with a large variance to the kernel."
-            )
-        self.inference._check_likelihood(self.likelihood)
+        has_trend = any(isinstance(mean, Trend) for mean in _parts(self.mean))
+        self._approximation._check_likelihood(self.likelihood, has_trend)
+        super()._check()
 
     @property
-    def _block(self) -> int:
-        return self.likelihood.n_latent
-
-    @property
-    def _joint_mean(self) -> Mean:
-        return Stacked(self.mean) if isinstance(self.mean, tuple) else self.mean
+    def _approximation(self) -> Approximation:
+        is_plain = isinstance(self.inference, Inference)
+        return Variational(method=self.inference) if is_plain else self.inference  # type: ignore
 
     @property
     def _limits(self) -> Limits:
         return Limits(self.tol, self.max_steps, self.throw)
 
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return self.likelihood._shape
+
+    @property
+    def _kernels(self) -> tuple[Kernel, ...]:
+        return _parts(self.kernel)
+
+    def _matrices(self, dtype: Any) -> Array:
+        return independence(len(self._kernels), self.likelihood.n_latent, dtype)
+
+    @property
+    def _mean(self) -> Mean:
+        return Stacked(self.mean) if isinstance(self.mean, tuple) else self.mean
+
     def _exercise(self, X: Array) -> None:
-        for kernel in _parts(self.kernel):
-            kernel._exercise(kernel.check_inputs(X))
-        jax.vmap(self._joint_mean)(X)
+        super()._exercise(X)
         self.likelihood._exercise(X)
 
     def _check_rows(self, X: Any, name: str = "X") -> Rows:
@@ -150,9 +153,11 @@ class LatentGP(Model):
         return Data(X, self.likelihood._checked(y), None, where)
 
     def _check_problem(self, data: Data) -> None:
-        self.inference._check_likelihood(self.likelihood)
-        for kernel in _parts(self.kernel):
-            self.inference._check_problem(kernel, points_of(data.X), self.likelihood, data.y)
+        approximation = self._approximation
+        approximation._check_likelihood(self.likelihood, isinstance(self.mean, Trend))
+        for kernel in self._kernels:
+            approximation._check_problem(kernel, points_of(data.X), self.likelihood, data.y)
+        require_identified(self, data)
 
     def _check_new_noise(self, X: Rows, y_variance: Any) -> None:
         if y_variance is not None:
@@ -161,90 +166,50 @@ class LatentGP(Model):
                 "Leave it out."
             )
 
-    def _kernels(self, X: Rows, slots: Slots) -> tuple[Kernel, ...]:
-        return tuple(over(kernel, X.shape[1], slots) for kernel in _parts(self.kernel))
-
-    def _view(self, X: Rows, slots: Slots) -> tuple[Any, Array]:
-        if self._block == 1:
-            return super()._view(X, slots)
-        kernel = independent(self._kernels(X, slots), self._block, float_dtype(X))
-        return kernel, kernel.each_output(laid_out(X, slots))
-
-    def _unviewed(self, rows: Array, slots: Slots) -> Rows:
-        k = self._block
-        return from_layout(rows if k == 1 else rows[..., ::k, :-k], slots)
-
-    def _outputs(self, y: Array) -> tuple[int, ...]:
-        return self.likelihood._shape or y.shape[1:]
-
-    def _mean_at(self, X: Rows, shape: tuple[int, ...] | None = None) -> Array:
-        return mean_values(self._joint_mean, X, shape or (len(X), *self.likelihood._shape))
-
-    def _prior(self, X: Rows, full_covariance: bool) -> tuple[Array, Array, Array | None]:
-        bare = replace(self, mean=ZeroMean())
-        return self._mean_at(X), *Model._prior(bare, X, full_covariance)[1:]
-
-    def _function(self, centers: Rows, coefficients: Array, mean: Any) -> KernelFunction:
-        # Each further kernel makes a function that serves as the mean of the one before.
-        kernels, mean = _parts(self.kernel), self._joint_mean
-        for i, kernel in reversed(list(enumerate(kernels))):
-            own = (
-                coefficients * (jnp.arange(len(kernels)) == i) if len(kernels) > 1 else coefficients
-            )
-            mean = replace(KernelFunction(kernel, centers, mean=mean), coefficients=own)
-        return mean
-
     def _latents(self, data: Data) -> Latents:
         X, y, slots = data.X, data.y.ravel(), slots_of(data.X)
+        kernels = tuple(over(kernel, X.shape[1], slots) for kernel in self._kernels)
         weight = jnp.ones_like(y) if data.where is None else jnp.asarray(data.where, y.dtype)
-        mean = self._mean_at(X, (len(X), self._block))
-        return Latents(
-            self._kernels(X, slots), laid_out(X, slots), mean, self.likelihood, y, weight
-        )
+        mean, H = known_mean(self, X, (len(X), self.likelihood.n_latent)), design(self, X)
+        H = None if H is None else H * weight[:, None]
+        return Latents(kernels, laid_out(X, slots), mean, self.likelihood, y, weight, H)
 
-    def _evidence(self, data: Data) -> Evidence:
-        return self._resumed(data, None)
-
-    def _sketched(self, data: Data) -> tuple[Self, Data] | None:
-        count = self.inference._sketched_rows(len(data.y))
-        if count is None or slots_of(data.X):
-            return None
-        rows = np.sort(spread_rows(len(data.y), count, 0))
-        return self, jax.tree.map(lambda column: column[rows], to_host(data))
+    def _evidence(self, data: Data, hint: Any = None) -> Evidence:
+        return self._approximation._evidence(self._latents(data), self._limits, hint)
 
     def _first_hint(self, data: Data) -> Any:
-        return self.inference._first_hint(self.likelihood, data.y)
+        return self._approximation._first_hint(self.likelihood, data.y)
 
-    def _resumed(self, data: Data, hint: Any) -> Evidence:
-        return self.inference._evidence(self._latents(data), self._limits, hint)
-
-    def _condition(self, data: Data) -> tuple[Conditioned, None]:
-        return self.inference._condition(self._latents(data), self._limits), None
-
-    def _review(self, state: Any, data: Data) -> None:
-        def marginals() -> tuple[Array, ...]:
-            found = to_host((data.y.ravel(), *_marginals(self, state, data.X)))
-            return tuple(a if data.where is None else a[to_host(data.where)] for a in found)
-
-        if on_host(self, state, data) and state.report.converged:
-            self.inference._review(self.likelihood, marginals)
+    def _condition(self, data: Data) -> Fitted:
+        return self._approximation._condition(self._latents(data), self._limits)
 
     def _leave_one_out(self, data: Data) -> Prediction:
-        moments = self.inference._leave_one_out(self._latents(data), self._limits)
-        shape = len(data.y), *self._outputs(data.y)
+        moments = self._approximation._leave_one_out(self._latents(data), self._limits)
+        shape = len(data.y), *(self._shape or data.y.shape[1:])
         return self._observe(Prediction(*(part.reshape(shape) for part in moments)))
 
     def _observe(self, latent: Prediction, X: Rows = None, y_variance: Any = None) -> Prediction:
         return self.likelihood._predicted(latent)
 
     def _sample_prior(self, key: PRNGKeyArray, X: Rows, count: int, p: int) -> Array:
-        kernels, rows = self._kernels(X, slots_of(X)), laid_out(X, slots_of(X))
+        # The latent functions are independent, so each kernel has a factor of its own.
+        kernels, slots, method = self._kernels, slots_of(X), self._approximation._regression
         keys = [key] if len(kernels) == 1 else jax.random.split(key, len(kernels))
+        each = p * self.likelihood.n_latent // len(kernels)
         draws = (
-            self.inference._sample_prior(key, kernel, rows, count, p // len(kernels))
+            method._sample_prior(
+                key, over(kernel, X.shape[1], slots), laid_out(X, slots), count, each
+            )
             for key, kernel in zip(keys, kernels, strict=True)
         )
         return jnp.concatenate(list(draws), axis=-1)
+
+    def _sketched(self, data: Data) -> tuple[Self, Data] | None:
+        count = self._approximation._sketched_rows(len(data.y))
+        if count is None or slots_of(data.X):
+            return None
+        rows = np.sort(spread_rows(len(data.y), count, 0))
+        return self, jax.tree.map(lambda column: column[rows], to_host(data))
 
     def _rough(self, data: Data) -> tuple[Array, Float[Array, "n k"]]:
         guess = self.likelihood._guess(data.y.ravel()).reshape(len(data.y), -1)
@@ -261,10 +226,7 @@ class LatentGP(Model):
 
         return replace(super()._spreads(spreads), kernel=each(self.kernel), mean=each(self.mean))
 
-    def _residual(self, scales: Scales) -> Array:
-        return Model._residual(replace(self, mean=self._joint_mean), scales)
-
-    def _start(self, scales: Scales) -> Self:
+    def _start_on(self, data: Data, scales: Scales) -> Self:
         def each(given: Any, variance: Array) -> Any:
             if not isinstance(given, tuple):
                 return start(given, scales._replace(variance=variance.mean()))
@@ -277,12 +239,8 @@ class LatentGP(Model):
         spread = (scales.y - scales.y[0]).var(axis=0)
         model = replace(self, mean=each(self.mean, spread))
         # A guess that is the same in every row says nothing of its function's variance.
-        variance = (model._residual(scales) ** 2).mean(axis=0) + (spread == 0) * (self._block > 1)
+        variance = (unexplained(model._mean, scales) ** 2).mean(axis=0) + (spread == 0) * bool(
+            self._shape
+        )
         likelihood = self.likelihood._start(scales._replace(variance=scales.noise * spread[0]))
         return replace(model, kernel=each(self.kernel, variance), likelihood=likelihood)
-
-
-@program
-def _marginals(model: LatentGP, state: Conditioned, X: Rows) -> tuple[Array, Array]:
-    mean, variance = state.moments(*model._view(X, slots_of(X)))
-    return mean[:, 0] + model._mean_at(X), variance

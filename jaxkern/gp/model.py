@@ -1,26 +1,31 @@
 """What a model provides to the verbs. The checks are called outside `jit`, and the rest inside."""
 
 import abc
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+import contextlib
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxkern.core.inputs import concrete
-from jaxkern.core.parameters import Module, Scales, replace, start
+from jaxkern.core.arrays import namespace, on_host, to_host
+from jaxkern.core.inputs import concrete, float_dtype, require
+from jaxkern.core.parameters import Module, Scales, cast, hold, replace
 from jaxkern.covariance.matrices import dense, diagonal
-from jaxkern.function import KernelFunction
-from jaxkern.inference.base import Conditioned, Evidence
-from jaxkern.inference.sites.base import Latents
-from jaxkern.inference.trend import Coefficients
-from jaxkern.kernels.base import Kernel, require_kernel
-from jaxkern.means import Mean, Trend, mean_values, require_mean
+from jaxkern.inference.base import AtRows, Evidence, Fitted, Inference
+from jaxkern.inference.sites.base import Approximation, Latents
+from jaxkern.inference.trend import is_identified
+from jaxkern.kernels.base import Kernel
+from jaxkern.means import Mean, Trend, ZeroMean, mean_values
 from jaxkern.observe.functionals import Rows, Slots, as_values, from_layout, laid_out, slots_of
-from jaxkern.observe.kernels import check_rows, over
+from jaxkern.observe.kernels import Outputs, check_rows, over
 from jaxkern.prediction import Prediction
 from jaxkern.runtime.programs import program
 from jaxkern.runtime.tiles import on_rows
+
+M = TypeVar("M", bound="Model")
 
 
 class Data(NamedTuple):
@@ -39,22 +44,50 @@ class Data(NamedTuple):
 
 
 class Model(Module):
-    """A Gaussian-process prior on f, and a way of observing it."""
+    """A Gaussian-process prior on f, and a way of observing it.
+
+    Where f has p correlated outputs or latent functions, their covariance is Σ_q k_q(x, z)·B_q.
+    Each of the user's rows then becomes a block of p rows for the inference method.
+    """
 
     kernel: Kernel
-    if TYPE_CHECKING:  # each model places this field among its own
+    if TYPE_CHECKING:  # each model places these fields among its own
 
         @property
         def mean(self) -> Mean: ...
 
+        @property
+        def inference(self) -> Any: ...
+
     def _check(self) -> None:
-        require_kernel(self.kernel)
-        require_mean(self.mean)
+        # The model may next be seen under a trace. A kernel that the method refuses can wait.
+        with contextlib.suppress(ValueError):
+            object.__setattr__(self, "inference", sized(self).inference)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        """`(p,)`, or `()` for one function, whose outputs are independent."""
+        return ()
+
+    @property
+    def _kernels(self) -> tuple[Kernel, ...]:
+        """Each k_q."""
+        return (self.kernel,)
+
+    def _matrices(self, dtype: Any) -> Float[Array, "q p p"]:
+        """Each B_q, if there is a `_shape`."""
+        raise NotImplementedError
+
+    @property
+    def _mean(self) -> Mean:
+        """The one function that gives all of the mean."""
+        return self.mean
 
     def _exercise(self, X: Array) -> None:
         """Run all the code in this model, as a program would on these rows."""
-        self.kernel._exercise(X)
-        jax.vmap(self.mean)(X)
+        for kernel in self._kernels:
+            kernel._exercise(kernel.check_inputs(X))
+        jax.vmap(self.mean._row if isinstance(self.mean, Trend) else self._mean)(X)
 
     def _check_rows(self, X: Any, name: str = "X") -> Rows:
         """The user's points or observations, checked."""
@@ -64,49 +97,13 @@ class Model(Module):
     def _check_targets(self, X: Rows, y: Any, y_variance: Any, where: Any) -> Data:
         """The user's data as checked arrays, given checked rows."""
 
+    @abc.abstractmethod
     def _check_problem(self, data: Data) -> None:
         """Refuse checked data that this model, which is pinned, cannot take."""
 
     @abc.abstractmethod
     def _check_new_noise(self, X: Rows, y_variance: Any) -> Array | None:
         """The known noise of new observations at these rows, checked."""
-
-    @property
-    def _block(self) -> int:
-        """How many of a method's rows each of the user's becomes."""
-        return 1
-
-    def _design(self, X: Rows) -> Any:
-        """A `Trend`'s basis at each of a method's rows, or None."""
-
-    def _view(self, X: Rows, slots: Slots) -> tuple[Any, Array]:
-        """The kernel and the array that an inference method sees, in a layout with room for X."""
-        return over(self.kernel, X.shape[1], slots), laid_out(X, slots)
-
-    def _unviewed(self, rows: Array, slots: Slots) -> Rows:
-        """The inverse of `_view`."""
-        return from_layout(rows, slots)
-
-    def _outputs(self, y: Array) -> tuple[int, ...]:
-        """The shape of f at one point."""
-        return y.shape[1:]
-
-    def _mean_at(self, X: Rows, shape: tuple[int, ...] | None = None) -> Array:
-        """m, or whatever part of it is known, at the rows."""
-        return mean_values(self.mean, X, shape)
-
-    def _prior(self, X: Rows, full_covariance: bool) -> tuple[Array, Array, Array | None]:
-        """The mean, variance and covariance of f, each with a row for each of `_view`'s."""
-        kernel, rows = self._view(X, slots_of(X))
-        covariance = dense(kernel, rows) if full_covariance else None
-        return mean_values(self.mean, X), diagonal(kernel, rows), covariance
-
-    def _function(self, centers: Rows, coefficients: Array, mean: Mean) -> KernelFunction:
-        """The posterior mean, from a state's coefficients in the shape of the targets."""
-        return replace(KernelFunction(self.kernel, centers, mean=mean), coefficients=coefficients)
-
-    def _review(self, state: Any, data: Data) -> None:
-        """Warn of a posterior that is a poor approximation. It is called outside `jit`."""
 
     def _restricted(self, indices: tuple[int, ...]) -> Self:
         """The model of some parts of its kernel, which is a sum."""
@@ -116,23 +113,19 @@ class Model(Module):
         )
 
     @abc.abstractmethod
-    def _evidence(self, data: Data) -> Evidence:
-        """The log marginal likelihood."""
+    def _evidence(self, data: Data, hint: Any = None) -> Evidence:
+        """The log marginal likelihood, which the hint of a similar model may find sooner."""
 
     def _first_hint(self, data: Data) -> Any:
         """Something like an evidence's `_hint`, that says nothing. None if there will be none."""
-
-    def _resumed(self, data: Data, hint: Any) -> Evidence:
-        """`_evidence`, found sooner from the hint of a similar model."""
-        return self._evidence(data)
 
     @abc.abstractmethod
     def _latents(self, data: Data) -> Latents:
         """The problem as a sum over rows, as approximations and batches see it."""
 
     @abc.abstractmethod
-    def _condition(self, data: Data) -> tuple[Conditioned, Coefficients | None]:
-        """The posterior of f − m, and that of a `Trend`'s coefficients."""
+    def _condition(self, data: Data) -> Fitted:
+        """The posterior of f − m."""
 
     @abc.abstractmethod
     def _leave_one_out(self, data: Data) -> Prediction:
@@ -142,24 +135,11 @@ class Model(Module):
     def _observe(self, latent: Prediction, X: Rows, y_variance: Array | None) -> Prediction:
         """The distribution of an observation, from that of f."""
 
-    @abc.abstractmethod
     def _sample_prior(self, key: PRNGKeyArray, X: Rows, count: int, p: int) -> Array:
-        """Joint draws of f − m, of shape `(count, m, p)`."""
+        """Joint draws of f − m, with p columns for each of a method's rows."""
+        return self.inference._sample_prior(key, *view(self, X), count, p)
 
-    @property
-    def _pads(self) -> bool:
-        """Whether small problems may be padded with rows that `Data.where` leaves out."""
-        return False
-
-    @property
-    def _has_paths(self) -> bool:
-        """Whether f is its mean plus independent draws of its kernel, for `sample_functions`."""
-        return self._block == 1 and not isinstance(self.mean, Trend)
-
-    def _prepared(self, X: Rows) -> Self:
-        """The model with the work done that every step of `fit` would repeat."""
-        return self
-
+    @abc.abstractmethod
     def _sketched(self, data: Data) -> tuple[Self, Data] | None:
         """A problem with the same leaves and about the same optima, which costs far less."""
 
@@ -171,20 +151,108 @@ class Model(Module):
         """For each leaf, the spreads of those columns of `_rough` that it is about."""
         return jax.tree.map(lambda _: spreads, self)
 
-    def _residual(self, scales: Scales) -> Array:
-        return scales.y - on_rows(_mean_values, self.mean, scales.X, outputs=scales.y.shape[1])
-
+    @abc.abstractmethod
     def _start_on(self, data: Data, scales: Scales) -> Self:
-        """`_start`, for a model that needs more of the data than their scales."""
-        return self._start(scales)
+        """`_start`: the mean first, and then a kernel with the variance that the mean leaves."""
 
-    def _start(self, scales: Scales) -> Self:
-        """The mean first, and then a kernel with the variance that the mean leaves."""
-        model = replace(self, mean=start(self.mean, scales))
-        variance = (model._residual(scales) ** 2).mean()
-        return replace(model, kernel=self.kernel._start(scales._replace(variance=variance)))
+
+def rows_each(model: Model) -> int:
+    """How many of a method's rows each of the user's becomes."""
+    return math.prod(model._shape)
+
+
+def view(model: Model, X: Rows, slots: Slots | None = None) -> tuple[Any, Array]:
+    """The kernel and the array that an inference method sees, in a layout with room for X."""
+    slots = slots_of(X) if slots is None else slots
+    kernels, rows = tuple(over(k, X.shape[1], slots) for k in model._kernels), laid_out(X, slots)
+    if not model._shape:
+        return kernels[0], rows
+    kernel = Outputs(kernels, model._matrices(float_dtype(X)))
+    return kernel, kernel.each_output(rows)
+
+
+def unviewed(model: Model, rows: Array, slots: Slots) -> Rows:
+    """The inverse of `view`."""
+    p = rows_each(model)
+    return from_layout(rows[..., ::p, :-p] if model._shape else rows, slots)
+
+
+def known_mean(model: Model, X: Rows, shape: tuple[int, ...]) -> Array:
+    """m at the rows. A `Trend` is not known, and counts as zero."""
+    return mean_values(ZeroMean() if isinstance(model.mean, Trend) else model._mean, X, shape)
+
+
+def design(model: Model, X: Rows) -> Float[Array, "rows q"] | None:
+    """A `Trend`'s basis at each of a method's rows, or None."""
+    if not isinstance(model.mean, Trend):
+        return None
+    return jnp.kron(model.mean._design(X), jnp.eye(rows_each(model), dtype=float_dtype(X)))
+
+
+def prior_at(model: Model, X: Rows) -> AtRows:
+    """The prior of f at the rows, in the form of a posterior's `_at`."""
+    kernel, rows = view(model, X)
+    mean = mean_values(model._mean, X, (len(X), *model._shape) if model._shape else None)
+
+    def sample(key: PRNGKeyArray, count: int) -> Array:
+        draws = model._sample_prior(key, X, count, mean.size // len(rows))
+        return mean + draws.reshape(count, *mean.shape)
+
+    return AtRows(lambda: (mean, diagonal(kernel, rows)), lambda: dense(kernel, rows), sample)
+
+
+def sized(model: M) -> M:
+    """The model, with room in its method for the values that its kernel has now."""
+    method = model.inference._sized(model._kernels[0])
+    return model if method is model.inference else replace(model, inference=method)
+
+
+def prepared(model: M, X: Rows) -> M:
+    """The model with the work done that every step of `fit` would repeat."""
+    method = model.inference
+    inner = method.method if isinstance(method, Approximation) else method
+    if type(inner)._prepare is Inference._prepare:
+        return model
+    found = inner._prepare(*view(model, X))
+    if type(found) is not type(inner):
+        raise ValueError(
+            f"{type(inner).__name__}._prepare returned {found!r}, but must return a method of its "
+            "own class."
+        )
+    return replace(
+        model, inference=hold(found if inner is method else replace(method, method=found))
+    )
+
+
+def unexplained(mean: Mean, scales: Scales) -> Float[Array, "n p"]:
+    """What a mean leaves of the rough targets, or least squares if it is a `Trend`."""
+    if not isinstance(mean, Trend):
+        return scales.y - on_rows(_mean_values, mean, scales.X, outputs=scales.y.shape[1])
+    H = on_rows(_design, mean, scales.X)
+    Q = namespace(H, scales.y).linalg.qr(H)[0]
+    return scales.y - Q @ (Q.T @ scales.y)
+
+
+def require_identified(model: Model, data: Data) -> None:
+    """Refuse a `Trend` whose coefficients the rows do not determine."""
+    if not isinstance(model.mean, Trend) or not on_host(model, data):
+        return
+    H, where = to_host((_design(model.mean, data.X), data.where))
+    for rows in [H] if where is None else (H[kept] for kept in where.reshape(len(H), -1).T):
+        require(rows, np.isfinite, "Trend's basis", "finite")
+        if len(rows) < H.shape[1] or not is_identified(np.linalg.qr(rows, mode="r")):
+            raise ValueError(
+                f"Trend's basis has {H.shape[1]} columns, which are collinear on these {len(rows)} "
+                "rows, so the data do not determine its coefficients. Drop a column, or centre X. "
+                "Derivatives alone say nothing of a constant."
+            )
 
 
 @program
 def _mean_values(mean: Mean, X: Array, *, outputs: int) -> Array:
     return mean_values(mean, X, (len(X), outputs))
+
+
+@program
+def _design(mean: Trend, X: Rows) -> Array:
+    return cast(mean, float_dtype(X))._design(X)

@@ -10,10 +10,8 @@ from jaxtyping import Array, Float
 from jaxkern.core.arrays import is_traced, namespace, to_host
 from jaxkern.core.inputs import as_array, as_mask, as_targets, without_gaps
 from jaxkern.core.parameters import Parameter, Scales, amount, replace, start
-from jaxkern.core.precision import matmul
-from jaxkern.function import KernelFunction
-from jaxkern.gp.model import Data
-from jaxkern.gp.noise import as_known_noise, noise_field
+from jaxkern.gp.model import Data, unexplained
+from jaxkern.gp.noise import as_known_noise, noise_field, zero_in_gaps
 from jaxkern.gp.regression import Gaussian
 from jaxkern.inference.base import Conditioned, Inference
 from jaxkern.inference.exact import Exact
@@ -21,9 +19,8 @@ from jaxkern.inference.kronecker import Decomposed, Kronecker
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.categorical import Coregional, for_each_output
-from jaxkern.means import ConstantMean, Mean, ZeroMean, mean_values
-from jaxkern.observe.functionals import Rows, Slots, as_values, from_layout, laid_out, slots_of
-from jaxkern.observe.kernels import Outputs, over
+from jaxkern.means import ConstantMean, Mean, ZeroMean
+from jaxkern.observe.functionals import Rows, Slots, as_values, slots_of
 
 
 def _parts(kernel: Kernel) -> tuple[Kernel, ...]:
@@ -88,8 +85,15 @@ class MultiOutputGP(Gaussian):
         return jnp.stack([output.covariance for output in self.outputs])
 
     @property
-    def _block(self) -> int:
-        return self.n_outputs
+    def _shape(self) -> tuple[int, ...]:
+        return (self.n_outputs,)
+
+    @property
+    def _kernels(self) -> tuple[Kernel, ...]:
+        return _parts(self.kernel)
+
+    def _matrices(self, dtype: Any) -> Array:
+        return self.output_covariance
 
     def _check_targets(self, X: Rows, y: Any, y_variance: Any, where: Any) -> Data:
         shape, y = (len(X), self.n_outputs), as_array(y, "y")
@@ -106,20 +110,12 @@ class MultiOutputGP(Gaussian):
                     "others. Observe it somewhere, or drop that column."
                 )
             if y_variance is not None:
-                y_variance = without_gaps(y_variance, where, "y_variance")
+                y_variance = zero_in_gaps(y_variance, where)
         y = as_targets(without_gaps(y, where), X)
         return Data(X, y, as_known_noise(y_variance, [shape, shape[:1]], y.dtype), where)
 
     def _fixed_noise(self, noise: Any, X: Rows) -> Any:
         return amount(noise)
-
-    def _view(self, X: Rows, slots: Slots) -> tuple[Outputs, Array]:
-        kernels = tuple(over(part, X.shape[1], slots) for part in _parts(self.kernel))
-        kernel = Outputs(kernels, self.output_covariance)
-        return kernel, kernel.each_output(laid_out(X, slots))
-
-    def _unviewed(self, rows: Array, slots: Slots) -> Rows:
-        return from_layout(rows[..., :: self.n_outputs, : -self.n_outputs], slots)
 
     def _method(self, data: Data) -> Inference:
         alike = data.where is None and data.y_variance is None and eqx.is_array(self.noise_variance)
@@ -133,24 +129,10 @@ class MultiOutputGP(Gaussian):
                 state, data._replace(where=no_gaps) if data.where is None else data, slots
             )
         system, old = self._system(data, slots), (state.centers, state.residual, state.noise)
-        rows = map(jnp.concatenate, zip(old, system.arguments[1:], strict=True))
+        rows = map(
+            jnp.concatenate, zip(old, (system.X, system.residual, system.noise), strict=True)
+        )
         return system.method._condition(system.kernel, *rows)
-
-    def _mean_at(self, X: Rows, shape: tuple[int, ...] | None = None) -> Array:
-        return super()._mean_at(X, (len(X), self.n_outputs))
-
-    def _prior(self, X: Rows, full_covariance: bool) -> tuple[Array, Array, Array | None]:
-        mean = mean_values(self.mean, X, (len(X), self.n_outputs))
-        return mean, *super()._prior(X, full_covariance)[1:]
-
-    def _function(self, centers: Rows, coefficients: Array, mean: Mean) -> KernelFunction:
-        # Each further part of the sum is a function that serves as the mean of the one before.
-        for part, B in reversed(
-            list(zip(_parts(self.kernel), self.output_covariance, strict=True))
-        ):
-            f = KernelFunction(part, centers, mean=mean)
-            mean = replace(f, coefficients=matmul(coefficients, B))
-        return mean  # type: ignore[return-value]
 
     def _restricted(self, indices: tuple[int, ...]) -> Self:
         outputs = tuple(self.outputs[i] for i in indices)
@@ -166,7 +148,7 @@ class MultiOutputGP(Gaussian):
 
     def _start_on(self, data: Data, scales: Scales) -> Self:
         model = replace(self, mean=start(self.mean, scales))
-        residual = model._residual(scales)
+        residual = unexplained(model.mean, scales)
         variance = (residual**2).mean(axis=0)
         # The kernel has unit variance in all, and the matrices have the outputs' own.
         standard = residual / namespace(variance).where(variance > 0, variance, 1) ** 0.5

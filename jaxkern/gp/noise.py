@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkern.core.arrays import namespace, to_host
-from jaxkern.core.inputs import as_nonnegative, float_dtype, require
+from jaxkern.core.arrays import is_traced, namespace, to_host
+from jaxkern.core.frames import is_missing
+from jaxkern.core.inputs import as_array, as_nonnegative, float_dtype, require
 from jaxkern.core.parameters import Role, amount, cast, declare
 from jaxkern.observe.functionals import INTEGRAL, Rows, points_of, sizes_of, slots_of
 from jaxkern.runtime.programs import program
@@ -88,3 +89,14 @@ def as_known_noise(y_variance: Any, shapes: list[tuple[int, ...]], dtype: Any) -
             f"each row: shape {shapes[0]}."
         )
     return y_variance
+
+
+def zero_in_gaps(y_variance: Any, where: Any) -> Any:
+    """A user's `y_variance`, with zero for what is missing in rows that `where` leaves out."""
+    y_variance = as_array(y_variance, "y_variance")
+    if y_variance.shape[: where.ndim] != where.shape:
+        return y_variance
+    is_known = not is_traced(y_variance, where)
+    xp, values = (np, np.asarray(y_variance)) if is_known else (jnp, y_variance)
+    missing = np.vectorize(is_missing)(values) if values.dtype == object else ~xp.isfinite(values)
+    return xp.where(missing.T & ~xp.asarray(where).T, 0, values.T).T

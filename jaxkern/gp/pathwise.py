@@ -22,7 +22,7 @@ from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.spectra import Plane, Waves
 from jaxkern.kernels.stationary import require_harmonics
-from jaxkern.means import Mean, mean_values
+from jaxkern.means import Mean, Trend, mean_values
 from jaxkern.observe.functionals import INTEGRAL, Rows, from_layout, observed, points_of, slots_of
 from jaxkern.observe.kernels import over
 from jaxkern.runtime.float64 import follows_data
@@ -198,7 +198,7 @@ def sample_functions(
     d = None if num_columns is None else as_count(num_columns, "num_columns")
     require_harmonics(posterior)
     owner = posterior.model if isinstance(posterior, Posterior) else posterior
-    if isinstance(owner, Model) and not owner._has_paths:
+    if isinstance(owner, Model) and (owner._shape or isinstance(owner.mean, Trend)):
         raise ValueError(
             "sample_functions takes no correlated outputs, several latent functions or Trend. Use "
             "sample, which draws at given rows."

@@ -14,9 +14,11 @@ from jaxkern.core.frames import Schema
 from jaxkern.core.parameters import replace
 from jaxkern.core.paths import describe
 from jaxkern.core.precision import matmul
+from jaxkern.covariance.matrices import diagonal
 from jaxkern.function import KernelFunction
-from jaxkern.gp.model import Data, Model
-from jaxkern.inference.base import Conditioned
+from jaxkern.gp.model import Data, Model, design, known_mean, rows_each, unviewed, view
+from jaxkern.gp.regression import GP
+from jaxkern.inference.base import AtRows, Conditioned
 from jaxkern.inference.trend import Coefficients
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import FittedTrend, Trend
@@ -52,7 +54,7 @@ class Posterior(Result):
     _schema: Schema = schema_field()
 
     def __repr__(self) -> str:
-        method, rows = type(self.model.inference).__name__, self._schema.rows  # type: ignore[attr-defined]
+        method, rows = type(self.model.inference).__name__, self._schema.rows
         size = f"{self._inputs.shape[-2]:,} centres" if rows is None else f"{rows:,} rows"
         return describe(self).replace("Posterior", f"Posterior of {size}, by {method}", 1)
 
@@ -61,8 +63,8 @@ class Posterior(Result):
         """The shape and dtype of the points that the state's centres stand at."""
         rows = self._state.centers
         found = (
-            jax.eval_shape(lambda r: points_of(self.model._unviewed(r, self._slots)), rows)
-            if self._slots or self.model._block > 1
+            jax.eval_shape(lambda r: points_of(unviewed(self.model, r, self._slots)), rows)
+            if self._slots or self.model._shape
             else rows
         )
         return jax.ShapeDtypeStruct(found.shape, found.dtype)
@@ -70,31 +72,25 @@ class Posterior(Result):
     def _pinned_at(self) -> tuple[Any, Any]:
         return (self.model, *(self._others or ())), self._inputs
 
-    def _view(self, X: Rows) -> tuple[Any, Array]:
-        return self.model._view(X, joined(self._slots, slots_of(X)))
+    def _at(self, X: Rows) -> AtRows:
+        """The distribution of f at the rows. Its variances have a row for each of `view`'s."""
+        kernel, rows = view(self.model, X, joined(self._slots, slots_of(X)))
+        f, shape = self._state._at(kernel, rows), (len(X), *self._output_shape)
+        if self._trend is not None and (H := design(self.model, X)) is not None:
+            f = self._trend.added_to(f, H)
+        known, failed = known_mean(self.model, X, shape), ~self.converged
 
-    def _moments(self, X: Rows, full_covariance: bool) -> tuple[Array, Array, Array | None]:
-        """As a model's `_prior`."""
-        f, shape = self._state._at(*self._view(X)), (len(X), *self._output_shape)
-        mean, variance = f.moments()
-        covariance = f.covariance() if full_covariance else None
-        if self._trend is not None:
-            mean, root = self._trend.combined(self.model._design(X), mean)
-            variance += jnp.sum(root**2, axis=1)
-            covariance = None if covariance is None else covariance + matmul(root, root.T)
-        mean = mean.reshape(shape) + self.model._mean_at(X, shape)
-        return unless(~self.converged, (mean, variance, covariance))
+        def moments() -> tuple[Array, Array]:
+            mean, variance = f.moments()
+            if variance.dtype == np.float32:  # what rounding has swamped is not known to be zero
+                rounding = 4 * np.finfo(np.float32).eps * diagonal(kernel, rows)
+                variance = jnp.where(variance <= 0, jax.lax.stop_gradient(rounding), variance)
+            return unless(failed, (known + mean.reshape(shape), variance))
 
-    def _draws(self, key: PRNGKeyArray, X: Rows, count: int) -> Array:
-        """Joint draws of f."""
-        f, shape = self._state._at(*self._view(X)), (len(X), *self._output_shape)
-        draws = f.sample(key, count)
-        if self._trend is not None:
-            (q, p), H = self._trend.mean.shape, self.model._design(X)
-            root = self._trend.combined(H, f.moments()[0])[1]
-            normals = jax.random.normal(jax.random.fold_in(key, 1), (count, q, p), root.dtype)
-            draws = draws[..., :p] + matmul(H, self._trend.mean) + matmul(root, normals)
-        return self.model._mean_at(X, shape) + unless(~self.converged, draws).reshape(count, *shape)
+        def sample(key: PRNGKeyArray, count: int) -> Array:
+            return known + unless(failed, f.sample(key, count)).reshape(count, *shape)
+
+        return AtRows(moments, lambda: unless(failed, f.covariance()), sample)
 
     @property
     @follows_data
@@ -112,14 +108,19 @@ class Posterior(Result):
     def mean_function(self) -> KernelFunction:
         """The posterior mean of f, as a function that can be called and differentiated."""
         model, state = restored(self).model, self._state
-        mean, coefficients = model.mean, unless(~self.converged, to_host(state._weights()))
+        f: Any = model._mean
+        coefficients = unless(~self.converged, to_host(state._weights()))
         if self._trend is not None:
-            mean = FittedTrend(mean, self.trend.mean) if isinstance(mean, Trend) else mean
+            f = FittedTrend(f, self.trend.mean) if isinstance(f, Trend) else f
             coefficients = coefficients[:, : self._trend.mean.shape[1]]
-        if model._block > 1:  # each row's weight on its output
-            coefficients = coefficients * to_host(state.centers)[:, -model._block :].sum(1)[:, None]
-        coefficients = to_device(coefficients.reshape(-1, *self._output_shape))
-        f = model._function(model._unviewed(state.centers, self._slots), coefficients, mean)
+        each: Any = [coefficients.reshape(-1, *self._output_shape)]
+        if model._shape:  # each row has a weight on its output, and each kernel has its matrix
+            weights = to_host(state.centers)[:, -rows_each(model) :].sum(axis=1)
+            each = matmul(each[0] * weights.reshape(each[0].shape), model._matrices(weights.dtype))
+        # Each further kernel makes a function that serves as the mean of the one before.
+        centers = unviewed(model, state.centers, self._slots)
+        for kernel, own in reversed(list(zip(model._kernels, each, strict=True))):
+            f = replace(KernelFunction(kernel, centers, mean=f), coefficients=to_device(own))
         return remembering(f, self._schema)
 
     @property
@@ -160,7 +161,8 @@ def _padded(tree: Any, size: int) -> Any:
 
 def padded_data(model: Model, data: Data) -> Data:
     """The data with further rows that `where` leaves out, if the model can take them."""
-    if not model._pads or not _is_small(data.X, model, data):
+    can_pad = isinstance(model, GP) and model.inference._pads
+    if not can_pad or not _is_small(data.X, model, data):
         return data
     n, size = len(data.X), shared_size(len(data.X))
     padded, real = _padded(data, size), np.arange(size) < n
@@ -171,12 +173,7 @@ def padded_queries(source: Any, X: Rows, y_variance: Any) -> tuple[Any, ...]:
     """A prior or a posterior that predicts the same, and the queries with further rows."""
     if isinstance(source, Posterior):
         n = len(source._state.centers)
-        if (
-            n > SMALL
-            or not source._state._pads
-            or source.model._block > 1
-            or not on_host(source, X)
-        ):
+        if n > SMALL or not source._state._pads or source.model._shape or not on_host(source, X):
             return source, X, y_variance
         state: Any = source._state
         source = replace(source, _state=state._padded(shared_size(n)))

@@ -12,7 +12,7 @@ from jaxkern.core.frames import Schema
 from jaxkern.core.inputs import as_array, without_gaps
 from jaxkern.core.parameters import Module, replace
 from jaxkern.covariance.matrices import conformed
-from jaxkern.gp.model import Data
+from jaxkern.gp.model import Data, rows_each, unviewed, view
 from jaxkern.gp.posterior import Posterior, require_posterior
 from jaxkern.gp.regression import Gaussian
 from jaxkern.gp.verbs import check_problem, evidence
@@ -92,9 +92,10 @@ def component(
 def _update(posterior: Any, data: Data, *, slots: Slots) -> Conditioned:
     model, state = posterior.model, posterior._state
     if slots != posterior._slots:  # the old rows get the new rows' slots, unused
-        centers = model._view(model._unviewed(state.centers, posterior._slots), slots)[1]
-        if model._block > 1:
-            centers = centers.at[:, -model._block :].set(state.centers[:, -model._block :])
+        centers = view(model, unviewed(model, state.centers, posterior._slots), slots)[1]
+        if model._shape:
+            p = rows_each(model)
+            centers = centers.at[:, -p:].set(state.centers[:, -p:])
         state = replace(state, centers=centers)
     return model._update(state, data, slots)
 

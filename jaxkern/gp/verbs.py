@@ -12,9 +12,9 @@ from jaxkern.core.frames import Schema
 from jaxkern.core.inputs import as_count, concrete, float_dtype, require_key
 from jaxkern.core.parameters import cast, checked, replace
 from jaxkern.covariance.matrices import conformed, read_for
-from jaxkern.gp.model import Data, Model
+from jaxkern.gp.model import Data, Model, prior_at, sized
 from jaxkern.gp.posterior import Posterior, cropped_rows, padded_data, padded_queries
-from jaxkern.inference.base import NOT_POSITIVE, TOO_LARGE, Evidence
+from jaxkern.inference.base import NOT_POSITIVE, TOO_LARGE, AtRows, Evidence, Fitted
 from jaxkern.linalg.cholesky import jitter_cap
 from jaxkern.observe.functionals import Rows, slots_of
 from jaxkern.prediction import Prediction, shaped
@@ -39,7 +39,7 @@ def check_problem(gp: Any, X: Any, y: Any, y_variance: Any, where: Any) -> tuple
     require_model(gp)
     gp = checked(gp)
     data = gp._check_targets(gp._check_rows(read_for(gp, X)[0]), y, y_variance, where)
-    gp = pinned(gp, data.X)
+    gp = sized(pinned(gp, data.X))
     gp._check_problem(data)
     return gp, data
 
@@ -55,7 +55,7 @@ def check_queries(source: Any, X: Any) -> tuple[Any, Array]:
             "use condition(result.model, X, y)."
         )
     source, X = checked(source), source._check_rows(read_for(source, X)[0])
-    return pinned(source, X), X
+    return sized(pinned(source, X)), X
 
 
 def _checked_values(source: Model | Posterior, values: Array) -> Array:
@@ -102,11 +102,20 @@ def log_marginal_likelihood(
 
 
 @program(mend=TOO_LARGE)
+def _fitted(gp: Model, data: Data) -> tuple[Model, Fitted]:
+    gp = cast(gp, data.y.dtype)
+    return gp, gp._condition(data)
+
+
+def _as_posterior(gp: Model, fitted: Fitted, data: Data) -> Posterior:
+    shape = gp._shape or data.y.shape[1:]
+    return Posterior(gp, fitted.state, shape, _slots=slots_of(data.X), _trend=fitted.trend)
+
+
 def conditioned(gp: Model, data: Data) -> Posterior:
     """The posterior of checked arguments, whether or not its method has succeeded."""
-    gp = cast(gp, data.y.dtype)
-    state, beta = gp._condition(data)
-    return Posterior(gp, state, gp._outputs(data.y), _slots=slots_of(data.X), _trend=beta)
+    gp, fitted = _fitted(gp, data)
+    return _as_posterior(gp, fitted, data)
 
 
 @follows_data
@@ -128,22 +137,27 @@ def condition(
     X, schema = read_for(gp, X)
     gp, data = check_problem(gp, X, y, y_variance, where)
     padded = padded_data(gp, data)
-    posterior = conditioned(gp, padded)
-    state: Any = posterior._state
-    state = (state if padded is data else state._cropped(len(data.X))).checked()
-    posterior.model._review(state, data)
-    return remembering(stored(replace(posterior, _state=state)), Schema(schema.columns, data.rows))
+    gp, fitted = _fitted(gp, padded)
+    if padded is not data:
+        fitted = fitted._replace(state=fitted.state._cropped(len(data.X)))
+    posterior = replace(_as_posterior(gp, fitted, data), _state=fitted.checked())
+    return remembering(stored(posterior), Schema(schema.columns, data.rows))
+
+
+def _at(source: Model | Posterior, X: Rows) -> tuple[Model, AtRows]:
+    """The model of a prior or a posterior, and the distribution of f at the rows."""
+    if isinstance(source, Posterior):
+        return source.model, source._at(X)
+    model = cast(source, float_dtype(X))
+    return model, prior_at(model, X)
 
 
 @program(mend=_TOO_MANY)
 def _predict(
     source: Model | Posterior, X: Rows, y_variance: Any, *, noisy: bool, full_covariance: bool
 ) -> Prediction:
-    if isinstance(source, Posterior):
-        model, latent = source.model, shaped(*source._moments(X, full_covariance))
-    else:
-        model = cast(source, float_dtype(X))
-        latent = shaped(*model._prior(X, full_covariance))
+    model, f = _at(source, X)
+    latent = shaped(*f.moments(), f.covariance() if full_covariance else None)
     return model._observe(latent, X, y_variance) if noisy else latent
 
 
@@ -184,12 +198,7 @@ def predict(
 
 @program(mend=_TOO_MANY, reversible=False)
 def _sample(key: PRNGKeyArray, source: Model | Posterior, X: Array, *, count: int) -> Array:
-    if isinstance(source, Posterior):
-        return source._draws(key, X, count)
-    model = cast(source, float_dtype(X))
-    mean = model._prior(X, False)[0]
-    draws = model._sample_prior(key, X, count, mean.size // len(X))
-    return mean + draws.reshape(count, *mean.shape)
+    return _at(source, X)[1].sample(key, count)
 
 
 @follows_data
@@ -236,7 +245,8 @@ def leave_one_out(
     """The distribution of each observation given all the others, noise included, in closed form.
 
     The arguments are those of `log_marginal_likelihood`, and as there no jitter is added. Rows that
-    `where` leaves out are predicted from all the rows that it keeps.
+    `where` leaves out are predicted from all the rows that it keeps. A row that alone determines
+    a term of a `Trend` has a NaN mean and an infinite variance.
 
     Example:
         ```python
@@ -245,10 +255,10 @@ def leave_one_out(
         ```
     """
     prediction = _leave_one_out(*check_problem(gp, X, y, y_variance, where))
-    if _has_nan(mean := prediction._known.mean):
+    if _has_nan(variance := prediction._known.variance):
         raise ValueError(
             about_precision(
-                f"The Gram matrix is singular in {mean.dtype}, so the leave-one-out "
+                f"The Gram matrix is singular in {variance.dtype}, so the leave-one-out "
                 "variances are lost in rounding. Use a larger noise_variance. For a LatentGP, "
                 "condition gives the cause."
             )

@@ -169,6 +169,21 @@ class Whitened(Conditioned):
         return dense(kernel, X) - matmul(w, w.T)
 
 
+class Fitted(NamedTuple):
+    """A method's state, with the posterior of any `Trend` and the outcome of any search."""
+
+    state: Conditioned
+    trend: Any = None
+    outcome: Any = None
+
+    def checked(self) -> Conditioned:
+        """The state for a user. It is called outside `jit`, where it may warn or raise."""
+        if self.outcome is None:
+            return self.state.checked()
+        state, converged = self.outcome.checked(self.state), self.outcome.report.converged
+        return state.checked() if is_traced(converged) or converged else state
+
+
 class Smoother(NamedTuple):
     """A regression with given noise variances, at its own rows and for any targets.
 
@@ -237,6 +252,10 @@ class Inference(Module):
     @abc.abstractmethod
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Conditioned:
         """The posterior of f − m."""
+
+    def _fitted(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Fitted:
+        """`_condition`, with whatever else a wrapper has found."""
+        return Fitted(self._condition(kernel, X, residual, noise))
 
     def _solved(self, kernel: Kernel, X: Array, B: Float[Array, "n k"], noise: Array) -> Array:
         """C⁻¹B, for the C that the evidence takes the targets to have."""

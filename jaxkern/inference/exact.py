@@ -12,7 +12,14 @@ from jaxkern.core.arrays import to_device, to_host
 from jaxkern.core.parameters import replace
 from jaxkern.core.precision import matmul
 from jaxkern.covariance.matrices import dense, diagonal, lower_tiles
-from jaxkern.inference.base import Evidence, Inference, Whitened, is_informative, with_noise
+from jaxkern.inference.base import (
+    Evidence,
+    Inference,
+    Smoother,
+    Whitened,
+    is_informative,
+    with_noise,
+)
 from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.cholesky import add_diagonal, cholesky, jittered_cholesky, pivots_hold
 from jaxkern.linalg.gaussian import log_density
@@ -80,6 +87,30 @@ class Exact(Inference):
 
     def _solved(self, kernel: Kernel, X: Array, B: Array, noise: Array) -> Array:
         return self._condition(kernel, X, B, noise).coefficients
+
+    def _smoother(self, kernel: Kernel, X: Array, noise: Array) -> Smoother:
+        K = dense(kernel, X)
+        L = cholesky(add_diagonal(K, noise))
+        held = jax.lax.stop_gradient(L)
+
+        def solve(B: Array) -> tuple[Array, Array]:
+            # So that no derivative goes through the factor.
+            alpha = jax.lax.custom_linear_solve(
+                lambda A: matmul(K, A) + noise[:, None] * A,
+                B,
+                lambda _, B: cho_solve((held, True), B),
+                symmetric=True,
+            )
+            return matmul(K, alpha), alpha
+
+        def variance() -> Array:
+            # K − KC⁻¹K equals N − NC⁻¹N, and each row takes the one that cancels less.
+            is_weak = noise > jnp.diagonal(K)
+            M = jnp.where(is_weak[:, None], K, jnp.diag(noise))
+            w = solve_triangular(L, M.T, lower=True).T
+            return jnp.diagonal(M) - matmul(w**2, jnp.ones_like(noise))
+
+        return Smoother(solve, variance, lambda: jnp.sum(jnp.log(jnp.diagonal(L) ** 2 / noise)))
 
     def _update(
         self, state: Factorised, kernel: Kernel, X: Array, residual: Array, noise: Array

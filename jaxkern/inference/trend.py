@@ -1,4 +1,4 @@
-"""A mean Hβ with a flat prior on β, through any inference method.
+"""A mean Hβ with a flat prior on β, as a wrapper round any inference method.
 
 The columns of H go to the method as further targets. With G = HᵀC⁻¹H, the restricted likelihood
 is the maximum over β and M of
@@ -11,16 +11,17 @@ which is reached at the generalised least-squares β and MMᵀ = G⁻¹.
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxkern.core.errors import unless
 from jaxkern.core.parameters import Module
 from jaxkern.core.precision import matmul
 from jaxkern.covariance.matrices import diagonal
-from jaxkern.inference.base import Evidence, Inference
+from jaxkern.inference.base import AtRows, Conditioned, Evidence, Fitted, Inference, Smoother
 from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.cholesky import cholesky, inverse_root
 from jaxkern.optimise.implicit import best_choice, constant
@@ -36,10 +37,20 @@ class Coefficients(Module):
         """The targets for a method: y − Hβ, and then HM."""
         return jnp.hstack([residual - matmul(H, self.mean), matmul(H, self.root)])
 
-    def combined(self, H: Float[Array, "m q"], means: Float[Array, "m k"]) -> tuple[Array, Array]:
-        """From a method's means of `columns`: that of f, and a root of the covariance β adds."""
-        p = self.mean.shape[1]
-        return matmul(H, self.mean) + means[:, :p], matmul(H, self.root) - means[:, p:]
+    def added_to(self, f: AtRows, H: Float[Array, "m q"]) -> AtRows:
+        """The posterior of the trend and the kernel's part together, from that of `columns`."""
+        (q, p), (means, variance) = self.mean.shape, f.moments()
+        trend, root = matmul(H, self.mean), matmul(H, self.root) - means[:, p:]
+
+        def sample(key: PRNGKeyArray, count: int) -> Array:
+            normals = jax.random.normal(jax.random.fold_in(key, 1), (count, q, p), root.dtype)
+            return f.sample(key, count)[..., :p] + trend + matmul(root, normals)
+
+        return AtRows(
+            lambda: (trend + means[:, :p], variance + jnp.sum(root**2, axis=1)),
+            lambda: f.covariance() + matmul(root, root.T),
+            sample,
+        )
 
 
 def is_identified(R: Any) -> Bool[Array, ""]:
@@ -48,35 +59,94 @@ def is_identified(R: Any) -> Bool[Array, ""]:
     return (abs(R.diagonal()) > 200 * np.finfo(R.dtype).eps * lengths).all()
 
 
-def estimate(problem: tuple[Inference, Kernel, Array, Array, Array, Array]) -> Coefficients:
-    """The posterior of β for (method, kernel, X, residual, noise, H); NaN if it has none."""
-    method, kernel, X, residual, noise, H = problem
-    # Ordinary least squares first, so that offsets and units cost the solve no digits.
-    (Q, R), p = jnp.linalg.qr(constant(H)), residual.shape[1]
-    T = unless(~is_identified(R), inverse_root(R.T) * jnp.sign(jnp.diagonal(R)))
-    size = constant(jnp.sqrt(jnp.min(noise + diagonal(kernel, X))))
-    beta = solve_triangular(R, matmul(Q.T, constant(residual)))
-    columns = Coefficients(beta, T * jnp.where(size > 0, size, 1)).columns(residual, H)
-    G = matmul(columns[:, p:].T, method._solved(kernel, X, columns, noise))
-    U = inverse_root(cholesky((G[:, p:] + G[:, p:].T) / 2))
-    root = matmul(T * jnp.where(size > 0, size, 1), U)
-    return Coefficients(beta + matmul(root, matmul(U.T, G[:, :p])), root)
+def with_trend(method: Inference, H: Float[Array, "n q"] | None) -> Inference:
+    """The method, wrapped if there is a basis. That is zero in the rows that are left out."""
+    return method if H is None else Trended(method, H)
 
 
-def restricted_evidence(problem: tuple[Inference, Kernel, Array, Array, Array, Array]) -> Evidence:
-    """log N(y; Hβ̂, C) − ½ log det G + (q/2) log 2π, added over the outputs."""
-    method, kernel, X, residual, noise, H = problem
-    (p, q), beta = (residual.shape[1], H.shape[1]), best_choice(problem, solve=estimate)
-    # The method counts log det C once for each column. Scaled so, all terms get their own weights.
-    share = p / (p + q)
-    scales = np.sqrt(np.repeat([1, p], [p, q]) / share).astype(H.dtype)
-    evidence = method._evidence(kernel, X, beta.columns(residual, H) * scales, noise)
-    volume = jnp.sum(jnp.log(jnp.diagonal(beta.root))) + q / 2 * (1 + math.log(2 * math.pi))
-    return evidence._affine(share, p * volume)
+class Trended(Inference):
+    """`method`, on rows where the basis is H. Its state is that of `Coefficients.columns`."""
+
+    method: Inference
+    H: Float[Array, "n q"]
+
+    def _least_squares(
+        self, kernel: Kernel, X: Array, residual: Array, noise: Array
+    ) -> Coefficients:
+        """β as if the rows were independent. From there, offsets and units cost no digits."""
+        variance = jnp.abs(noise) + diagonal(kernel, X)
+        weight = constant(jax.lax.rsqrt(jnp.where(variance > 0, variance, 1)))[:, None]
+        Q, R = jnp.linalg.qr(weight * constant(self.H))
+        root = unless(~is_identified(R), inverse_root(R.T) * jnp.sign(jnp.diagonal(R)))
+        return Coefficients(solve_triangular(R, matmul(Q.T, weight * constant(residual))), root)
+
+    def _estimate(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Coefficients:
+        """The posterior of β; NaN if it has none."""
+        rough, p = self._least_squares(kernel, X, residual, noise), residual.shape[1]
+        columns = rough.columns(residual, self.H)
+        G = matmul(columns[:, p:].T, self.method._solved(kernel, X, columns, noise))
+        U = _root_of_inverse(G[:, p:])
+        root = matmul(rough.root, U)
+        return Coefficients(rough.mean + matmul(root, matmul(U.T, G[:, :p])), root)
+
+    def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
+        """log N(y; Hβ̂, C) − ½ log det G + (q/2) log 2π, added over the outputs."""
+        beta = best_choice((self, kernel, X, residual, noise), solve=_estimate)
+        # The method counts log det C once for each column. Scaled so, each term has its weight.
+        q, p = beta.mean.shape
+        share = p / (p + q)
+        scales = np.sqrt(np.repeat([1, p], [p, q]) / share).astype(residual.dtype)
+        evidence = self.method._evidence(kernel, X, beta.columns(residual, self.H) * scales, noise)
+        volume = jnp.sum(jnp.log(jnp.diagonal(beta.root))) + q / 2 * (1 + math.log(2 * math.pi))
+        return evidence._affine(share, p * volume)
+
+    def _fitted(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Fitted:
+        beta = self._estimate(kernel, X, residual, noise)
+        return Fitted(
+            self.method._condition(kernel, X, beta.columns(residual, self.H), noise), beta
+        )
+
+    def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Conditioned:
+        return self._fitted(kernel, X, residual, noise).state
+
+    def _leave_one_out(
+        self, kernel: Kernel, X: Array, residual: Array, noise: Array
+    ) -> tuple[Array, Array]:
+        columns = self._estimate(kernel, X, residual, noise).columns(residual, self.H)
+        (errors, variance), p = (
+            self.method._leave_one_out(kernel, X, columns, noise),
+            residual.shape[1],
+        )
+        # β is estimated again without each row. A row that alone determines part of it is unknown.
+        kept = 1 - jnp.sum(errors[:, p:] ** 2, axis=1) / variance
+        is_alone = kept <= jnp.finfo(kept.dtype).eps ** (2 / 3)
+        kept = jnp.where(is_alone, 1, kept)
+        errors = jnp.where(is_alone[:, None], jnp.nan, errors[:, :p] / kept[:, None])
+        return errors, jnp.where(is_alone, jnp.inf, variance / kept)
+
+    def _smoother(self, kernel: Kernel, X: Array, noise: Array) -> Smoother:
+        inner = self.method._smoother(kernel, X, noise)
+        rough = self._least_squares(kernel, X, jnp.zeros_like(self.H[:, :1]), noise).root
+        H = matmul(self.H, rough)
+        explained, solved = inner.solve(H)
+        U = _root_of_inverse(matmul(H.T, solved))
+        H, left, solved = matmul(H, U), matmul(H - explained, U), matmul(solved, U)
+
+        def solve(B: Array) -> tuple[Array, Array]:
+            mean, alpha = inner.solve(B)
+            beta = matmul(H.T, alpha)
+            return mean + matmul(left, beta), alpha - matmul(solved, beta)
+
+        return Smoother(
+            solve,
+            lambda: inner.variance() + jnp.sum(left**2, axis=1),
+            lambda: inner.log_det() - 2 * jnp.sum(jnp.log(jnp.diagonal(rough) * jnp.diagonal(U))),
+        )
 
 
-def without_each_row(errors: Float[Array, "n k"], variance: Array, p: int) -> tuple[Array, Array]:
-    """Leave-one-out errors and variances with β estimated again, from those of `columns`."""
-    kept = 1 - jnp.sum(errors[:, p:] ** 2, axis=1) / variance
-    kept = jnp.where(kept > 100 * jnp.finfo(kept.dtype).eps, kept, jnp.nan)
-    return errors[:, :p] / kept[:, None], variance / kept
+def _estimate(problem: tuple) -> Coefficients:
+    return Trended._estimate(*problem)
+
+
+def _root_of_inverse(G: Float[Array, "q q"]) -> Float[Array, "q q"]:
+    return inverse_root(cholesky((G + G.T) / 2))

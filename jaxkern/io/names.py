@@ -22,8 +22,8 @@ from jaxkern.gp.tools import Diagnostics
 from jaxkern.inference.exact import Exact, Factorised
 from jaxkern.inference.iterative.method import Iterative, Solved
 from jaxkern.inference.kronecker import Decomposed
-from jaxkern.inference.sites.laplace import AtMode, Laplace
-from jaxkern.inference.sites.variational import Bounded, Independent, Variational
+from jaxkern.inference.sites.laplace import Laplace
+from jaxkern.inference.sites.variational import Independent, Variational
 from jaxkern.inference.sparse import Induced, Sparse
 from jaxkern.inference.state_space.blockwise import Swept
 from jaxkern.inference.state_space.method import StateSpace
@@ -61,7 +61,7 @@ from jaxkern.rkhs.statement import Solution
 from jaxkern.runtime.loops import int32
 from jaxkern.runtime.status import CONVERGED, OUT_OF_STEPS, Report
 
-FORMAT = 2
+FORMAT = 3
 
 CLASSES: dict[str, type] = {
     # Kernels
@@ -129,8 +129,6 @@ CLASSES: dict[str, type] = {
     "Solution": Solution,
     "Summary": Summary,
     # What results hold
-    "AtMode": AtMode,
-    "Bounded": Bounded,
     "Coefficients": Coefficients,
     "Decomposed": Decomposed,
     "Factorised": Factorised,
@@ -153,7 +151,10 @@ CLASSES: dict[str, type] = {
 NAMES = {cls: name for name, cls in CLASSES.items()}
 
 # For each format, the names that mean another class from the next format on, with their new names.
-RENAMED: dict[int, dict[str, str]] = {1: {"Laplace": "AtMode"}}
+RENAMED: dict[int, dict[str, str]] = {
+    1: {"Laplace": "AtMode"},
+    2: {"AtMode": "Factorised", "Bounded": "Induced"},
+}
 
 _OF_RESULTS: Any = {"_traces": lambda old: None, "_schema": lambda old: Schema(())}
 
@@ -166,6 +167,7 @@ GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     "FunctionDraws": _OF_RESULTS,
     "Iterative": {"cache": lambda old: None},
     "KernelFunction": _OF_RESULTS,
+    "Laplace": {"method": lambda old: Exact()},
     "LatentGP": {"inference": lambda old: Laplace()},
     "Posterior": _OF_RESULTS | {"_slots": lambda old: (), "_trend": lambda old: None},
     "Solution": {"violation": lambda old: None, "multipliers": lambda old: None},
@@ -176,12 +178,15 @@ GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
         "tol": lambda old: None,
         "_chosen": lambda old: (),
     },
+    "Variational": {"method": lambda old: Exact()},
     "Swept": {"column": lambda old: 0},
     "Report": {"status": lambda old: jnp.where(old["converged"], CONVERGED, int32(OUT_OF_STEPS))},
 }
 
 # The fields that older files have, and whose meaning has passed to a gained one.
-RETIRED: dict[str, set[str]] = {"Report": {"converged"}}
+RETIRED: dict[str, set[str]] = {"Report": {"converged"}} | dict.fromkeys(
+    ("Factorised", "Independent", "Induced"), {"report", "throw"}
+)
 
 
 def current(name: str, fields: dict[str, Any], version: int) -> tuple[type, dict[str, Any]]:
@@ -192,4 +197,6 @@ def current(name: str, fields: dict[str, Any], version: int) -> tuple[type, dict
         key: value(fields) for key, value in GAINED.get(name, {}).items() if key not in fields
     }
     kept = {key: value for key, value in fields.items() if key not in RETIRED.get(name, ())}
+    if "report" in fields.keys() - kept.keys():  # a failed search now shows in the jitter
+        kept["jitter"] = jnp.where(fields["report"].converged, kept["jitter"], jnp.nan)
     return CLASSES[name], kept | gained

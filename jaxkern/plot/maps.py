@@ -15,6 +15,7 @@ from jaxkern.core.inputs import as_count
 from jaxkern.core.parameters import cast, modules_in
 from jaxkern.covariance.matrices import dense
 from jaxkern.function import KernelFunction, evaluate
+from jaxkern.gp.model import design, known_mean
 from jaxkern.gp.regression import GP
 from jaxkern.gp.verbs import check_problem, predict
 from jaxkern.inference.vecchia.neighbours import sites_of
@@ -168,7 +169,7 @@ def _binned(distances: np.ndarray, values: np.ndarray, edges: np.ndarray) -> lis
 def _under(model: GP, X: Array, y: Array) -> tuple[Array, Array, Array]:
     """The kernel's sites, y less the mean or a fitted trend, and each pair's semivariance."""
     model = cast(model, y.dtype)
-    residual, H = y - model._mean_at(X, y.shape), model._design(X)
+    residual, H = y - known_mean(model, X, y.shape), design(model, X)
     if H is not None:
         Q = jnp.linalg.qr(H)[0]
         residual -= Q @ (Q.T @ residual)

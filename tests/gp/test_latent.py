@@ -23,11 +23,16 @@ likelihood_and_gradient = jax.jit(jax.value_and_grad(jk.log_marginal_likelihood)
 
 def counts_model(lengthscale=1.2, variance=0.8, level=0.5, **options):
     kernel = jk.Matern32(lengthscale, variance)
-    return jk.LatentGP(kernel, jk.Poisson(), jk.ConstantMean(level), **options)
+    return jk.LatentGP(
+        kernel, jk.Poisson(), jk.ConstantMean(level), **{"inference": jk.Laplace()} | options
+    )
 
 
-def labels_model(lengthscale=1.2, variance=3.0):
-    return jk.LatentGP(jk.RBF(lengthscale, variance), jk.Bernoulli())
+def labels_model(lengthscale=1.2, variance=3.0, inference=jk.Laplace()):
+    return jk.LatentGP(jk.RBF(lengthscale, variance), jk.Bernoulli(), inference=inference)
+
+
+both_methods = pytest.mark.parametrize("method", [jk.Laplace(), jk.Variational()], ids=["L", "V"])
 
 
 def matern32(x, z, lengthscale, variance):
@@ -111,18 +116,20 @@ def test_leave_one_out_is_close_to_refitting_without_each_row():
     assert_allclose(latent.variance, expected.variance[:, 0], rtol=0.2)
 
 
+@both_methods
 @given(st.floats(-1, 2), st.floats(-3, 8))
-def test_separable_classes_stay_finite_and_are_symmetric(length, variance):
-    model, labels = labels_model(10.0**length, 10.0**variance), (X > 3).astype(int)
+def test_separable_classes_stay_finite_and_are_symmetric(method, length, variance):
+    model, labels = labels_model(10.0**length, 10.0**variance, method), (X > 3).astype(int)
     ours, flipped = (likelihood_and_gradient(model, X, y) for y in (labels, 1 - labels))
     assert np.isfinite(jax.tree.leaves(ours)).all() and ours[0] < 0
     assert_allclose(jax.tree.leaves(ours), jax.tree.leaves(flipped), rtol=1e-5, atol=1e-9)
 
 
+@both_methods
 @given(st.integers(2, 11), st.floats(-20, 40), st.booleans())
-def test_large_counts_give_their_rate_from_any_prior_mean(digits, level, with_zeros):
+def test_large_counts_give_their_rate_from_any_prior_mean(method, digits, level, with_zeros):
     counts = np.round(10.0**digits * np.exp(np.sin(X))).astype(int) * ((X < 5) | (not with_zeros))
-    model = counts_model(1.0, 25.0, level)
+    model = counts_model(1.0, 25.0, level, inference=method)
     assert np.isfinite(jax.tree.leaves(likelihood_and_gradient(model, X, counts))).all()
     rates = np.exp(jk.predict(jk.condition(model, X, counts), X).mean)
     assert (np.abs(rates - counts) <= 3 * np.sqrt(counts + 10))[X < 4].all()
@@ -189,7 +196,7 @@ def test_pima_reaches_the_known_likelihoods_and_errors(dataset):
         probability = jk.predict(jk.condition(model, *train), inputs[test], noisy=True).mean
         return np.sum((np.asarray(probability) > 0.5) != y[test])
 
-    model = jk.LatentGP(jk.RBF(3.0), jk.Bernoulli())
+    model = labels_model(3.0, 1.0)
     assert_allclose(jk.log_marginal_likelihood(model, *train), -106.513042, atol=1e-6)
     assert errors(model) == 69
     model = jk.fit(model, *train).model

@@ -152,11 +152,20 @@ def test_outliers_leave_the_search_positive_definite(length, variance, scale, se
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: jk.LatentGP(KERNEL, jk.StudentT()), "StudentT.*not concave.*Variational"),
-        (lambda: jk.LatentGP(KERNEL, jk.Softmax(3)), "3 latent functions.*Variational"),
+        (
+            lambda: jk.LatentGP(KERNEL, jk.StudentT(), inference=jk.Laplace()),
+            "StudentT.*not concave.*Variational",
+        ),
+        (
+            lambda: jk.LatentGP(KERNEL, jk.Softmax(3), inference=jk.Laplace()),
+            "3 latent functions.*Variational",
+        ),
         (lambda: jk.LatentGP((KERNEL,) * 2, jk.Poisson()), "tuple of 2.*1 latent"),
-        (lambda: jk.LatentGP(KERNEL, jk.Poisson(), jk.Trend()), "Trend.*ConstantMean"),
-        (lambda: jk.LatentGP(KERNEL, jk.Poisson(), inference=jk.Exact()), "Laplace.*Variational"),
+        (lambda: jk.LatentGP(KERNEL, jk.Softmax(3), jk.Trend()), "ConstantMean.*Trend"),
+        (
+            lambda: jk.LatentGP(KERNEL, jk.Poisson(), inference=jk.Iterative()),
+            r"Laplace\(Iterative",
+        ),
         (lambda: jk.GP(KERNEL, inference=jk.Variational()), "Exact.*Sparse"),
         (lambda: jk.Variational(20), "select_inducing_points"),
     ],
@@ -172,7 +181,7 @@ def test_laplace_refuses_a_users_likelihood_that_is_not_concave():
             return jax.scipy.stats.cauchy.logpdf(y, f)
 
     with pytest.raises(ValueError, match="Cauchy.*Variational"):
-        jk.condition(jk.LatentGP(KERNEL, Cauchy()), X, Y)
+        jk.condition(jk.LatentGP(KERNEL, Cauchy(), inference=jk.Laplace()), X, Y)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,21 @@
-"""What a method for `LatentGP` provides."""
+"""What `Variational` and `Laplace` share: their problem, how their searches end, and sites.
+
+Each row's likelihood is stood in for by a *site*: a pseudo-observation of f with a Gaussian noise
+of its own. Any method solves that regression, and its marginals say what the sites should be.
+"""
 
 import abc
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import equinox as eqx
-from jaxtyping import Array, Float, PRNGKeyArray, Shaped
+import jax
+import jax.numpy as jnp
+from jax.scipy.sparse.linalg import gmres
+from jaxtyping import Array, Float, Shaped
 
-from jaxkern.core.parameters import Module
-from jaxkern.inference.base import Conditioned, Evidence
+from jaxkern.core.errors import or_impossible, unless
+from jaxkern.core.parameters import Module, replace
+from jaxkern.inference.base import Evidence, Fitted, Inference
 from jaxkern.inference.exact import Exact
 from jaxkern.kernels.base import Kernel
 from jaxkern.likelihoods.base import Likelihood
@@ -28,6 +35,7 @@ class Latents(NamedTuple):
         likelihood: How y depends on f.
         y: A value that the likelihood allows, in every row.
         weight: How many times each row counts: zero in a gap, and more than one in a batch.
+        H: The basis of a `Trend`, or None.
     """
 
     kernels: tuple[Kernel, ...]
@@ -36,6 +44,12 @@ class Latents(NamedTuple):
     likelihood: Any
     y: Any
     weight: Float[Array, " n"]
+    H: Float[Array, "n q"] | None = None
+
+    @property
+    def seen(self) -> tuple[Any, Any, Array]:
+        """The likelihood, y and the weights."""
+        return self.likelihood, self.y, self.weight
 
 
 class Limits(NamedTuple):
@@ -46,23 +60,51 @@ class Limits(NamedTuple):
     throw: bool
 
 
-def unless_failed(result: T, report: Report, failed: str, lost: str, measure: str) -> T:
-    """`result`, or an error. An infeasible problem is one that its precision cannot hold."""
-    messages = {status.INFEASIBLE: lost, status.NON_FINITE: failed, status.OUT_OF_STEPS: failed}
-    detail = f"After {{steps}} steps {measure} is {{residual:.3g}}."
-    return report.unless_failed(result, messages, detail)
+class Outcome(eqx.Module):
+    """How a search ended, with what to say for each way of failing."""
+
+    report: Report
+    messages: tuple[tuple[int, str], ...] = eqx.field(static=True)
+    throw: bool = eqx.field(static=True)
+
+    def unless(self, failed: Array, code: int) -> Self:
+        """The outcome of a search that has converged, but to something that cannot be used."""
+        found = jnp.where(self.report.converged & failed, code, self.report.status)
+        return replace(self, report=replace(self.report, status=found))
+
+    def checked(self, result: T) -> T:
+        """`result`, or an error. Call it outside the program."""
+        if not self.throw:
+            return result
+        detail = "After {steps} steps the residual is {residual:.3g}."
+        return self.report.unless_failed(result, dict(self.messages), detail)
+
+    def evidence(self, value: Array, standard_error: Any = 0, hint: Any = None) -> "Searched":
+        """The evidence with this value, or −inf if the search or the value has failed."""
+        outcome = self.unless(~jnp.isfinite(value), status.NON_FINITE)
+        value, hint = unless(~outcome.report.converged, (value, jax.lax.stop_gradient(hint)))
+        return Searched(
+            or_impossible(value), jnp.asarray(standard_error, value.dtype), outcome, hint
+        )
+
+    def spoiling(self, fitted: Fitted) -> Fitted:
+        """The posterior, marked as a failure if the search is one."""
+        jitter = unless(~self.report.converged, fitted.state.jitter)
+        return fitted._replace(state=replace(fitted.state, jitter=jitter), outcome=self)
 
 
 class Searched(Evidence):
     """An approximate log marginal likelihood: −inf unless its search has converged."""
 
-    report: Report
-    throw: bool = eqx.field(static=True)
-    check: Callable[[Array, Report], Array] = eqx.field(static=True)
-    sites: Any = None  # from which the search for a similar model may start
+    standard_error: Float[Array, ""]
+    outcome: Outcome
+    sites: Any  # from which the search for a similar model may start
 
     def checked(self) -> Array:
-        return self.check(self.value, self.report) if self.throw else self.value
+        return self.outcome.checked(self.value)
+
+    def for_fitting(self) -> tuple[Array, Array]:
+        return self.value, self.standard_error
 
     def _hint(self) -> Any:
         return self.sites
@@ -71,11 +113,33 @@ class Searched(Evidence):
 class Approximation(Module):
     """A way to compute with y ~ p(y | f(X)). Its hooks are called inside `jit`, but for checks."""
 
-    def _check_likelihood(self, likelihood: Likelihood) -> None:
-        """Refuse a kind of likelihood that this method cannot serve."""
+    method: Inference = Exact()
+
+    _inducing_points: ClassVar[Any] = None  # as a method's
+
+    def _check(self) -> None:
+        if not isinstance(self.method, Inference):
+            raise ValueError(
+                f"method is {self.method!r}, but must be that of a GP, such as Exact() or "
+                "StateSpace(). Inducing points go to Variational(points) or Sparse(points)."
+            )
+
+    @property
+    def _regression(self) -> Inference:
+        """The method that solves the regression on sites."""
+        return self.method
+
+    def _sized(self, kernel: Kernel) -> Self:
+        method = self.method._sized(kernel)
+        return self if method is self.method else replace(self, method=method)
+
+    @abc.abstractmethod
+    def _check_likelihood(self, likelihood: Likelihood, has_trend: bool) -> None:
+        """Refuse a kind of model that this cannot serve."""
 
     def _check_problem(self, kernel: Kernel, X: Array, likelihood: Likelihood, y: Array) -> None:
         """Refuse checked data, given a kernel of the model's own and its points."""
+        self._regression._check_problem(kernel, X, lambda: 1.0)
 
     def _first_hint(self, likelihood: Likelihood, y: Array) -> Any:
         """Something like an evidence's `_hint`, that says nothing. None if there will be none."""
@@ -83,23 +147,60 @@ class Approximation(Module):
     def _sketched_rows(self, rows: int) -> int | None:
         """How many of the rows are enough for `fit` to compare its starts on. None for all."""
 
-    def _review(self, likelihood: Likelihood, marginals: Callable[[], tuple]) -> None:
-        """On the host, warn of a poor posterior. `marginals()` gives y, and f's moments there."""
-
     @abc.abstractmethod
     def _evidence(self, latents: Latents, limits: Limits, hint: Any) -> Searched:
         """The approximation of the log marginal likelihood."""
 
     @abc.abstractmethod
-    def _condition(self, latents: Latents, limits: Limits) -> Conditioned:
+    def _condition(self, latents: Latents, limits: Limits) -> Fitted:
         """The posterior of f − m. For several latent functions, it takes an `Outputs` kernel."""
 
     @abc.abstractmethod
     def _leave_one_out(self, latents: Latents, limits: Limits) -> tuple[Array, Array]:
-        """The mean and variance of f in each row, without that row's own factor."""
+        """The mean and variance of f in each row, without that row's own site."""
 
-    def _sample_prior(
-        self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int
-    ) -> Array:
-        """Joint draws of f − m from the prior, of shape `(count, m, p)`."""
-        return Exact()._sample_prior(key, kernel, X, count, p)
+
+@eqx.filter_custom_jvp
+def following(problem: Any, sites: Array, found: T, converged: Array) -> tuple[Array, T]:
+    """The best sites, with the derivative that keeps the bound's natural gradient at zero.
+
+    A site is exp(a·t − ½λt²), where t is f less a fixed centre, and `sites` stacks a and λ.
+    `problem.step(sites)` gives that gradient and what the sites imply, which is like `found`.
+    That has the `variance` of each t, and `problem.offsets(found)` gives their means.
+    """
+    return sites, found
+
+
+@following.def_jvp
+def _following_jvp(primals: Any, tangents: Any) -> Any:
+    problem, (sites, found), converged = primals[0], following(*primals), primals[3]
+    # The equations are solved in each row's own units.
+    std, t = jax.lax.stop_gradient((jnp.sqrt(found.variance), problem.offsets(found)))
+    std = jnp.where(std > 0, std, 1)
+
+    def plain(z: Array) -> Array:
+        return jnp.stack([z[0] / std + t * z[1] / std**2, z[1] / std**2])
+
+    def standard(change: Array) -> Array:
+        return jnp.stack([(change[0] - t * change[1]) * std, change[1] * std**2])
+
+    with jax.default_matmul_precision("highest"):
+        direct = eqx.filter_jvp(lambda problem: problem.step(sites), (problem,), (tangents[0],))[1]
+        direct = jax.tree.map(
+            lambda x, dx: jnp.zeros_like(x) if dx is None else dx, (sites, found), direct
+        )
+        linear = jax.linearize(lambda sites: problem.step(sites), sites)[1]
+        z = jax.lax.custom_linear_solve(
+            lambda z: -standard(linear(plain(z))[0]), standard(direct[0]), _solve, _solve
+        )
+        change = plain(z), jax.tree.map(jnp.add, direct[1], linear(plain(z))[1])
+    return (sites, found), unless(~converged, change)
+
+
+def _solve(product: Any, right: Array) -> Array:
+    """The solution by GMRES, or NaN unless its true residual is small."""
+    size, tol = jnp.linalg.norm(right), float(jnp.finfo(right.dtype).eps) ** (2 / 3)
+    right = right / jnp.where(size > 0, size, 1)
+    restart = min(60, max(10, 2**22 // right.size))
+    z = gmres(product, right, tol=tol, restart=restart, maxiter=10, solve_method="incremental")[0]
+    return jnp.where(jnp.linalg.norm(product(z) - right) <= tol**0.5, z * size, jnp.nan)

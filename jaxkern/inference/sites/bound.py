@@ -159,6 +159,6 @@ def slopes(
 
 def first_sites(latents: Latents) -> tuple[Float[Array, "n k"], Float[Array, "n k"]]:
     """The centres and precisions of a regression on rough values of f, from which q starts."""
-    likelihood, y, weight = jax.lax.stop_gradient(latents[3:])
+    likelihood, y, weight = jax.lax.stop_gradient(latents.seen)
     centre, precision = likelihood._sites(y)
     return centre, weight[:, None] * precision

@@ -27,7 +27,7 @@ from jaxkern.runtime.loops import select
 _ROWS_PER_POINT = 8  # the fewest that q averages over, for each inducing point
 
 
-class Normal(eqx.Module):
+class KnownNoise(eqx.Module):
     """The likelihood of a regression with p outputs. A row's y is (residual, noise, constant)."""
 
     outputs: int = eqx.field(static=True)
@@ -68,7 +68,7 @@ class Running(NamedTuple):
         (latents, At, *moments), (values, R) = estimate, self.gaussians
         least = jnp.clip(len(latents.X) / self._window(jnp.sum(latents.weight)), share, 1)
         rate = jnp.maximum(1 / (self.steps + 1), jnp.minimum(least, 0.5)).astype(values.dtype)
-        _, slope, sharpness = slopes(*latents[3:], *moments)
+        _, slope, sharpness = slopes(*latents.seen, *moments)
         is_concave = latents.likelihood._is_log_concave
         inner, gradient = gathered(
             At, slope, jnp.maximum(sharpness, 0) if is_concave else sharpness
@@ -102,7 +102,7 @@ class Running(NamedTuple):
         )
 
         def gain(t: Array) -> Array:
-            fit = jnp.sum(expected(*latents[3:], mean + t * moves, variance))
+            fit = jnp.sum(expected(*latents.seen, mean + t * moves, variance))
             return fit - (jnp.sum((self.gaussians.values + t * step) ** 2) + t**2 * stiffness) / 2
 
         shares = jnp.asarray([1, 0.2, 0.02, 1e-3], step.dtype)
@@ -129,5 +129,5 @@ def on_batch(latents: Latents, points: Array, q: Running) -> tuple[Float[Array, 
     At, rest = _projected(latents, points)
     mean, variance = q.gaussians.marginals(At)
     moments = latents.mean + mean, rest.T + variance
-    value = jnp.sum(expected(*latents[3:], *moments)) - q.gaussians.divergence()
+    value = jnp.sum(expected(*latents.seen, *moments)) - q.gaussians.divergence()
     return value, Estimate(latents, At, *moments)

@@ -6,13 +6,11 @@ from typing import Any, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.scipy.sparse.linalg import gmres
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxkern.core.errors import unless
 from jaxkern.covariance.nystrom import block_size
-from jaxkern.inference.sites.base import Latents
+from jaxkern.inference.sites.base import Latents, following
 from jaxkern.inference.sites.bound import (
     Basis,
     Gaussians,
@@ -138,7 +136,9 @@ class Tiled(eqx.Module):
             )
 
         shared = self.basis, self.likelihood, change if Ut is None else times_each(change, Ut)
-        (pull, *sums), rows = stream(one, shared, (self.tiles, *found[1:]), self.mesh)
+        (pull, *sums), rows = stream(
+            one, shared, (self.tiles, found.mean, found.variance, found.rest), self.mesh
+        )
         return (pull if Ut is None else each_times(Ut, pull), *sums), rows
 
     def step(self, sites: Array) -> tuple[Array, Found]:
@@ -221,47 +221,6 @@ def _evaluate(tiled: Tiled, tol: float, precision: Array, last: Point) -> Point:
     )
 
 
-@eqx.filter_custom_jvp
-def _following(tiled: Tiled, sites: Array, found: Found, converged: Array) -> tuple[Array, Found]:
-    """The optimum, with the derivative that keeps the natural gradient at zero."""
-    return sites, found
-
-
-@_following.def_jvp
-def _following_jvp(primals: Any, tangents: Any) -> Any:
-    tiled, (sites, found), converged = primals[0], _following(*primals), primals[3]
-    # The equations are solved in each row's own units.
-    std, t = jax.lax.stop_gradient((jnp.sqrt(found.variance), tiled.offsets(found)))
-    std = jnp.where(std > 0, std, 1)
-
-    def plain(z: Array) -> Array:
-        return jnp.stack([z[0] / std + t * z[1] / std**2, z[1] / std**2])
-
-    def standard(change: Array) -> Array:
-        return jnp.stack([(change[0] - t * change[1]) * std, change[1] * std**2])
-
-    with jax.default_matmul_precision("highest"):
-        direct = eqx.filter_jvp(lambda tiled: tiled.step(sites), (tiled,), (tangents[0],))[1]
-        direct = jax.tree.map(
-            lambda x, dx: jnp.zeros_like(x) if dx is None else dx, (sites, found), direct
-        )
-        linear = jax.linearize(lambda sites: tiled.step(sites), sites)[1]
-        z = jax.lax.custom_linear_solve(
-            lambda z: -standard(linear(plain(z))[0]), standard(direct[0]), _solve, _solve
-        )
-        change = plain(z), jax.tree.map(jnp.add, direct[1], linear(plain(z))[1])
-    return (sites, found), unless(~converged, change)
-
-
-def _solve(product: Any, right: Array) -> Array:
-    """The solution by GMRES, or NaN unless its true residual is small."""
-    size, tol = jnp.linalg.norm(right), float(jnp.finfo(right.dtype).eps) ** (2 / 3)
-    right = right / jnp.where(size > 0, size, 1)
-    restart = min(60, max(10, 2**22 // right.size))
-    z = gmres(product, right, tol=tol, restart=restart, maxiter=10, solve_method="incremental")[0]
-    return jnp.where(jnp.linalg.norm(product(z) - right) <= tol**0.5, z * size, jnp.nan)
-
-
 def optimum(
     problem: tuple[Tiled, Array], *, tol: float, max_steps: int
 ) -> tuple[Array, Found, Report]:
@@ -273,5 +232,5 @@ def optimum(
     point, report = ascend(functools.partial(_evaluate, tiled, tol), start, tol, max_steps)
     found, slope = point.extra
     sites = jnp.stack([slope + point.x * tiled.offsets(found), point.x])
-    sites, found = _following(problem[0], sites, found, report.converged)
+    sites, found = following(problem[0], sites, found, report.converged)
     return sites, found, report

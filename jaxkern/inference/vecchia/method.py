@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import equinox as eqx
 import jax
@@ -219,6 +219,12 @@ class Vecchia(Inference):
         if self._covers(X):
             return Exact()._solved(kernel, X, B, noise)
         return self._precision(kernel, X, B, noise)[0]
+
+    def _smoother(self, kernel: Kernel, X: Array, noise: Array) -> NoReturn:
+        raise ValueError(
+            "Vecchia serves Gaussian noise only: its neighbours say too little where the noise is "
+            "as large as that of labels or counts. Use inference=Variational(points)."
+        )
 
     def _leave_one_out(
         self, kernel: Kernel, X: Array, residual: Array, noise: Array
