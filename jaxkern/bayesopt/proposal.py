@@ -194,16 +194,16 @@ _AHEAD = 64  # how far along Sobol's sequence to look for a new place
 Ranked = tuple[Float[Array, "m d"], Float[Array, " m"]]  # places, and their losses
 
 
-def _choose(cube: Cube, ranked: Ranked, U: Array, shunned: Array) -> Array:
-    """The best of the places that repeat the least. Each row of U is `shunned` by some weight."""
-    xp, spare = namespace(U, *ranked), cube.unvisited(U, shunned > 0)
-    places = xp.vstack([ranked[0], spare])
-    worst = xp.where(xp.isfinite(ranked[1]), ranked[1], -np.inf).max()
-    losses = xp.append(ranked[1], worst + 1 + np.zeros(len(spare)))
+def _choose(cube: Cube, ranked: Ranked, U: Array, aversion: Array) -> Array:
+    """The best of the places that repeat the least. `aversion` weighs a repeat of each row of U."""
+    xp, (places, losses) = namespace(U, *ranked), ranked
+    spare = cube.unvisited(U, aversion > 0)
+    worst = xp.where(xp.isfinite(losses), losses, -np.inf).max()
+    places, losses = xp.vstack([places, spare]), xp.append(losses, worst + 1 + np.zeros(len(spare)))
     same = True
     for new, old in zip(places.T, U.T, strict=True):
         same &= abs(new[:, None] - old) < _SAME
-    repeats = xp.where(xp.isfinite(losses), (same * shunned).sum(axis=1), np.inf)
+    repeats = xp.where(xp.isfinite(losses), (same * aversion).sum(axis=1), np.inf)
     best = xp.argmin(xp.where(repeats == repeats.min(), losses, np.inf))
     return xp.where(xp.isfinite(losses[best]), places[best], np.nan)
 
@@ -218,8 +218,8 @@ def _fill(
         step, U = state
         pending = (index >= n) & (index < step)
         # Where something must be repeated, that is a finished point before a running one.
-        shunned = ((index < n) & ~may_repeat) + len(U) * pending
-        u = _choose(cube, rank(step, U, pending), U[: rows.stop], shunned[: rows.stop])
+        aversion = ((index < n) & ~may_repeat) + len(U) * pending
+        u = _choose(cube, rank(step, U, pending), U[: rows.stop], aversion[: rows.stop])
         return step + 1, xp.where((index == step)[:, None], u, U)
 
     return repeat_for(len(rows), add, (int32(rows.start), U))[1][rows.start : rows.stop]

@@ -214,13 +214,13 @@ def _vector(mean: Any, noise: Any, variance: Any, lengthscale: Any, X: Array) ->
     return namespace(*entries).asarray(entries, X.dtype)
 
 
-def _loss(data: Data, prior: tuple[Array, Array], theta: Array) -> tuple[Array, Array, Array]:
+def _loss(data: Data, centres: Array, widths: Array, theta: Array) -> tuple[Array, Array, Array]:
     """Minus the log posterior of θ, whose prior is normal with these centres and widths."""
 
     def loss(theta: Array) -> Array:
         noisy = data._replace(y_variance=jnp.exp(theta[1]) + jnp.asarray(data.y_variance))
         evidence = _model(theta)._evidence(noisy).value
-        return 0.5 * jnp.sum(((theta - prior[0]) / prior[1]) ** 2) - evidence
+        return 0.5 * jnp.sum(((theta - centres) / widths) ** 2) - evidence
 
     value, gradient = jax.value_and_grad(loss)(theta)
     return value, jnp.zeros_like(value), gradient
@@ -239,9 +239,7 @@ def _fit(X: Array, targets: Targets, noisy: Array, d: int) -> Fitted:
     starts = [_vector(0, np.log(noise), 0, length + np.log(share), X) for share, noise in _STARTS]
     # Shorter lengthscales take a Gram matrix away from being singular.
     limits = lbfgs.Limits(_vector(3, 3, 3, 3, X), _vector(0, 0, 0, -1, X))
-    path = lbfgs.in_lockstep(
-        Partial(_loss, data, (centres, widths)), xp.asarray(starts), 50, limits
-    )
+    path = lbfgs.in_lockstep(Partial(_loss, data, centres, widths), xp.asarray(starts), 50, limits)
     return Fitted(path.x, y, observed, targets.limit)
 
 

@@ -221,13 +221,18 @@ def _convexify(
         return held * (level > 0), least * 8**rung * (rung > 0)
 
     def attempt(state: tuple[Array, qp.System]) -> tuple[Array, qp.System]:
-        level, (stiffness, shift) = state[0] + 1, additions(state[0] + 1)
+        level, _ = state
+        level, (stiffness, shift) = level + 1, additions(level + 1)
         stiffened = lambda: H + C[e:].T @ (stiffness[e:, None] * C[e:])  # noqa: E731
         M = branch(level > 0, stiffened, lambda: H) if has_inequalities else H
         return level, qp.System.of(add_diagonal(M, shift), C[:e], xp.full(e, softness), e)
 
+    def unfinished(state: tuple[Array, qp.System]) -> Array:
+        level, system = state
+        return ~system.ok & (level < 40)
+
     first: Any = int32(-1), qp.System.failed(H, C[:e])
-    level, system = repeat_while(lambda state: ~state[1].ok & (state[0] < 40), attempt, first)
+    level, system = repeat_while(unfinished, attempt, first)
     return system, *additions(level)
 
 

@@ -241,7 +241,8 @@ def _step(program: Quadratic, e: int, factor: Factor, state: _State) -> _Point:
 
     def aim(last: tuple[Array, _Point, Array]) -> tuple[Array, _Point, Array]:
         """Newton's step to sᵢλᵢ = the last targetᵢ, after the target that corrects it."""
-        wanted = last[0] / divisor - point.slacks
+        target, _, _ = last
+        wanted = target / divisor - point.slacks
         dx, change = newton(-dual, wanted - primal)
         direction = _Point(dx, change, wanted - point.slacks * change / divisor)
         room = point.room(direction, e)

@@ -134,7 +134,8 @@ def _newton_steps(K: Array, bounds: Bounds, beta: Array, score: Array, wanted: A
         return jnp.where(usable, moved, beta), score - length * change, blocked
 
     first = beta[rows], score[rows], wanted
-    return beta.at[rows].set(jax.lax.while_loop(lambda state: state[2], step, first)[0])
+    moved, _, _ = jax.lax.while_loop(lambda state: state[-1], step, first)
+    return beta.at[rows].set(moved)
 
 
 def _working_set(bounds: Bounds, dual: Dual, chosen_at: Array) -> tuple[Array, Array]:
@@ -167,6 +168,12 @@ def _sparse_product(block: Callable[..., Array], n: int, rows: Array, weights: A
     return jax.lax.fori_loop(0, batches, add, jnp.zeros(n, weights.dtype))
 
 
+class _Sweep(NamedTuple):
+    dual: Dual
+    chosen_at: Int[Array, " n"]  # the last step at which each variable was a worst violator
+    worthwhile: Bool[Array, ""]
+
+
 def solve_dual(K: Any, y: Float[Array, " n"], bounds: Bounds, tol: Array, max_steps: Array) -> Dual:
     """Solve the dual until `bounds.gap` is at most `tol`. The scores returned are computed afresh.
 
@@ -186,9 +193,9 @@ def solve_dual(K: Any, y: Float[Array, " n"], bounds: Bounds, tol: Array, max_st
     def unfinished(dual: Dual) -> Array:
         return (bounds.gap(dual.beta, dual.score) > tol) & (dual.steps < max_steps)
 
-    def step(state: tuple[Dual, Array, Array]) -> tuple[Dual, Array, Array]:
-        dual, chosen_at, _ = state
-        rows, chosen_at = _working_set(bounds, dual, chosen_at)
+    def step(sweep: _Sweep) -> _Sweep:
+        dual = sweep.dual
+        rows, chosen_at = _working_set(bounds, dual, sweep.chosen_at)
         block, part = K if n <= WORKING else K(rows, rows), bounds.part(rows)
         before, score = dual.beta[rows], dual.score[rows]
         # The other variables will move too, so solving for these exactly would be wasted.
@@ -199,13 +206,15 @@ def solve_dual(K: Any, y: Float[Array, " n"], bounds: Bounds, tol: Array, max_st
         beta = dual.beta.at[rows].set(after)
         rounding = jnp.finfo(y.dtype).eps * jnp.linalg.norm(beta) * jnp.max(jnp.diagonal(block))
         worthwhile = jnp.any(after != before) & (bounds.gap(beta, score) > rounding)
-        return Dual(beta, score, dual.steps + 1), chosen_at, worthwhile
+        return _Sweep(Dual(beta, score, dual.steps + 1), chosen_at, worthwhile)
 
-    def run(state: tuple[Dual, Array]) -> tuple[Dual, Array]:
-        first = state[0], jnp.full(n, -n, jnp.int32), jnp.asarray(True)
-        dual = jax.lax.while_loop(lambda s: unfinished(s[0]) & s[2], step, first)[0]
-        score = y - product(jnp.arange(n), dual.beta)
-        return dual._replace(score=score), state[1] + 1
+    def run(state: tuple[Dual, Any]) -> tuple[Dual, Any]:
+        dual, restarts_left = state
+        first = _Sweep(dual, jnp.full(n, -n, jnp.int32), jnp.asarray(True))
+        dual = jax.lax.while_loop(lambda s: unfinished(s.dual) & s.worthwhile, step, first).dual
+        dual = dual._replace(score=y - product(jnp.arange(n), dual.beta))
+        return dual, (restarts_left - 1) * unfinished(dual)
 
-    first = Dual(jnp.zeros_like(y), y, jnp.zeros((), jnp.int32)), jnp.asarray(0)
-    return jax.lax.while_loop(lambda s: unfinished(s[0]) & (s[1] < _RESTARTS), run, first)[0]
+    start = Dual(jnp.zeros_like(y), y, jnp.zeros((), jnp.int32))
+    dual, _ = jax.lax.while_loop(lambda s: s[-1] > 0, run, (start, _RESTARTS * unfinished(start)))
+    return dual

@@ -229,7 +229,8 @@ def multiply(C: Covariance, V: Float[Array, "n k"], mesh: Mesh | None) -> Float[
             return jnp.stack([matmul(K, right), matmul(left.T, K).T])
 
         def add(total: Array, item: Any) -> tuple[Array, None]:
-            return total.at[item[0]].add(jax.checkpoint(term, prevent_cse=False)(*item)), None
+            pair, weight = item
+            return total.at[pair].add(jax.checkpoint(term, prevent_cse=False)(pair, weight)), None
 
         return jax.lax.scan(add, jnp.zeros_like(V), pairs)
 

@@ -1,5 +1,6 @@
 """The frequencies that a series holds, at even or uneven times, on the host or under a trace."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -90,3 +91,9 @@ def lowest_alias(frequency: Array, t: Float[Array, " n"]) -> Array:
     return xp.where((turns > 0) & (slip < 1e-3) & (alias > 0), alias, frequency).astype(
         frequency.dtype
     )
+
+
+def by_series(fn: Callable[[Array, Array], Array], given: Array, X: Array) -> Array:
+    """`fn(values, times)` for each column of X, and the values that are `given` for it."""
+    columns = list(map(fn, given.reshape(-1, X.shape[1]).T, X.astype(given.dtype).T))
+    return namespace(*columns).stack(columns, axis=-1).reshape(given.shape)

@@ -1,6 +1,5 @@
 """A stationary kernel whose spectrum is a mixture of Gaussians."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -12,13 +11,9 @@ from jaxkern.core.parameters import Parameter, Role, Scales, declare, replace
 from jaxkern.core.precision import matmul
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.distance import squared_distances
-from jaxkern.kernels.periodogram import Periodogram, lowest_alias, periodogram, strongest_cycles
+from jaxkern.kernels.periodogram import by_series, lowest_alias, periodogram, strongest_cycles
 from jaxkern.kernels.spectra import Frequencies, Source, normal_frequencies
 from jaxkern.runtime.loops import select
-
-
-def _refined(frequencies: Float[Array, " Q"], found: Periodogram) -> Float[Array, " Q"]:
-    return namespace(found.power).stack(list(map(found.near, frequencies)))
 
 
 class SpectralMixture(Kernel):
@@ -101,19 +96,17 @@ class SpectralMixture(Kernel):
         started = self._from_peaks(scales)
         if self.frequency[0].size != scales.X.shape[1]:
             return started
-        refined = self._by_series(scales.X, lambda f, t: _refined(f, periodogram(t, scales.y)))
+
+        def near(given: Array, t: Array) -> Array:
+            return namespace(t, given).stack(list(map(periodogram(t, scales.y).near, given)))
+
+        refined = by_series(near, self.frequency, scales.X)
         return replace(started, frequency=select(scales.attempt > 2, refined, started.frequency))
 
     def _without_aliases(self, X: Array) -> Self:
         if self.frequency[0].size != X.shape[1]:
             return self
-        return replace(self, frequency=self._by_series(X, lowest_alias))
-
-    def _by_series(self, X: Array, fn: Callable[[Array, Array], Array]) -> Array:
-        """New frequencies, from each column's own and its times."""
-        given = self.frequency.reshape(len(self.frequency), -1)
-        columns = list(map(fn, given.T, X.astype(given.dtype).T))
-        return namespace(*columns).stack(columns, axis=1).reshape(self.frequency.shape)
+        return replace(self, frequency=by_series(lowest_alias, self.frequency, X))
 
     def _from_peaks(self, scales: Scales) -> Self:
         X, count = scales.X.astype(self.variance.dtype), len(self.variance)

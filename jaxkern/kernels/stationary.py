@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxkern.core.arrays import is_traced, namespace
+from jaxkern.core.arrays import is_traced
 from jaxkern.core.inputs import require
 from jaxkern.core.parameters import Parameter, Role, Scales, declare, replace, scalar
 from jaxkern.core.precision import safe_sqrt
@@ -18,7 +18,7 @@ from jaxkern.kernels.base import Kernel, corners, per_column
 from jaxkern.kernels.chains import Chain, Harmonics, Lag
 from jaxkern.kernels.distance import squared_distances
 from jaxkern.kernels.integrals import by_primitive, twice_by_primitive
-from jaxkern.kernels.periodogram import lowest_alias, periodogram
+from jaxkern.kernels.periodogram import by_series, lowest_alias, periodogram
 from jaxkern.kernels.spectra import (
     SHORTEST_PERIODIC,
     Frequencies,
@@ -256,31 +256,24 @@ class Periodic(Kernel):
         return [Chain(self.variance, bases=(Harmonics(2 * frequency, scale**2),))]
 
     def _start(self, scales: Scales) -> Self:
-        X, attempt = scales.X.astype(self.period.dtype), scales.attempt
-        if not _has_own_period(self.period, X):
+        # A period that several columns share belongs to no one series.
+        if self.period.size != scales.X.shape[1]:
             return super()._start(scales)
 
-        def guess(given: Array, t: Array) -> Array:
-            found = periodogram(t, scales.y)
+        def guess(periods: Array, t: Array) -> Array:
+            (given,), found = periods, periodogram(t, scales.y)
             two_cycles = 2 / (t.max() - t.min())
             highest = found.peak(two_cycles, np.inf, 1 / given)
-            refined = select(attempt > 2, highest, found.near(1 / given))
-            return select(attempt == 2, given, 1 / refined)
+            refined = select(scales.attempt > 2, highest, found.near(1 / given))
+            return select(scales.attempt == 2, given, 1 / refined)
 
-        periods = namespace(X).stack(list(map(guess, self.period.reshape(-1), X.T)))
-        return replace(super()._start(scales), period=periods.reshape(self.period.shape))
+        return replace(super()._start(scales), period=by_series(guess, self.period, scales.X))
 
     def _without_aliases(self, X: Array) -> Self:
-        if not _has_own_period(self.period, X):
+        if self.period.size != X.shape[1]:
             return self
-        given = 1 / self.period.reshape(-1)
-        lowest = namespace(X, given).stack(list(map(lowest_alias, given, X.astype(given.dtype).T)))
-        return replace(self, period=self.period * (given / lowest).reshape(self.period.shape))
-
-
-def _has_own_period(period: Array, X: Array) -> bool:
-    """Whether each column has one: a period that several share belongs to no one series."""
-    return period.size == X.shape[1]
+        given = 1 / self.period
+        return replace(self, period=self.period * (given / by_series(lowest_alias, given, X)))
 
 
 def require_harmonics(kernels: Any) -> None:

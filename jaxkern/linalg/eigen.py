@@ -17,6 +17,8 @@ class _Search(NamedTuple):
     values: Float[Array, " m"]
     basis: Float[Array, "m n"]
     images: Float[Array, "m n"]
+    steps: Array
+    unfinished: Array
 
 
 def _eigh(A: Array) -> tuple[Array, Array]:
@@ -47,9 +49,8 @@ def _search(A: Array, k: int, block: int, size: int) -> tuple[Array, Array, Arra
     def residuals(search: _Search) -> Array:
         return search.images[:block] - search.values[:block, None] * search.basis[:block]
 
-    def step(state: tuple[_Search, Array, Array]) -> tuple[_Search, Array, Array]:
-        search, count, _ = state
-        basis = _extend(search.basis[:-block], residuals(search), jax.random.key(count))
+    def step(search: _Search) -> _Search:
+        basis = _extend(search.basis[:-block], residuals(search), jax.random.key(search.steps))
         images = jnp.vstack([search.images[:-block], matmul(A, basis[-block:].T).T])
         # Until the basis has filled up, its empty rows are sorted last.
         empty = jnp.all(basis == 0, axis=1)
@@ -57,17 +58,18 @@ def _search(A: Array, k: int, block: int, size: int) -> tuple[Array, Array, Arra
         low = unless_zero(2 * jnp.linalg.norm(projected))
         values, rotation = _eigh(projected - jnp.diag(empty * low))
         rotation *= jnp.arange(size) < size - jnp.sum(empty)
-        search = _Search(values, matmul(rotation.T, basis), matmul(rotation.T, images))
+        basis, images = matmul(rotation.T, basis), matmul(rotation.T, images)
+        search = search._replace(values=values, basis=basis, images=images)
         errors = jnp.linalg.norm(residuals(search)[:k], axis=1)
         allowed = eps**0.7 * jnp.abs(values[:k]) + 16 * eps * jnp.abs(values[0])
-        return search, count + 1, jnp.any(errors > allowed)
+        return search._replace(steps=search.steps + 1, unfinished=jnp.any(errors > allowed))
 
     # Past this many steps, a full decomposition is the cheaper way.
     limit = max(30, n // (2 * block))
     zeros = jnp.zeros((size, n), A.dtype)
-    first = _Search(zeros[:, 0], zeros, zeros), jnp.asarray(0), jnp.asarray(True)
-    search, _, unfinished = jax.lax.while_loop(lambda s: s[2] & (s[1] < limit), step, first)
-    return search.values[:k], search.basis[:k].T, unfinished
+    first = _Search(zeros[:, 0], zeros, zeros, jnp.asarray(0), jnp.asarray(True))
+    end = jax.lax.while_loop(lambda s: s.unfinished & (s.steps < limit), step, first)
+    return end.values[:k], end.basis[:k].T, end.unfinished
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

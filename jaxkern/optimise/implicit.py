@@ -100,9 +100,8 @@ def unless_ran_away(
     xp, eps = namespace(x), np.finfo(x.dtype).eps
     points = xp.concatenate([xp.stack([x, start]), _probes(x, start, k)])
     found: Any = jax.vmap(values)(points) if xp is jnp else np.stack(list(map(values, points)))
-    found = found.reshape(len(points), -1)
-    unseen = 100 * eps * (abs(found[0]) + abs(found[1]))
-    same = (abs(found[2:] - found[0]) <= unseen).all(axis=1)
+    here, first, probed = xp.split(found.reshape(len(points), -1), [1, 2])
+    same = (abs(probed - here) <= 100 * eps * (abs(here) + abs(first))).all(axis=1)
     further, halfway, at_start, at_zero = same.reshape(4, -1)
     lost = report.converged & (further & halfway & (x != start)[k:] & ~(at_start & at_zero)).any()
     return Report(
