@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Shaped
 from jaxkern.core.arrays import is_traced, to_device, to_host
 from jaxkern.core.frames import Schema
 from jaxkern.core.inputs import as_floats, as_numbers, as_point, float_dtype
-from jaxkern.core.parameters import Parameter, cast, checked, fixed
+from jaxkern.core.parameters import Parameter, cast, checked, fixed, hold, replace
 from jaxkern.core.precision import matmul, safe_sqrt
 from jaxkern.covariance.matrices import check_like, product, read_for
 from jaxkern.kernels.base import Kernel, require_kernel
@@ -20,7 +20,15 @@ from jaxkern.observe import integrals
 from jaxkern.observe.functionals import Rows, slots_of
 from jaxkern.observe.kernels import check_rows
 from jaxkern.runtime.float64 import follows_data
-from jaxkern.runtime.pinning import Result, Traces, restored, schema_field, stored, traces_field
+from jaxkern.runtime.pinning import (
+    Result,
+    Traces,
+    remembering,
+    restored,
+    schema_field,
+    stored,
+    traces_field,
+)
 from jaxkern.runtime.programs import program
 
 
@@ -54,24 +62,7 @@ class KernelFunction(Result):
     def __init__(
         self, kernel: Kernel, centers: Any, coefficients: Any = None, mean: Mean = ZeroMean()
     ):
-        require_kernel(kernel)
-        require_mean(mean)
-        centers, self._schema = read_for(kernel, centers, "centers")
-        centers = check_rows(kernel, centers, "centers")
-        if coefficients is None:
-            coefficients = np.zeros(len(centers))
-        coefficients = as_numbers(coefficients, "coefficients")
-        if coefficients.ndim not in (1, 2) or len(coefficients) != len(centers):
-            raise ValueError(
-                f"coefficients has shape {coefficients.shape} and centers has shape "
-                f"{centers.shape}, but each centre needs one row of coefficients."
-            )
-        self.kernel, self.centers, self.mean = kernel, centers, mean
-        self._traces = None
-        self.coefficients = to_device(coefficients.astype(float_dtype(centers)))
-
-    def _check(self) -> None:
-        self.__dict__.update(stored(restored(self)).__dict__)
+        self.__dict__.update(vars(_built(kernel, centers, coefficients, mean)))
 
     def _pinned_at(self) -> tuple[Any, Any]:
         return (self.kernel, self.mean), self.centers
@@ -104,6 +95,32 @@ class KernelFunction(Result):
                 "real numbers, not on nodes, categories or tokens."
             )
         return _integral(_checked(self), a, b)
+
+
+@follows_data
+def _built(kernel: Kernel, centers: Any, coefficients: Any, mean: Mean) -> KernelFunction:
+    require_kernel(kernel)
+    require_mean(mean)
+    centers, schema = read_for(kernel, centers, "centers")
+    centers = check_rows(kernel, centers, "centers")
+    if coefficients is None:
+        coefficients = np.zeros(len(centers))
+    coefficients = as_numbers(coefficients, "coefficients")
+    if coefficients.ndim not in (1, 2) or len(coefficients) != len(centers):
+        raise ValueError(
+            f"coefficients has shape {coefficients.shape} and centers has shape "
+            f"{centers.shape}, but each centre needs one row of coefficients."
+        )
+    fields = {
+        "kernel": kernel,
+        "centers": centers,
+        "mean": mean,
+        "_traces": None,
+        "_schema": schema,
+    }
+    coefficients = to_device(coefficients.astype(float_dtype(centers)))
+    f = replace(object.__new__(KernelFunction), coefficients=coefficients, **fields)
+    return remembering(stored(restored(hold(f))), schema)
 
 
 def _point(f: KernelFunction, x: Any) -> Shaped[Array, " d"]:

@@ -15,6 +15,7 @@ from jaxkern.core.arrays import is_traced, namespace, to_device, to_host
 from jaxkern.core.inputs import as_floats, require
 from jaxkern.core.parameters import Module
 from jaxkern.core.precision import safe_sqrt
+from jaxkern.runtime.float64 import follows_data
 
 
 class Prediction(Module):
@@ -35,11 +36,13 @@ class Prediction(Module):
     _is_answer: ClassVar[bool] = True
 
     @property
+    @follows_data(rounds=False)
     def std(self) -> Float[Array, "m *p"]:
         """The standard deviation, with a finite derivative where it is zero."""
         variance: Any = to_host(self.variance)  # JAX would compile each operation for each shape
         return safe_sqrt(variance) if namespace(variance) is jnp else to_device(np.sqrt(variance))
 
+    @follows_data(rounds=False)
     def interval(self, level: Any = 0.95) -> tuple[Float[Array, "m *p"], Float[Array, "m *p"]]:
         """The lower and upper ends of the central interval with probability `level`."""
         return self._interval(self._level(level))
@@ -51,6 +54,7 @@ class Prediction(Module):
         require(level, lambda v: (v > 0) & (v < 1), "level", "between 0 and 1, such as 0.95")
         return jnp.where(level > 0, level, jnp.nan) if is_traced(level) else level
 
+    @follows_data(rounds=False)
     def log_density(self, y: Any) -> Float[Array, "m *p"]:
         """The log density of each entry of `y` under its own marginal, shaped like `y`."""
         y = as_floats(y, "y", self.mean.dtype)

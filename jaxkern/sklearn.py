@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from sklearn import base

@@ -100,3 +100,31 @@ assert_allclose(found, density(y, matern(X, X, 1)), 1e-6)
 """,
         before="import sys, jax; sys.modules['jax.experimental.buffer_callback'] = None",
     )
+
+
+@pytest.mark.slow
+def test_shard_map_over_two_devices_gives_values_and_gradients():
+    run(
+        """
+from jax.sharding import Mesh, PartitionSpec as P
+X, y = rng.normal(size=(9, 1)), rng.normal(size=9)
+
+def total(scales, shift):
+    def one(scale):
+        gp = jk.GP(jk.Matern32(scale[0]), jk.ConstantMean(shift), 0.1, jk.StateSpace())
+        return jk.log_marginal_likelihood(gp, X, y)[None]
+
+    mesh = Mesh(jax.devices(), ("d",))
+    return jax.shard_map(one, mesh=mesh, in_specs=P("d"), out_specs=P("d"))(scales).sum()
+
+def plain(p):
+    return sum(density(y - p[2], matern(X, X, scale)) for scale in p[:2])
+
+p = np.array([0.5, 2, 0.25])
+value, slopes = jax.jit(jax.value_and_grad(total, (0, 1)))(p[:2], p[2])
+assert_allclose(value, plain(p), rtol=1e-5)
+expected = [(plain(p + h) - plain(p - h)) / 2e-5 for h in 1e-5 * np.eye(3)]
+assert_allclose(np.hstack(slopes), expected, rtol=1e-4)
+""",
+        before="import jax; jax.config.update('jax_num_cpu_devices', 2)",
+    )

@@ -3,6 +3,7 @@ import dataclasses
 import functools
 import gc
 import pickle
+import weakref
 
 import equinox as eqx
 import jax
@@ -14,6 +15,7 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
+from jaxkern.runtime import weak
 from tests.problems import compilations
 
 SLOPE = 1.0
@@ -226,6 +228,15 @@ def test_built_in_parts_are_never_traced_again():
     assert not traces
 
 
+def test_a_mean_that_closes_over_a_tracer_leaks_nothing():
+    def likelihood(slope):
+        gp = jk.GP(jk.RBF(), mean=lambda x: slope * x[0], noise_variance=1.0)
+        return jk.log_marginal_likelihood(gp, [1.0], [5.0])
+
+    with jax.checking_leaks():
+        assert_allclose(jax.grad(likelihood)(2.0), (5 - 2) / 2)
+
+
 def test_a_rebound_callback_is_seen_by_a_new_posterior_and_not_by_an_old_one():
     def mean(x):
         kind = jax.ShapeDtypeStruct((), x.dtype)
@@ -235,6 +246,20 @@ def test_a_rebound_callback_is_seen_by_a_new_posterior_and_not_by_an_old_one():
     for callback in (np.sqrt, np.negative):  # noqa: B007
         posteriors.append(jk.condition(gp, [0.0], [0.0]))
     assert_allclose([jk.predict(p, [49.0]).mean[0] for p in posteriors], [7, -49])
+
+
+def test_a_function_that_has_been_dropped_is_freed_with_its_programs():
+    def predicted(slope):
+        table = np.full(9, slope)
+        gp = jk.GP(jk.RBF(), mean=lambda x: (table * x)[0])
+        posterior = jk.condition(jk.fit(gp, [0.0, 1.0, 2.0], [0.1, 2.5, 4.2]).model, [0.0], [0.0])
+        compiled = list(weak._stand_in(gp.mean.value).programs)
+        return jk.predict(posterior, [1e6]).mean, weakref.ref(table), compiled
+
+    mean, table, compiled = predicted(2.0)
+    gc.collect()
+    assert_allclose(mean, 2e6)
+    assert table() is None and {program.jitted for program in compiled} == {None}
 
 
 def test_a_function_that_was_made_under_jit_lasts_for_a_later_derivative():

@@ -143,10 +143,13 @@ def test_a_duration_is_a_lengthscale_in_days():
 
 
 def test_dates_that_float32_would_round_are_refused():
+    f = jk.KernelFunction(jk.RBF(), pd.to_datetime(["2020-01-02"]), [1.0])
+    f = jax.tree.map(np.float32, f)
     with jax.enable_x64(False):
-        assert days(pd.date_range("2020", periods=2))[1] == 18263
-        with pytest.raises(ValueError, match="row 1.*64-bit mode"):
-            days(pd.date_range("2020", periods=2, freq="h"))
+        assert days(pd.date_range("2020", periods=2, freq="h"))[1] == 18262 + 1 / 24
+        assert jk.evaluate(f, pd.date_range("2020", periods=2))[1] == 1
+        with pytest.raises(ValueError, match="float32"):
+            jk.evaluate(f, pd.date_range("2020", periods=200, freq="s"))
 
 
 def new(**columns):

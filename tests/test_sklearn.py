@@ -40,7 +40,7 @@ def test_the_regressor_equals_scikit_learns_in_float64_even_with_64_bit_mode_off
 
 def test_the_classifiers_equal_scikit_learns_on_three_classes():
     peer = gaussian_process.GaussianProcessClassifier(sk.RBF(), optimizer=None).fit(X, species)
-    ours = GPClassifier(optimize=False).fit(X, species)
+    ours = GPClassifier(optimize=False, inference=jk.Laplace()).fit(X, species)
     np.testing.assert_allclose(ours.predict_proba(X), peer.predict_proba(X), atol=1e-3)
     peer, ours = svm.SVC(gamma=0.5, tol=1e-6).fit(X, species), SVC().fit(X, species)
     np.testing.assert_allclose(ours.decision_function(X), peer.decision_function(X), atol=1e-3)

@@ -3,10 +3,7 @@
 import datetime
 from typing import Any
 
-import jax
 import numpy as np
-
-from jaxkern.core.errors import IN_FLOAT32
 
 DATES, DURATIONS = "dates", "durations"
 _EPOCH = np.datetime64(0, "D")
@@ -49,17 +46,10 @@ def _days(times: Any) -> Any:
 
 
 def in_days(times: np.ndarray, name: str) -> np.ndarray:
-    """A column of dates or durations as numbers. Dates are refused if JAX would round them."""
+    """A column of dates or durations as numbers."""
     if (missing := np.isnat(times)).any():
         raise ValueError(f"{name} has NaT at row {missing.argmax()}. Drop that row.")
-    days = _days(times)
-    rounded = days != days.astype(jax.dtypes.canonicalize_dtype(float))
-    if kind_of(times) == DATES and rounded.any():
-        raise ValueError(
-            f"{name} has {times[rounded.argmax()]} at row {rounded.argmax()}, which float32 would "
-            f"round: dates are days since 1970. {IN_FLOAT32}"
-        )
-    return days
+    return _days(times)
 
 
 def durations_in_days(value: Any) -> Any:

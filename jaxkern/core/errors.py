@@ -68,6 +68,8 @@ def raise_if(
     called only when they are concrete.
     """
     if is_traced(failed):
+        if jax.sharding.get_abstract_mesh().manual_axes:  # the other devices would wait for ever
+            return result
         message = about_precision(message)
         leaves, structure = jax.tree.flatten(result)
         # The callback that raises would hang a TPU. Failed results are NaN on every platform.

@@ -1,7 +1,6 @@
 """Pytrees whose leaves are hyperparameters in natural units, and the constraints on them."""
 
 import dataclasses
-import functools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -89,8 +88,12 @@ def field_role(owner: Any, field: dataclasses.Field) -> Role:
     )
 
 
-@functools.lru_cache(maxsize=256)
+_known_roles: dict[Any, tuple[Role, ...]] = {}
+
+
 def _roles(structure: Any) -> tuple[Role, ...]:
+    if (known := _known_roles.get(structure)) is not None:
+        return known
     found: dict[int, Role] = {}
 
     def visit(node: Any, role: Role) -> None:
@@ -103,8 +106,14 @@ def _roles(structure: Any) -> tuple[Role, ...]:
                     inner = role if role.fixed else field_role(child, field)
                     visit(getattr(child, field.name), inner)
 
-    visit(structure.unflatten(range(structure.num_leaves)), Role())
-    return tuple(found[i] for i in range(structure.num_leaves))
+    visit(tree := structure.unflatten(range(structure.num_leaves)), Role())
+    known = tuple(found[i] for i in range(structure.num_leaves))
+    # A structure that holds a user's function is not kept, since it would keep the function.
+    if not any(map(is_function, jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Static)))):
+        if len(_known_roles) >= 1024:
+            _known_roles.clear()
+        _known_roles[structure] = known
+    return known
 
 
 def roles(tree: Any) -> tuple[Role, ...]:
@@ -207,9 +216,10 @@ class Module(eqx.Module):
 
     def __check_init__(self) -> None:
         for field in dataclasses.fields(self):
+            value = getattr(self, field.name)  # equinox leaves a default with `init=False` unset
             if not field.metadata.get("static"):
-                value = _as_field(getattr(self, field.name), field, field_role(self, field))
-                object.__setattr__(self, field.name, value)
+                value = _as_field(value, field, field_role(self, field))
+            object.__setattr__(self, field.name, value)
         self._check()
 
     def _check(self) -> None:

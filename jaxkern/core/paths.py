@@ -74,6 +74,10 @@ def shown(value: Any, digits: int = 4) -> str:
     return repr(value)
 
 
+def _is_branch(module: eqx.Module, value: eqx.Module) -> bool:
+    return bool(jax.tree.leaves(module)) or bool(dataclasses.fields(value))
+
+
 def describe(module: eqx.Module) -> str:
     """One line for a module of plain values, and a branch for each field of any other."""
     entries: list[tuple[str, Any]] = []
@@ -86,7 +90,7 @@ def describe(module: eqx.Module) -> str:
         else:
             entries.append((field.name, value))
     lines = [type(module).__name__]
-    if not any(isinstance(value, eqx.Module) for _, value in entries):
+    if not any(isinstance(value, eqx.Module) and _is_branch(module, value) for _, value in entries):
         return f"{lines[0]}({', '.join(f'{name}={shown(value)}' for name, value in entries)})"
     for i, (name, value) in enumerate(entries, start=1):
         branch, indent = ("└─ ", "   ") if i == len(entries) else ("├─ ", "│  ")

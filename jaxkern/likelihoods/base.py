@@ -37,7 +37,6 @@ _CLOSED_FORMS = (
     "_moments",
     "_ends",
     "_log_average",
-    "_review",
 )
 
 
@@ -156,9 +155,6 @@ class Likelihood(Module):
             return mixtures.log_marginal(log_p, mean, std, self._guess(y[None])[0], None)
         nodes, weights = prediction_nodes(self.n_latent)
         return logsumexp(at_nodes(log_p, mean, variance, nodes), b=weights.astype(mean.dtype))
-
-    def _review(self, y: Array, mean: Array, variance: Array) -> str | None:
-        """On the host, what is wrong with these marginals of f at the observations."""
 
     # What predictions ask of all their rows.
 

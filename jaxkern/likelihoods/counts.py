@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from jaxkern.core.arrays import namespace
@@ -62,9 +61,6 @@ class Poisson(_Counts):
         log_p = functools.partial(self.log_density, y)
         return log_marginal(log_p, mean, std, self._guess(y), jax.lax.rsqrt(1 + y))
 
-    def _review(self, y: Array, mean: Array, variance: Array) -> str | None:
-        return _overshoot(y, mean, variance)
-
     def _moments(self, latent: Prediction) -> tuple[Array, Array, Array | None]:
         return _count_moments(latent, None)
 
@@ -99,9 +95,6 @@ class NegativeBinomial(_Counts):
         odds = f + jnp.log(self.dispersion)
         return jnp.log(y + 1 / self.dispersion) - jax.nn.softplus(odds) - jax.nn.softplus(-odds)
 
-    def _review(self, y: Array, mean: Array, variance: Array) -> str | None:
-        return _overshoot(y, mean, variance)
-
     def _moments(self, latent: Prediction) -> tuple[Array, Array, Array | None]:
         return _count_moments(latent, self.dispersion)
 
@@ -126,12 +119,3 @@ def _count_moments(latent: Prediction, dispersion: Any) -> tuple[Array, Array, A
 def _count_ends(tail: Array, shape: Array | None, mean: Array, _: Array, std: Array) -> tuple:
     sides = jnp.asarray([1, -1], tail.dtype)
     return tuple(jax.vmap(lambda side: count_quantile(tail, side, mean, std, shape))(sides))
-
-
-def _overshoot(y: Array, mean: Array, variance: Array) -> str | None:
-    """Where a count is zero, f has a long lower tail, which a Gaussian at its mode mirrors."""
-    with np.errstate(over="ignore"):
-        predicted, plausible = np.exp(mean + variance / 2).sum(), np.maximum(y, np.exp(mean)).sum()
-    if not predicted > 2 * plausible + 10:
-        return None
-    return f"predicts counts that add up to {predicted:.3g}, where the data's make {y.sum():.3g}"

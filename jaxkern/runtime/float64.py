@@ -18,10 +18,10 @@ import equinox as eqx
 import jax
 import jax.experimental
 import numpy as np
-from jax.extend.core import Primitive, take_current_trace
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxkern.core.arrays import abstract, in_64_bit_mode, is_traced, read_only
+from jaxkern.core.arrays import in_64_bit_mode, is_traced, read_only
 from jaxkern.core.parameters import Module
 from jaxkern.runtime.jaxprs import opened
 from jaxkern.runtime.pinning import Result
@@ -29,6 +29,8 @@ from jaxkern.runtime.pinning import Result
 T = TypeVar("T")
 
 enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # before JAX 0.8
+_core: Any = jax.extend.core if hasattr(jax.extend.core, "take_current_trace") else jax.core
+take_current_trace = _core.take_current_trace
 
 
 def in_float64() -> contextlib.AbstractContextManager[Any]:
@@ -155,8 +157,9 @@ def _as_one_operation(compute: Callable[[], T]) -> T:
         with enable_x64(True):
             return jax.core.eval_jaxpr(jaxpr, [], *_filled(known, operands))
 
+    given, types = tuple(operand.dtype for operand in traced), tuple(closed.out_avals)
     results = _call.bind(
-        *traced, run=run, types=tuple(closed.out_avals), side_effects=frozenset(closed.effects)
+        *traced, run=run, given=given, types=types, side_effects=frozenset(closed.effects)
     )
     return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), results), others)
 
@@ -167,7 +170,18 @@ def _filled(values: list[Any], others: Any) -> list[Any]:
     return [next(rest) if value is None else value for value in values]
 
 
-def _jvp(primals: Any, tangents: Any, *, run: Any, types: tuple, **_: Any) -> tuple[Any, Any]:
+def _typed(operands: Any, given: tuple) -> list[Any]:
+    """A tracer may stand for a Python number or NumPy's array, whose dtype the mode would change."""
+    pairs = zip(operands, given, strict=True)
+    return [np.asarray(a, dtype) if _is_untyped(a) else a for a, dtype in pairs]
+
+
+def _is_untyped(operand: Any) -> bool:
+    return not isinstance(operand, jax.Array | ad.Zero | ad.UndefinedPrimal)
+
+
+def _jvp(primals: Any, tangents: Any, *, run: Any, given: tuple, types: tuple, **_: Any) -> tuple:
+    primals, tangents = _typed(primals, given), _typed(tangents, given)
     moves = [type(tangent) is not ad.Zero for tangent in tangents]
     held = [None if move else primal for primal, move in zip(primals, moves, strict=True)]
     moving, changes = (
@@ -186,21 +200,24 @@ def _jvp(primals: Any, tangents: Any, *, run: Any, types: tuple, **_: Any) -> tu
     ]
 
 
-def _transpose(cotangents: Any, *operands: Any, run: Any, **_: Any) -> list[Any]:
+def _transpose(
+    cotangents: Any, *operands: Any, run: Any, given: tuple, types: tuple, **_: Any
+) -> list[Any]:
+    cotangents = _typed(cotangents, tuple(kind.dtype for kind in types))
+    operands = tuple(_typed(operands, given))
     held = [None if ad.is_undefined_primal(operand) else operand for operand in operands]
     linear = [operand.aval for operand in operands if ad.is_undefined_primal(operand)]
 
     def pull_back() -> Any:
-        back = jax.linear_transpose(
-            lambda *values: run(*_filled(held, values)), *map(abstract, linear)
-        )
+        back = jax.linear_transpose(lambda *values: run(*_filled(held, values)), *linear)
         return back(list(map(ad.instantiate_zeros, cotangents)))
 
     found = iter(_as_one_operation(pull_back))
     return [next(found) if operand is None else None for operand in held]
 
 
-def _batch(operands: Any, axes: Any, *, run: Any, types: tuple, **_: Any) -> tuple[Any, Any]:
+def _batch(operands: Any, axes: Any, *, run: Any, given: tuple, types: tuple, **_: Any) -> tuple:
+    operands = _typed(operands, given)
     return _as_one_operation(lambda: jax.vmap(run, tuple(axes))(*operands)), [0] * len(types)
 
 
@@ -209,8 +226,8 @@ def _lower(context: Any, *operands: Any, run: Any, **_: Any) -> Any:
         return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
 
-_call.def_impl(lambda *operands, run, **_: run(*operands))
-_call.def_effectful_abstract_eval(lambda *_, run, types, side_effects: (types, side_effects))
+_call.def_impl(lambda *operands, run, given, **_: run(*_typed(operands, given)))
+_call.def_effectful_abstract_eval(lambda *_, types, side_effects, **__: (types, side_effects))
 ad.primitive_jvps[_call], ad.primitive_transposes[_call] = _jvp, _transpose
 batching.primitive_batchers[_call] = _batch
 mlir.register_lowering(_call, _lower)

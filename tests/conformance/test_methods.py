@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
+from jax.sharding import Mesh, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxkern as jk
@@ -88,6 +89,19 @@ def closed_form(scale):
 @each_method
 def test_a_method_gives_the_closed_form(method):
     assert_allclose(answers(model(method), float), closed_form(1.5), rtol=1e-7)
+
+
+@pytest.mark.slow
+@each_method
+def test_shard_map_over_lengthscales_holds(method):
+    def one(scales):
+        return answers(
+            eqx.tree_at(lambda gp: gp.kernel.lengthscale, model(method), scales[0]), float
+        )
+
+    mesh, spec = Mesh(jax.devices()[:1], ("scales",)), PartitionSpec("scales")
+    found = jax.jit(jax.shard_map(one, mesh=mesh, in_specs=spec, out_specs=spec))(np.array([1.2]))
+    assert_allclose(found, closed_form(1.2), rtol=1e-7)
 
 
 @pytest.mark.slow

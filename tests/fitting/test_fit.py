@@ -217,6 +217,7 @@ def test_bad_options_are_refused_by_name(options, message):
 def test_float32_stops_when_rounding_leaves_nothing_to_gain(evaluations):
     x = np.linspace(0, 10, 50)
     y = x**2 / 10 + 0.01 * np.random.default_rng(0).normal(size=50)
+    x, y = np.float32(x), np.float32(y)
     with jax.enable_x64(False), warnings.catch_warnings():
         warnings.simplefilter("ignore", jk.ConvergenceWarning)
         model = jk.fit(jk.GP(jk.RBF(), jk.ConstantMean(), 0.1), x, y).model

@@ -42,7 +42,8 @@ def test_a_float32_fit_is_bounded_and_predicts_as_float64_or_warns(seeds, evalua
     for seed in seeds:
         with jax.enable_x64(False):
             evaluations.clear()
-            mean, std, warned = predicted(*problem(seed))
+            kernel, *data = problem(seed)
+            mean, std, warned = predicted(kernel, *map(np.float32, data))
         assert len(evaluations) <= 2000, seed
         if not warned:
             expected, spread, _ = predicted(*problem(seed))

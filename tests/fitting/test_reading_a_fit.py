@@ -158,8 +158,8 @@ def test_printed_results_say_what_they_are():
     assert "20 rows, by Exact" in str(jk.condition(GP, X, Y, where=X < 0.5))
 
 
-def test_a_precision_failure_names_64_bit_mode_only_when_it_is_off():
-    def message():
+def test_a_precision_failure_names_64_bit_mode_only_where_that_may_help():
+    def message(X=X, Y=Y):
         with pytest.warns(jk.JitterWarning) as seen:
             jk.condition(jk.GP(jk.RBF(), noise_variance=0), X, Y)
         with pytest.raises(jk.ConvergenceError) as error:
@@ -168,4 +168,5 @@ def test_a_precision_failure_names_64_bit_mode_only_when_it_is_off():
 
     assert not any(message())
     with jax.enable_x64(False):
-        assert all(message())
+        assert not any(message())
+        assert all(message(np.float32(X), np.float32(Y)))

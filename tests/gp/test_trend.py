@@ -128,7 +128,7 @@ def test_a_fit_is_unchanged_by_a_vast_trend_on_years():
     [
         (lambda: jk.predict(model(), X), "prior is flat"),
         (lambda: jk.sample(jax.random.key(0), model(), X, 1), "prior is flat"),
-        (lambda: jk.condition(jk.LatentGP(KERNEL, jk.Poisson(), jk.Trend()), [0], [0]), "Trend"),
+        (lambda: jk.LatentGP(KERNEL, jk.Softmax(3), jk.Trend()), "Trend"),
         (lambda: jk.condition(model(), [1, 1, 1], [1, 2, 3]), "collinear"),
         (lambda: jk.update(jk.condition(model(), X, Y), X, Y), "Call condition"),
         (lambda: jk.condition(jk.GP(KERNEL), X, Y).trend, "no trend"),
