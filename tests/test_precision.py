@@ -104,7 +104,7 @@ def test_what_float32_cannot_hold_is_not_rounded(offset, unit):
     )
 
 
-@pytest.mark.parametrize("dated", [False])
+@pytest.mark.parametrize("dated", [False, True])
 def test_a_season_on_a_line_is_forecast(dated):
     t = np.arange(214.0)
     truth = 100 + 0.5 * t + 3 * np.sin(2 * np.pi * t / 7)

@@ -41,10 +41,21 @@ class Role(NamedTuple):
     is_length: bool = False  # in the units of x, though not started from their spread
     integer: bool = False  # annotated `int`, so a Python integer is structure
     name: str = "a parameter"
+    default: float | None = None  # of a field that `fit` can start from the data
+
+
+class LeftOut(float):
+    """The default of a field that `fit` can start from the data.
+
+    It is stored with JAX's weak type, which every value that a user gives or a fit finds lacks. So
+    the mark passes through `jit`, and is no part of a pytree's structure.
+    """
 
 
 def declare(role: Role, **kwargs: Any) -> Any:
     """A dataclass field with the given role; the keywords are those of `equinox.field`."""
+    if role.units and type(default := kwargs.get("default")) is float:
+        role, kwargs = role._replace(default=default), kwargs | {"default": LeftOut(default)}
     return eqx.field(metadata={"jaxkern": role}, **kwargs)
 
 
@@ -149,6 +160,12 @@ def _hold_leaf(leaf: Any, role: Role) -> Any:
     return StaticStr(leaf) if isinstance(leaf, str) else Static(leaf)
 
 
+def is_left_out(leaf: Any, role: Role) -> bool:
+    """Whether a leaf is still the default that stood in for a value that was left out."""
+    is_weak = isinstance(leaf, jax.Array) and leaf.weak_type and role.default is not None
+    return is_weak and (is_traced(leaf) or bool(np.all(np.asarray(leaf) == role.default)))
+
+
 def hold(tree: T) -> T:
     """The same pytree with Python numbers as arrays, and with nothing else among its leaves."""
     return map_roles(_hold_leaf, tree)
@@ -157,6 +174,8 @@ def hold(tree: T) -> T:
 def _as_declared(value: Any, role: Role) -> Any:
     if role.may_be_zero and isinstance(value, StaticFloat) or role.may_be_none and value is None:
         return value
+    if isinstance(value, LeftOut) or not is_traced(value) and is_left_out(value, role):
+        return jax.device_put(float(value))
     is_length = role.units == "x" or role.is_length
     array = as_numbers(durations_in_days(value) if is_length else value, role.name)
     if role.max_ndim is not None and array.ndim > role.max_ndim or array.size == 0:
@@ -183,7 +202,7 @@ def _as_field(value: Any, field: dataclasses.Field, role: Role) -> Any:
         return _as_declared(value, role)
     if role.integer:
         value = jax.tree.map(lambda leaf: _hold_leaf(leaf, role), value)
-    return hold(value)
+    return map_roles(lambda x, role: x if is_left_out(x, role) else _hold_leaf(x, role), value)
 
 
 class Scales(NamedTuple):

@@ -14,6 +14,7 @@ from jaxkern.core.inputs import as_count, float_dtype
 from jaxkern.core.parameters import replace
 from jaxkern.fitting.descent import Optimizer, begin, in_dtype, like, traced_optimizer
 from jaxkern.fitting.objective import Problem
+from jaxkern.fitting.starts import suggested
 from jaxkern.gp.model import Data, Model
 from jaxkern.gp.verbs import check_problem
 from jaxkern.inference.sites.base import Latents
@@ -173,24 +174,36 @@ def _reviewed(losses: Array) -> int:
     return max(1, int(_REVIEWED * len(losses)))
 
 
-def _has_settled(losses: Array) -> Array:
-    """Whether the last losses are finite, and not clearly below those just before them."""
+def _has_settled(losses: Array, rival: Array) -> Array:
+    """Whether the last losses are not clearly below those before, nor above the data's start."""
     count = _reviewed(losses)
     before, last = losses[-2 * count :][:count], losses[-count:]
     error = ((before.var() + last.var()) / count) ** 0.5
-    return (before.mean() - last.mean() <= 3 * error + 0.1) & (count > 1)
+    is_plateau = rival < last.mean() - 3 * last.std() - 1
+    return (before.mean() - last.mean() <= 3 * error + 0.1) & (count > 1) & ~is_plateau
 
 
-def _path(problem: Problem, state: _State, losses: Any) -> Path:
+def _path(problem: Problem, state: _State, losses: Any, rival: Any) -> Path:
     found = to_host(problem).natural(in_dtype(to_host(state.last), problem.dtype))
     return Path(
-        found, losses[-_reviewed(losses) :].mean(), losses, int32(len(losses)), _has_settled(losses)
+        found,
+        losses[-_reviewed(losses) :].mean(),
+        losses,
+        int32(len(losses)),
+        _has_settled(losses, rival),
     )
 
 
-def _begin(fixed: _Fixed, take: Callable[[Array], Data]) -> _State:
-    raw = in_dtype(fixed.problem.raw(to_host(fixed.problem.model)), float_dtype())
-    return _first(fixed, raw, take(to_host(_rows(fixed.strata, fixed.key, int32(0)))))
+def _begin(fixed: _Fixed, take: Callable[[Array], Data], raw: Any = None) -> _State:
+    raw = fixed.problem.raw(to_host(fixed.problem.model)) if raw is None else raw
+    batch = take(to_host(_rows(fixed.strata, fixed.key, int32(0))))
+    return _first(fixed, in_dtype(raw, float_dtype()), batch)
+
+
+def _rival(fixed: _Fixed, take: Callable[[Array], Data]) -> Array:
+    """The loss of one batch where the data's scales would have started."""
+    batch = take(to_host(_rows(fixed.strata, fixed.key, int32(1))))
+    return to_host(_step(fixed, _begin(fixed, take, suggested(fixed.problem)), batch)[1])
 
 
 def _on_host(
@@ -204,7 +217,7 @@ def _on_host(
             if watch is not None:
                 watch(losses[max(0, i - 19) : i + 1].mean())
     with np.errstate(all="ignore"):
-        return _path(fixed.problem, state, losses)
+        return _path(fixed.problem, state, losses, _rival(fixed, take))
 
 
 @program(mend=_TOO_LARGE)
@@ -214,9 +227,8 @@ def _traced(fixed: _Fixed, data: Data, *, steps: int, sizes: tuple[int, ...]) ->
     def step(state: _State, _: None) -> tuple[_State, Array]:
         return _step(fixed, state, take(fixed.strata.draw(fixed.key, state.steps + 1)))
 
-    return _path(
-        fixed.problem, *jax.lax.scan(jax.checkpoint(step), _begin(fixed, take), length=steps)
-    )
+    state, losses = jax.lax.scan(jax.checkpoint(step), _begin(fixed, take), length=steps)
+    return _path(fixed.problem, state, losses, jax.lax.stop_gradient(_rival(fixed, take)))
 
 
 def require_batches(model: Any, optimizer: Any, objective: Any, key: Any) -> None:

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from jaxkern.core.arrays import namespace, to_device, to_host
 from jaxkern.core.inputs import float_dtype
 from jaxkern.fitting.objective import Coordinates, Problem
+from jaxkern.fitting.starts import suggested
 from jaxkern.inference.base import TOO_LARGE
 from jaxkern.optimise.lbfgs import Path
 from jaxkern.runtime.loops import repeat_for, select, watching
@@ -124,5 +125,8 @@ def descend(problem: Problem, optimizer: Optimizer, *, steps: int, progress: boo
     # Converged: the score is within a tenth of its sampling error, which grows as √n.
     enough = 0.1 * path._replace(value=lowest).unit * problem.data.y.size**0.5
     converged = (to_host(_score(coordinates, gradient)) <= enough) & xp.isfinite(path.value)
+    # A plateau has no gradient either, but lies above where the data would have started.
+    rival = in_dtype(suggested(problem), float_dtype()), first.iterate[1]
+    converged &= ~(to_host(_step(padded, optimizer.update, *rival)[0]) < lowest - path.unit)
     found = to_host(problem).natural(in_dtype(to_host(raw), problem.dtype))
     return Path(found, lowest, path.losses[:-1], path.steps - 1, converged)

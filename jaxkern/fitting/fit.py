@@ -25,13 +25,14 @@ from jaxkern.core.inputs import (
     without_gaps,
 )
 from jaxkern.core.parameters import Frozen, Module, checked, replace, trainable
-from jaxkern.core.paths import describe, shown
+from jaxkern.core.paths import describe, leaf_paths, shown
 from jaxkern.core.statics import require_callable
 from jaxkern.fitting.batches import in_batches, require_batches
 from jaxkern.fitting.bounds import as_boxes
 from jaxkern.fitting.descent import descend, traced_optimizer
 from jaxkern.fitting.objective import Coordinates, Problem
 from jaxkern.fitting.search import from_starts
+from jaxkern.fitting.starts import filled_in, left_out, with_column_lengthscales
 from jaxkern.gp.model import Data, Model, prepared, sized
 from jaxkern.gp.verbs import check_problem
 from jaxkern.optimise import lbfgs
@@ -45,8 +46,7 @@ class FitResult(Module):
     """What `fit` found.
 
     Attributes:
-        model: The best finite iterate, or with batches the last, in natural units and the structure
-            that was given.
+        model: The best finite iterate, or with batches the last, in natural units.
         losses: The negative objective at the beginning of each step from the winning start. Under
             `jit` its length is the limit on steps, and its last value fills the rest.
         steps: How many steps that start took.
@@ -145,10 +145,13 @@ def _warn(path: lbfgs.Path, limit: int) -> None:
             "a square root has not; and Iterative may need a higher rank or max_steps"
         )
     elif path.steps == limit:
-        cause = f"it is not stationary after {limit} steps. Raise steps, or fit the result again"
+        cause = (
+            f"it is at no optimum after {limit} steps. Raise steps, or fit the result again. With "
+            "an optimizer, leave out any value that is far from the data's scale"
+        )
     else:
         cause = (
-            "no step improves the objective, although its gradient is not small. The optimum may "
+            "rounding hides the way on, or no step improves the objective. The optimum may "
             "lie where the Gram matrix is singular, as for data without noise: freeze a small "
             "noise_variance, or work in float64. With Iterative, raise rank or max_steps, and with "
             "StateSpace leave out harmonics"
@@ -179,7 +182,8 @@ def fit(
     """Maximise the log marginal likelihood, or another objective, over a model's leaves.
 
     By default L-BFGS runs from the given values and from starts taken from the data's own scales,
-    and the best result is kept, so the data need no standardising. It works under `jit`, `vmap`
+    and the best result is kept, so the data need no standardising. A lengthscale that was left out
+    is learnt for each column. It works under `jit`, `vmap`
     and `grad`; outside them, a `ConvergenceWarning` tells when it did not converge.
 
     Args:
@@ -188,8 +192,9 @@ def fit(
         y: Targets of shape `(n,)` or `(n, p)`.
         y_variance: The known noise variance of each row.
         where: Booleans that say which targets count. The others may be NaN.
-        optimizer: Any optax optimizer. It takes exactly `steps` steps from the given values, on
-            the leaves of `unconstrain(model)`.
+        optimizer: Any optax optimizer. It takes exactly `steps` steps, on the leaves of
+            `unconstrain(model)`. It starts from the values that were given, and from the data's
+            scales for those that were left out.
         steps: The optimizer's steps, or the limit for each start of L-BFGS. By default 1,000.
         frozen: Leaves or subtrees to hold: a path such as `"kernel.period"`, a list of paths, or a
             function such as `lambda gp: gp.kernel.period`. They come back bit-identical.
@@ -215,11 +220,16 @@ def fit(
     if key is not None:
         require_key(key)
     steps = 1000 if steps is None else as_count(steps, "steps", maximum=10**7)
+    unset = left_out(model)
     model, arrays = _sized(checked(model)), (X, y, y_variance, where)
 
     def problem_of(data: Data) -> Problem:
-        problem = as_problem(model, data, frozen, objective, log_prior)
-        return problem if bounds is None else _bounded(problem, bounds)
+        wide = model
+        if isinstance(model, Model):
+            trained = itertools.compress(leaf_paths(model), trainable(model, frozen))
+            wide = with_column_lengthscales(model, unset.intersection(trained), data.X.shape[1])
+        problem = as_problem(wide, data, frozen, objective, log_prior)
+        return filled_in(problem if bounds is None else _bounded(problem, bounds), unset)
 
     if batch_size is not None:
         require_batches(model, optimizer, objective, key)
@@ -240,7 +250,10 @@ def fit(
             if fitted is found or path.converged:
                 break
             # The method's size has stopped the search. An optimizer's steps are counted afresh.
-            model = fitted if optimizer is None else replace(model, inference=fitted.inference)
+            if optimizer is None:
+                model, unset = fitted, set()
+            else:
+                model = replace(model, inference=fitted.inference)
     losses = path.losses
     if not is_traced(path):
         seen = to_host(path)

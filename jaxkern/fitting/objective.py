@@ -112,8 +112,10 @@ def ravel(tree: Any, like: Array) -> Float[Array, " k"]:
     return namespace(like, *leaves).concatenate(pieces).astype(like.dtype)
 
 
-def _unit(leaf: Array, role: Role, x: Float[Array, " d"], y: Float[Array, " p"]) -> Any:
+def _unit(leaf: Array, role: Role, x: Float[Array, " d"], y: Float[Array, " p"], rows: int) -> Any:
     """A leaf's natural size, given the spreads of the inputs and of the targets."""
+    if role.positive and role.is_length:  # a period, whose error adds up over the cycles
+        return namespace(leaf, x).clip(namespace(leaf).exp(leaf) / (10 * x.min()), 1 / rows, 1)
     if role.positive or role.units is None:
         return 1
     y = y if leaf.shape[-1:] == y.shape else (y**2).mean() ** 0.5
@@ -140,7 +142,7 @@ class Coordinates(eqx.Module):
         unscaled = cls(problem.raw(problem.model), X.mean(axis=0), X[0, :0])
         raw = unscaled.template
         own = iter(jax.tree.leaves(raw._spreads(of_y)) if isinstance(raw, Model) else ())
-        units = unscaled.each(lambda leaf, role: _unit(leaf, role, of_x, next(own, of_y)))
+        units = unscaled.each(lambda leaf, role: _unit(leaf, role, of_x, next(own, of_y), len(X)))
         # Powers of two scale exactly, so a category's code among inducing points stays whole.
         return constant(
             replace(unscaled, units=xp.ldexp(xp.ones_like(units), xp.frexp(units)[1] - 1))

@@ -14,9 +14,10 @@ from jaxkern.core.arrays import is_traced, namespace, on_host, to_device, to_hos
 from jaxkern.core.errors import undefined_at
 from jaxkern.core.parameters import cast, modules_in, replace
 from jaxkern.fitting.objective import Coordinates, Problem
-from jaxkern.fitting.starts import starting_points
+from jaxkern.fitting.starts import PROBES, starting_points
 from jaxkern.gp.verbs import evidence
-from jaxkern.inference.base import TOO_LARGE
+from jaxkern.inference.base import TOO_LARGE, Evidence
+from jaxkern.inference.sparse import Sparse
 from jaxkern.kernels.base import Kernel
 from jaxkern.observe.functionals import points_of, slots_of
 from jaxkern.optimise import lbfgs
@@ -126,9 +127,10 @@ def from_sketch(
     steps: int,
     limits: lbfgs.Limits,
     watch: Any,
+    **further: Any,
 ) -> lbfgs.Path:
     """`lbfgs.minimise` on the host, with the starts compared on the sketch alone."""
-    rough = lbfgs.minimise(sketch, starts, steps, limits, watch)
+    rough = lbfgs.minimise(sketch, starts, steps, limits, watch, **further)
     if math.isfinite(rough.value) and rough.x.size:
         vectors, sizes = _axes(sketch, rough.x)
 
@@ -140,7 +142,7 @@ def from_sketch(
         path = lbfgs.minimise(whitened, 0 * starts[:1], steps, own, watch)
         if math.isfinite(path.value):
             return path._replace(x=rough.x + vectors @ (path.x / sizes))
-    return lbfgs.minimise(loss, starts, steps, limits, watch)
+    return lbfgs.minimise(loss, starts, steps, limits, watch, **further)
 
 
 @program(mend=TOO_LARGE)
@@ -181,6 +183,11 @@ def _is_rounding(loss: lbfgs.Loss, path: lbfgs.Path, n: int) -> Array:
     return ~(abs(values - path.value) <= allowed).all()
 
 
+def _evidence_at(problem: Problem, coordinates: Coordinates, x: Array) -> Evidence:
+    model = eqx.combine(problem.natural(coordinates.raw(x)), problem.model)
+    return evidence(pinned_to(to_device(model), problem.traces), problem.padded().data)
+
+
 def _inside(problem: Problem, coordinates: Coordinates, x: Array, retreat: Array) -> Array:
     """x, or the nearest point at which `log_marginal_likelihood` itself is finite.
 
@@ -189,9 +196,7 @@ def _inside(problem: Problem, coordinates: Coordinates, x: Array, retreat: Array
     """
     for step in [0, *np.logspace(-6, -1, 11, dtype=x.dtype)]:
         moved = x + step * retreat
-        trained = problem.natural(coordinates.raw(moved))
-        model = pinned_to(to_device(eqx.combine(trained, problem.model)), problem.traces)
-        if np.isfinite(evidence(model, problem.padded().data).value):
+        if math.isfinite(_evidence_at(problem, coordinates, moved).value):
             return moved
     return x
 
@@ -241,15 +246,22 @@ def from_starts(
         # Shorter lengthscales take a Gram matrix away from being singular.
         coordinates.each(lambda _, role: -1 if role.positive and role.units == "x" else 0),
     )
-    starts = starting_points(held, coordinates, key)[: 1 if resumes else None]
     loss, sketch = _loss(padded, coordinates), _sketch(padded)
+    if resumes:
+        starts, further = coordinates.vector(coordinates.template)[None], dict[str, Any]()
+    else:
+        starts, again = starting_points(held, coordinates, sketch or loss, key)
+        further = {"probes": PROBES, "again": again}
     search = lbfgs.minimise if sketch is None else functools.partial(from_sketch, sketch)
     with watching("fit", None, progress, starts) as watch:
-        path = search(loss, starts, steps, limits, watch)
+        path = search(loss, starts, steps, limits, watch, **further)
+    # An optimum counts for little if a line through the data could not even be tried.
+    path = path._replace(converged=path.converged & (starts == starts).all())
     if problem.dtype == np.float32:
-        path = path._replace(
-            converged=path.converged & ~_is_rounding(loss, path, problem.data.y.size)
-        )
+        stopped = _is_rounding(loss, path, problem.data.y.size)
+        if problem.objective is None and isinstance(held.model.inference, Sparse):
+            stopped |= to_host(_evidence_at(held, coordinates, path.x)._is_biased())
+        path = path._replace(converged=path.converged & ~stopped)
     path = with_derivatives(path, problem, coordinates)
     x = path.x
     if not is_traced(x) and problem.objective is None and not path.converged and path.steps:

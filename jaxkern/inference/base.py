@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from jaxkern.core.arrays import is_traced, to_host
@@ -48,6 +49,10 @@ class Evidence(Module):
     def for_fitting(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """The value, −inf where it is unusable, and the standard error of its estimate."""
         return self.value, jnp.zeros_like(self.value)
+
+    def _is_biased(self) -> Any:
+        """Whether a guard against rounding shapes it, so that its optimum is not the model's."""
+        return np.False_
 
     def _hint(self) -> Any:
         """What an inner search has found, from which that of a similar model may start."""

@@ -25,6 +25,7 @@ from jaxkern.covariance.nystrom import (
     cross_and_diagonal,
     landmark_gram,
     nugget,
+    spread_rows,
     whitener,
 )
 from jaxkern.inference.base import Conditioned, Evidence, Inference, with_noise
@@ -160,10 +161,26 @@ def _rounding(problem: Problem) -> Float[Array, ""]:
     return jnp.finfo(r.dtype).eps * jnp.mean(terms)
 
 
+def _nugget_rules(problem: Problem) -> Bool[Array, ""]:
+    """Whether the points miss little but their own nugget, and that costs over a nat."""
+    kernel, Z, X, _, noise = jax.lax.stop_gradient(problem)
+    rows, G = spread_rows(len(X), 256, 0), kernel._features(Z)
+    cross, variance = _rows(kernel, X[rows], G)
+    missed = jnp.mean(
+        (variance - jnp.sum(matmul(cross, whitener(kernel, G)) ** 2, axis=1)) / noise[rows]
+    )
+    cost = nugget(noise.dtype) * jnp.mean(variance / noise[rows])
+    return (missed < 2 * cost) & (len(X) * missed / 2 > 1)
+
+
 class Bound(Evidence):
     """The likelihood of `Sparse`."""
 
     swamped: Bool[Array, ""]
+    biased: Bool[Array, ""]
+
+    def _is_biased(self) -> Array:
+        return self.biased
 
     def checked(self) -> Array:
         if not is_traced(self.swamped) and self.swamped:
@@ -222,7 +239,10 @@ class Sparse(Inference):
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
         problem = Problem(kernel, as_landmarks(kernel, self.inducing_points, X), X, residual, noise)
         swamped = _rounding(problem) > _LOST_BOUND
-        return Bound(or_impossible(unless(swamped, bound(problem, mesh=self.mesh))), swamped)
+        biased = _nugget_rules(problem) if noise.dtype == jnp.float32 else jnp.asarray(False)
+        return Bound(
+            or_impossible(unless(swamped, bound(problem, mesh=self.mesh))), swamped, biased
+        )
 
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> "Induced":
         Z = as_landmarks(kernel, self.inducing_points, X)

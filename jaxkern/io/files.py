@@ -103,6 +103,13 @@ def encode(node: Any, arrays: list[Any], code: Code) -> Any:
         return recur(node.source)
     if type(node) is Schema:
         return {"columns": node.columns, "rows": node.rows}
+    if (
+        isinstance(node, jax.Array)
+        and node.weak_type
+        and node.shape == ()
+        and node.dtype.kind == "f"
+    ):
+        return {"untyped": node.item()}  # as a default that was left out is
     if eqx.is_array(node) or type(node) is complex:
         arrays.append(np.asarray(node) if type(node) is complex else node)
         return {"array": len(arrays) - 1}
@@ -186,6 +193,8 @@ def decode(node: Any, read: Callable[[int], Any], code: Code, version: int) -> A
     match node:
         case {"array": index}:
             return read(index)
+        case {"untyped": value}:
+            return jax.device_put(float(value))
         case {"columns": columns, "rows": rows}:
             found = (Column(name, kind, tuple(labels)) for name, kind, labels in columns or ())
             return Schema(None if columns is None else tuple(found), rows)

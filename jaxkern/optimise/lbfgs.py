@@ -23,6 +23,7 @@ Loss = Callable[[Array], tuple[Array, Array, Array]]
 """A vector's loss, the standard error of that value (zero unless an estimate), and its gradient."""
 
 _DIRECTION = optax.scale_by_lbfgs(memory_size=30)
+_PROMISING = 3  # how far above the best loss a probe may begin
 _MAX_WALLS = 30  # trials that are not finite
 _MAX_IDLE = 30  # evaluations in a row that find nothing lower
 
@@ -131,7 +132,9 @@ def _resolution(path: Path, trial: Trial, error: Array) -> _Resolution:
     eps, error = np.finfo(trial.x.dtype).eps, select(~trial.finite, 0, error)
     unit, size = path.unit, abs(path.value)
     negligible = 1e-6 * unit + 10 * eps * size + 1e-3 * error
-    return _Resolution(negligible, 1e-3 * unit + 10 * negligible, eps**0.5 * (size + unit) + error)
+    # An ill-conditioned Gram matrix costs the value more digits than it costs the gradient.
+    roundoff = 5e-4 * unit + eps**0.5 * size + error
+    return _Resolution(negligible, 1e-3 * unit + 10 * negligible, roundoff)
 
 
 def _count(search: Search, trial: Trial, resolution: _Resolution) -> Search:
@@ -221,6 +224,9 @@ def minimise(
     max_steps: int,
     limits: Limits,
     watch: Callable[[Array], None] | None = None,
+    *,
+    probes: int = 0,
+    again: Callable[[Array], Array] | None = None,
 ) -> Path:
     """The best path from any of the starts, which are in NumPy for a search on the host.
 
@@ -230,24 +236,35 @@ def minimise(
         max_steps: The limit for each start.
         limits: How the search may move.
         watch: On the host, it is given the lowest loss so far after each evaluation.
+        probes: How many of the last starts are given up at once, unless they begin near the best.
+        again: Makes one more start from the best point that the others have found.
     """
     alike = (abs(starts[:, None] - starts) <= 1e-5).all(axis=2)
     is_new = ~(alike & np.tri(len(starts), k=-1, dtype=bool)).any(axis=1)
 
     def from_next_start(state: tuple[Array, Path]) -> tuple[Array, Path]:
-        i, best = state
+        (i, best), count = state, len(starts)
+        is_probe, x, is_done = (
+            (i >= count - probes) & (i < count),
+            starts[i % count],
+            ~is_new[i % count],
+        )
+        if again is not None:
+            x, is_done = select(i == count, (again(best.x), ~(best.value < np.inf)), (x, is_done))
 
         def step(search: Search) -> Search:
             search = advance(loss, limits, search)
             if watch is not None:
                 watch(min(search.path.value, best.value))
-            return search._replace(done=search.done | is_hopeless(search.path, best))
+            is_far = ~(search.path.value < best.value + _PROMISING * best.unit)
+            given_up = is_probe & is_far | is_hopeless(search.path, best)
+            return search._replace(done=search.done | given_up)
 
-        first = begin(starts[i], max_steps, limits)._replace(done=~is_new[i])
+        first = begin(x, max_steps, limits)._replace(done=is_done)
         return i + 1, better(repeat_while(lambda search: ~search.done, step, first).path, best)
 
     first: Any = int32(0), Path.at(starts[0], max_steps, starts.dtype)
-    return repeat_for(len(starts), from_next_start, first)[1]
+    return repeat_for(len(starts) + (again is not None), from_next_start, first)[1]
 
 
 # L-BFGS from all its starts at once, for a loss that costs less than the host's bookkeeping.

@@ -95,11 +95,18 @@ def _narrow(leaf: Any) -> Any:
     return leaf.astype(f"{leaf.dtype.kind}4")
 
 
+def _outside(leaf: Any) -> Any:
+    if not leaf.weak_type or leaf.ndim:
+        return read_only(leaf)
+    with enable_x64(False):  # a default that was left out stays one
+        return jax.device_put(leaf.item())
+
+
 def _for_caller(result: T, rounds: bool) -> T:
     """A known result, with float32 for its answers and NumPy's float64 for the rest."""
 
     def kept(node: Any) -> Any:
-        return jax.tree.map(lambda leaf: read_only(leaf) if _is_wide(leaf) else leaf, node)
+        return jax.tree.map(lambda leaf: _outside(leaf) if _is_wide(leaf) else leaf, node)
 
     def one(node: Any) -> Any:
         is_answer = node._is_answer if isinstance(node, Module) else rounds and _is_wide(node)
@@ -171,7 +178,7 @@ def _filled(values: list[Any], others: Any) -> list[Any]:
 
 
 def _typed(operands: Any, given: tuple) -> list[Any]:
-    """A tracer may stand for a Python number or NumPy's array, whose dtype the mode would change."""
+    """A tracer may stand for a number or NumPy's array, whose dtype the mode would change."""
     pairs = zip(operands, given, strict=True)
     return [np.asarray(a, dtype) if _is_untyped(a) else a for a, dtype in pairs]
 

@@ -70,11 +70,6 @@ def from_tiles(tiles: Any, n: int, mesh: Mesh | None = None) -> Any:
     return jax.tree.map(join, tiles)
 
 
-def split_rows(rows: Any, size: int, mode: str = "edge") -> Any:
-    """`to_tiles` on one device."""
-    return to_tiles(rows, size, None, mode)
-
-
 def map_rows(fn: Callable[[Any], Any], rows: Any, size: int) -> Any:
     """`fn(rows)` for a row-wise `fn`, holding one tile's intermediates, under `grad` too."""
     n = count_rows(rows)

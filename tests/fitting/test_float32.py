@@ -52,3 +52,20 @@ def test_a_float32_fit_is_bounded_and_predicts_as_float64_or_warns(seeds, evalua
             assert np.all(np.abs(np.log(std / spread)) < 0.25), seed
             quiet += 1
     assert quiet > 0.4 * len(seeds)
+
+
+def test_a_fit_that_could_not_try_a_line_through_the_data_has_not_converged():
+    days = np.float32(19723 + np.arange(60))
+    with pytest.warns(jk.ConvergenceWarning, match="float64"):
+        result = jk.fit(jk.GP(jk.Linear(), jk.ConstantMean()), 50 * days, 2 * days - 39446)
+    assert not result.converged
+
+
+@pytest.mark.slow
+def test_a_sparse_fit_that_its_nugget_has_stopped_has_not_converged():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 10, 4000).astype(np.float32)
+    y = np.sin(x) + 0.02 * rng.standard_normal(4000, np.float32)
+    gp = jk.GP(jk.RBF(), jk.ConstantMean(), inference=jk.Sparse(np.linspace(0, 10, 30)))
+    with pytest.warns(jk.ConvergenceWarning, match="float64"):
+        assert not jk.fit(gp, x, y, frozen="inference").converged

@@ -20,7 +20,7 @@ from jaxkern.covariance.matrices import Covariance
 from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.cholesky import add_diagonal, pivots_hold
 from jaxkern.runtime.memory import memory_limit
-from jaxkern.runtime.tiles import count_rows, split_rows, take
+from jaxkern.runtime.tiles import count_rows, take, to_tiles
 
 Tiles = Float[Array, "t b b"]
 """Tile (i, j) of the factor, for j ≤ i, is number i(i + 1)/2 + j."""
@@ -35,8 +35,8 @@ def pays(n: int, m: int, dtype: Any) -> bool:
 
 def _tiled(features: Any, noise: Array, side: int) -> tuple[Any, Array, Array]:
     """The rows in tiles, with a mask that is false in the padding."""
-    return *split_rows((features, noise), side), split_rows(
-        jnp.ones(len(noise), bool), side, "constant"
+    return *to_tiles((features, noise), side, mode="edge"), to_tiles(
+        jnp.ones(len(noise), bool), side
     )
 
 

@@ -21,7 +21,7 @@ from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.chains import At, Process, truncated
 from jaxkern.linalg.cholesky import add_diagonal, least_jitter, pivots_hold
-from jaxkern.runtime.tiles import map_rows, split_rows, take
+from jaxkern.runtime.tiles import map_rows, take, to_tiles
 
 # The Cholesky factor of a covariance whose distant blocks have low rank, a block at a time.
 #
@@ -217,13 +217,13 @@ class _Series(NamedTuple):
 
     @classmethod
     def of(cls, process: Process, t: Array, noise: Array, order: Array, length: int) -> Self:
-        t, noise = split_rows((t[order], noise[order]), length)
-        real = split_rows(jnp.ones(len(order), bool), length, "constant")
+        t, noise = to_tiles((t[order], noise[order]), length, mode="edge")
+        real = to_tiles(jnp.ones(len(order), bool), length)
         edges = jnp.pad(t[:-1, -1], 1, constant_values=(-jnp.inf, jnp.inf))
         return cls(process, order, _Span(t, noise, real, edges[:-1], edges[1:]), length)
 
     def split(self, rows: Array) -> Array:
-        return split_rows(rows[self.order], self.length, "constant")
+        return to_tiles(rows[self.order], self.length)
 
     def join(self, blocks: Array) -> Array:
         return unsort(blocks.reshape(-1, *blocks.shape[2:])[: len(self.order)], self.order)
