@@ -26,6 +26,7 @@ from jaxkern.inference.state_space.method import StateSpace
 from jaxkern.inference.vecchia.method import Vecchia
 from jaxkern.io.files import load, save
 from jaxkern.kernels.algebra import Exponentiated, Power, Product, Scaled, Sum
+from jaxkern.kernels.automatic import kernel_for
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.categorical import Categorical, Coregional
 from jaxkern.kernels.convolutional import Convolutional
@@ -142,6 +143,7 @@ __all__ = [
     "gram_diagonal",
     "gram_matvec",
     "interpolate",
+    "kernel_for",
     "kernel_pca",
     "kernel_ridge",
     "kernel_ridge_loo",

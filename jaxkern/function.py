@@ -1,6 +1,7 @@
 """The one result type of the representer theorem."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +9,16 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from jaxkern.core.arrays import is_traced, to_device, to_host
+from jaxkern.core.columns import Column
 from jaxkern.core.frames import Schema
 from jaxkern.core.inputs import as_floats, as_numbers, as_point, float_dtype
 from jaxkern.core.parameters import Parameter, cast, checked, fixed, hold, replace
+from jaxkern.core.paths import describe
 from jaxkern.core.precision import matmul, safe_sqrt
-from jaxkern.covariance.matrices import check_like, product, read_for
+from jaxkern.covariance.matrices import check_like, product
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.integrals import quadrature
+from jaxkern.kernels.reading import labelled, read_for
 from jaxkern.means import Mean, ZeroMean, mean_values, require_mean
 from jaxkern.observe import integrals
 from jaxkern.observe.functionals import Rows, slots_of
@@ -64,8 +68,25 @@ class KernelFunction(Result):
     ):
         self.__dict__.update(vars(_built(kernel, centers, coefficients, mean)))
 
+    def __repr__(self) -> str:
+        kernel, mean = labelled((self.kernel, self.mean), self._schema.names)
+        return describe(replace(self, kernel=kernel, mean=mean))
+
     def _pinned_at(self) -> tuple[Any, Any]:
         return (self.kernel, self.mean), self.centers
+
+    def _bound(self, columns: Sequence[Column]) -> Self:
+        """As a mean, it gets plain points, which must have the columns that it remembers."""
+        own, given = (
+            [(c.name, c.categories) for c in each] for each in (self._schema.columns or (), columns)
+        )
+        if own and all(name for name, _ in own + given) and own != given:
+            raise ValueError(
+                f"The mean is a function of the columns {list(self._schema.names)}, but X has "
+                f"{[c.name for c in columns]}. Give X those, in that order and with the same "
+                "categories."
+            )
+        return self
 
     @follows_data
     def __call__(self, x: Any) -> Float[Array, "*p"]:
@@ -101,7 +122,7 @@ class KernelFunction(Result):
 def _built(kernel: Kernel, centers: Any, coefficients: Any, mean: Mean) -> KernelFunction:
     require_kernel(kernel)
     require_mean(mean)
-    centers, schema = read_for(kernel, centers, "centers")
+    (kernel, mean), centers, schema = read_for((kernel, mean), centers, "centers")
     centers = check_rows(kernel, centers, "centers")
     if coefficients is None:
         coefficients = np.zeros(len(centers))

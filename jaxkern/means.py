@@ -1,17 +1,21 @@
 """Mean functions. Any callable pytree of one point is one too."""
 
-from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, TypeAlias
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkern.core.arrays import namespace
+from jaxkern.core.columns import Column, position
 from jaxkern.core.inputs import as_floats, as_point, float_dtype
 from jaxkern.core.parameters import Module, Parameter, Role, Scales, declare, replace
 from jaxkern.core.precision import matmul
 from jaxkern.core.statics import require_callable
+from jaxkern.kernels.reading import as_keys, find, positions
 from jaxkern.observe.functionals import Rows, observed, points_of, slots_of
 
 Mean: TypeAlias = Callable[[Array], Any]
@@ -19,6 +23,8 @@ Mean: TypeAlias = Callable[[Array], Any]
 
 class ZeroMean(Module):
     """m(x) = 0."""
+
+    _readers: ClassVar[tuple[str, ...]] = ()
 
     def __call__(self, x: Any) -> Float[Array, ""]:
         return jnp.zeros((), float_dtype(as_point(x)))
@@ -28,6 +34,8 @@ class ConstantMean(Module):
     """m(x) = value: a scalar, or one value for each output."""
 
     value: Parameter = declare(Role(units="y", max_ndim=1), default=0.0)
+
+    _readers: ClassVar[tuple[str, ...]] = ()
 
     def __call__(self, x: Any) -> Float[Array, "*p"]:
         as_point(x)
@@ -95,6 +103,55 @@ def mean_values(mean: Mean, X: Rows, shape: tuple[int, ...] | None = None) -> Ar
     return jnp.broadcast_to(columns, (len(X), outputs)).reshape(shape)
 
 
+class Covariates(Module):
+    """A `Trend`'s basis: one, and then some columns. A category is a dummy for each later level."""
+
+    columns: Any = eqx.field(static=True, converter=lambda keys: as_keys(keys, "basis"))
+    # Where the names were found and the levels of each column, when a table was last read.
+    _found: tuple[int, ...] = eqx.field(static=True, default=(), init=False)
+    _levels: tuple[int, ...] = eqx.field(static=True, default=(), init=False)
+
+    def __repr__(self) -> str:
+        return repr(list(self.columns))
+
+    @property
+    def _keys(self) -> tuple[str | int, ...]:
+        return self.columns
+
+    def _bound(self, columns: Sequence[Column]) -> Self:
+        found = find(self.columns, columns, "Trend")
+        levels = tuple(len(columns[j].categories) for j in found or self.columns)
+        return replace(self, _found=found, _levels=levels if any(levels) else ())
+
+    def _names(self, columns: Sequence[Column] | None) -> list[str]:
+        """That of each term."""
+        names = ["intercept"]
+        for j in self._found or self.columns:
+            column = columns[j] if columns else Column(None)
+            name = column.name or f"x[{j}]"
+            names += (
+                [f"{name}: {level}" for level in column.categories[1:]]
+                if column.categories
+                else [name]
+            )
+        return names
+
+    def __call__(self, x: Any) -> Float[Array, " q"]:
+        x, places = as_point(x), positions(self.columns, self._found, "Trend")
+        terms = [jnp.ones(1, float_dtype(x))]
+        for j, levels in zip(places, self._levels or (0,) * len(places), strict=True):
+            value = x[position(j, [None] * len(x), "Trend")]
+            if levels:  # a value that is no code gives NaN
+                dummies = value == jnp.arange(levels)
+                value = jnp.where(dummies.any(), dummies[1:], jnp.nan)
+            terms.append(jnp.atleast_1d(value).astype(float_dtype(x)))
+        return jnp.concatenate(terms)
+
+
+def _as_basis(basis: Any) -> Any:
+    return Covariates(basis) if np.iterable(basis) and not callable(basis) else basis
+
+
 class Trend(Module):
     """A mean basis(x)·β whose coefficients have a flat prior, as in universal kriging.
 
@@ -102,7 +159,9 @@ class Trend(Module):
     `posterior.trend` describes β. Each output has its own β.
 
     Attributes:
-        basis: A function of one point that returns q numbers. None is a constant.
+        basis: The names or numbers of columns, for an intercept and then a term for each; a
+            category gives one for each level after its first. Or a function of one point that
+            returns q numbers. None is a constant.
 
     Example:
         ```python
@@ -112,11 +171,13 @@ class Trend(Module):
         ```
     """
 
-    basis: Mean | None = None
+    basis: Any = eqx.field(default=None, converter=_as_basis)
+
+    _readers: ClassVar[tuple[str, ...]] = ("basis",)
 
     def _check(self) -> None:
         if self.basis is not None:
-            require_callable(self.basis, "basis", "of one point, or None for a constant")
+            require_callable(self.basis, "basis", "of one point, a list of columns, or None")
 
     def __call__(self, x: Any) -> Array:
         raise ValueError(
@@ -130,6 +191,12 @@ class Trend(Module):
             raise ValueError(f"basis returned shape {row.shape}, but must return a vector.")
         return row.reshape(-1)
 
+    def _names(self, columns: Sequence[Column] | None) -> list[str]:
+        """That of each term, or none if they are a function's."""
+        if isinstance(self.basis, Covariates):
+            return self.basis._names(columns)
+        return ["intercept"] if self.basis is None else []
+
     def _design(self, X: Rows) -> Float[Array, "n q"]:
         """H."""
         return observed(jax.vmap(self._row), X)
@@ -141,6 +208,8 @@ class FittedTrend(Module):
     trend: Trend
     coefficients: Float[Array, "q *p"]
 
+    _readers: ClassVar[tuple[str, ...]] = ("trend",)
+
     def __call__(self, x: Any) -> Array:
         return matmul(self.trend._row(as_point(x)), self.coefficients)
 
@@ -149,6 +218,8 @@ class Silenced(Module):
     """Zeros for a trend's basis. A part of f without the trend still depends on its estimate."""
 
     trend: Trend
+
+    _readers: ClassVar[tuple[str, ...]] = ("trend",)
 
     def __call__(self, x: Any) -> Array:
         return jnp.zeros_like(self.trend._row(x))

@@ -1,45 +1,50 @@
 """scikit-learn estimators, as thin adapters. They need the `sklearn` extra.
 
-They take and return NumPy arrays, and compute in float64 whatever JAX's 64-bit setting. A
-`kernel` of None is `RBF()`, and a grid search reaches a kernel's fields as `kernel__lengthscale`.
+They read frames as `jaxkern.fit` does, return NumPy arrays, and compute in float64 whatever JAX's
+64-bit setting. A grid search reaches the fields of a part, as in `kernel__lengthscale`.
 """
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from sklearn import base
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
-from jaxkern.core.inputs import as_nonnegative, unmasked
+from jaxkern.core.columns import NUMBERS
+from jaxkern.core.dates import DATES, DURATIONS
+from jaxkern.core.frames import Schema, is_frame, require_same_rows, split
+from jaxkern.core.inputs import as_array, as_nonnegative, as_rows, unmasked
 from jaxkern.core.parameters import Module, Scales
 from jaxkern.fitting.fit import fit
 from jaxkern.function import evaluate
 from jaxkern.gp.latent import LatentGP
 from jaxkern.gp.posterior import Posterior
+from jaxkern.gp.reading import read_inputs
 from jaxkern.gp.regression import GP
 from jaxkern.gp.verbs import condition, predict
 from jaxkern.inference.exact import Exact
 from jaxkern.inference.sites.variational import Variational
+from jaxkern.kernels.automatic import kernel_for
 from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.reading import read_for
 from jaxkern.kernels.stationary import RBF
 from jaxkern.likelihoods.labels import Bernoulli, Softmax
-from jaxkern.means import ConstantMean, ZeroMean
+from jaxkern.means import ConstantMean, Trend, ZeroMean
 from jaxkern.rkhs.pca import kernel_pca
 from jaxkern.rkhs.ridge import check_regression, dense_ridge
 from jaxkern.rkhs.statement import check_scalar
 from jaxkern.rkhs.svm import svm
 from jaxkern.runtime.float64 import enable_x64
+from jaxkern.runtime.pinning import remembering
 
 __all__ = ["SVC", "GPClassifier", "GPRegressor", "KernelPCA", "KernelRidge"]
-
-_UNLIKE = 3  # the ratio of standard deviations past which outputs cannot share one model
 
 
 def _in_float64(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,6 +76,8 @@ class _Output(Module):
     mean: Any
     index: int
 
+    _readers: ClassVar[tuple[str, ...]] = ("mean",)
+
     def __call__(self, x: Any) -> Any:
         values = jnp.ravel(jnp.asarray(self.mean(x)))
         return values[self.index if len(values) > 1 else 0]
@@ -88,25 +95,63 @@ def _with_field(node: Any, path: list[str], value: Any) -> Any:
             _with_field(p, rest, value) if i == int(name) else p for i, p in enumerate(node)
         )
     if not dataclasses.is_dataclass(node) or not hasattr(node, name):
-        raise ValueError(f"Invalid parameter {name!r} for the kernel {node!r}.")
+        raise ValueError(f"Invalid parameter {name!r} for {node!r}.")
     return dataclasses.replace(node, **{name: _with_field(getattr(node, name), rest, value)})  # type: ignore[type-var]
+
+
+def _is_table(X: Any) -> bool:
+    """Whether X is for jaxkern's reader: scikit-learn's knows neither text nor dates."""
+    return is_frame(X) or any(cells.column.kind in (DATES, DURATIONS) for cells in split(X))
 
 
 class _Estimator(base.BaseEstimator):
     kernel: Kernel | None
 
-    def _kernel(self) -> Kernel:
-        return RBF() if self.kernel is None else self.kernel
+    # What None stands for in each part, when a search sets one of its fields.
+    _defaults: ClassVar[dict[str, Callable[[], Any]]] = {"kernel": RBF}
 
-    def _validated(self, *data: Any, **options: Any) -> Any:
-        """scikit-learn's check, which would take the values under a mask for data."""
-        return validate_data(self, *map(unmasked, data), dtype=np.float64, **options)
+    def _part(self, name: str) -> Any:
+        given = getattr(self, name)
+        return self._defaults[name]() if given is None else given
+
+    def _validated(self, X: Any, y: Any = "no_validation", **options: Any) -> tuple[Any, Any]:
+        """scikit-learn's checks of training data. A table is left for `read_for`."""
+        require_same_rows(X=X, y=y)
+        X, y = unmasked(X), unmasked(y)  # it would take the values under a mask for data
+        if not _is_table(X):
+            found = validate_data(self, X, y, dtype=np.float64, **options)
+            return (found, None) if isinstance(y, str) else found
+        if not isinstance(y, str):
+            y = validate_data(self, y=as_array(y, "y") if is_frame(y) else y, **options)
+            check_consistent_length(X, y)
+        validate_data(self, X, skip_check_array=True)
+        self.n_features_in_ = len(split(X))
+        return X, y
+
+    def _read(self, parts: Any, X: Any) -> tuple[Any, np.ndarray]:
+        """Some parts, ready for the columns of X, and its numbers."""
+        parts, X, self._schema = read_for(parts, X)
+        return parts, np.asarray(as_rows(X), np.float64)
+
+    def _read_model(self, model: Any, X: Any) -> tuple[Any, np.ndarray]:
+        model, X, self._schema = read_inputs(model, X)
+        return model, np.asarray(as_rows(X), np.float64)
+
+    def _kept(self, result: Any) -> Any:
+        """A function or a posterior, which reads frames as the estimator does."""
+        return _numpy(remembering(result, result._schema.having(columns=self._schema.columns)))
 
     def _rows(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return self._validated(X, reset=False)
+        schema: Schema = self._schema
+        if _is_table(X) or any(column.kind != NUMBERS for column in schema.columns or ()):
+            return np.asarray(as_rows(schema.numbers(X)), np.float64)
+        X = validate_data(self, unmasked(X), dtype=np.float64, reset=False)
+        if 0 < len(schema.names) < X.shape[1] and hasattr(self, "feature_names_in_"):
+            X = X[:, np.isin(self.feature_names_in_, np.array(schema.names, object))]
+        return X
 
-    def _labelled(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _labelled(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
         X, y = self._validated(X, y)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
@@ -116,11 +161,13 @@ class _Estimator(base.BaseEstimator):
 
     @_in_float64
     def set_params(self, **params: Any) -> Self:
-        """Set arguments, and fields of the kernel as `kernel__kernels__0__lengthscale`."""
-        fields = {name: params.pop(name) for name in list(params) if name.startswith("kernel__")}
+        """Set arguments, and fields of a part as `kernel__kernels__0__lengthscale`."""
+        nested = tuple(f"{part}__" for part in self._defaults)
+        fields = {name: params.pop(name) for name in list(params) if name.startswith(nested)}
         super().set_params(**params)
         for name, value in fields.items():
-            self.kernel = _with_field(self._kernel(), name.split("__")[1:], value)
+            part, *path = name.split("__")
+            setattr(self, part, _with_field(self._part(part), path, value))
         return self
 
 
@@ -128,17 +175,17 @@ class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
     """Gaussian-process regression, by `fit` and `condition`.
 
     Args:
-        kernel: The kernel to start from.
+        kernel: The kernel to start from. By default, `kernel_for(X)`.
         mean: The mean to start from. By default, a constant for each output.
         noise_variance: The noise variance to start from.
         inference: The inference method. By default, `Exact()`.
         optimize: Whether to fit the hyperparameters, or to use them as they are.
 
     Attributes:
-        posterior_: The `Posterior`, whose `.model` has the fitted values. All outputs share it.
-        posteriors_: What predicts: that one, or if the outputs' standard deviations differ more
-            than threefold, one for each output, fitted in its own units.
+        posteriors_: A `Posterior` for each output, whose `.model` has the fitted values.
     """
+
+    _defaults = {"kernel": RBF, "mean": ConstantMean, "inference": Exact}
 
     def __init__(
         self,
@@ -152,22 +199,31 @@ class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
         self.kernel, self.mean, self.noise_variance = kernel, mean, noise_variance
         self.inference, self.optimize = inference, optimize
 
-    def _posterior(self, X: np.ndarray, y: np.ndarray, mean: Any) -> Posterior:
-        mean = ConstantMean(np.mean(y, axis=0, dtype=float)) if mean is None else mean
-        gp = GP(self._kernel(), mean, self.noise_variance, self.inference or Exact())
-        return _numpy(condition(fit(gp, X, y).model if self.optimize else gp, X, y))
+    @property
+    def posterior_(self) -> Posterior:
+        """The `Posterior`, if there is one output."""
+        if len(self.posteriors_) > 1:
+            raise AttributeError("Each output has its own posterior: take it from posteriors_.")
+        return self.posteriors_[0]
+
+    def _mean(self, Y: np.ndarray, j: int) -> Any:
+        if self.mean is None:
+            return ConstantMean(Y[:, j].mean())
+        is_own = Y.shape[1] == 1 or isinstance(self.mean, Trend)
+        return self.mean if is_own else _Output(self.mean, j)
 
     @_in_float64
     def fit(self, X: Any, y: Any) -> Self:
-        """Fit to targets of shape `(n,)` or `(n, p)`."""
+        """Fit to targets of shape `(n,)` or `(n, p)`, each output in its own units."""
         X, y = self._validated(X, y, multi_output=True, y_numeric=True)
-        self.posterior_ = self._posterior(X, y, self.mean)
-        self.posteriors_, spreads = [self.posterior_], np.std(y, axis=0)
-        if self.optimize and np.max(spreads) > _UNLIKE * np.min(spreads):
-            self.posteriors_ = [
-                self._posterior(X, column, self.mean and _Output(self.mean, j))
-                for j, column in enumerate(y.T)
-            ]
+        kernel = kernel_for(X) if self.kernel is None else self.kernel
+        Y, posteriors = np.asarray(y, np.float64).reshape(len(y), -1), []
+        for j, column in enumerate(Y.T):
+            gp = GP(kernel, self._mean(Y, j), self.noise_variance, self._part("inference"))
+            gp, rows = self._read_model(gp, X)
+            gp = fit(gp, rows, column).model if self.optimize else gp
+            posteriors.append(self._kept(condition(gp, rows, column)))
+        self.posteriors_ = posteriors
         return self
 
     @_in_float64
@@ -193,7 +249,7 @@ class GPClassifier(base.ClassifierMixin, _Estimator):
     """Gaussian-process classification.
 
     Args:
-        kernel: The kernel to start from.
+        kernel: The kernel to start from. By default, `kernel_for(X)`.
         optimize: Whether to fit the hyperparameters, or to use them as they are.
         inference: By default `Variational()`, which takes several classes in one `Softmax` model.
             `Laplace()`, or a method such as `StateSpace()`, sets each against the rest.
@@ -201,6 +257,8 @@ class GPClassifier(base.ClassifierMixin, _Estimator):
     Attributes:
         posteriors_: One `Posterior`; or one for each class that is set against the rest.
     """
+
+    _defaults = {"kernel": RBF, "inference": Variational}
 
     def __init__(
         self, kernel: Kernel | None = None, *, optimize: bool = True, inference: Any = None
@@ -211,7 +269,7 @@ class GPClassifier(base.ClassifierMixin, _Estimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to labels of any type."""
         X, codes = self._labelled(X, y)
-        count, inference = len(self.classes_), self.inference or Variational()
+        count, inference = len(self.classes_), self._part("inference")
         is_joint = (
             count > 2
             and isinstance(inference, Variational)
@@ -219,11 +277,12 @@ class GPClassifier(base.ClassifierMixin, _Estimator):
         )
         likelihood = Softmax(count) if is_joint else Bernoulli()
         tol = 1e-4 if is_joint else None  # finer than the quadrature of the probabilities
-        given = LatentGP(self._kernel(), likelihood, inference=inference, tol=tol)
+        kernel = kernel_for(X) if self.kernel is None else self.kernel
+        given, X = self._read_model(LatentGP(kernel, likelihood, inference=inference, tol=tol), X)
         self.posteriors_ = []
         for labels in [codes] if is_joint or count == 2 else codes == np.arange(count)[:, None]:
             model = fit(given, X, labels).model if self.optimize else given
-            self.posteriors_.append(_numpy(condition(model, X, labels)))
+            self.posteriors_.append(self._kept(condition(model, X, labels)))
         return self
 
     @_in_float64
@@ -243,7 +302,7 @@ class KernelRidge(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
     """Kernel ridge regression, by `kernel_ridge`.
 
     Args:
-        kernel: The kernel.
+        kernel: The kernel. By default, `RBF()`.
         ridge: What scikit-learn's own estimator calls `alpha`.
         mean: A mean whose parameters are fitted without penalty. By default, zero.
 
@@ -251,21 +310,22 @@ class KernelRidge(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
         function_: The `KernelFunction`.
     """
 
+    _defaults = {"kernel": RBF, "mean": ZeroMean}
+
     def __init__(self, kernel: Kernel | None = None, *, ridge: float = 1.0, mean: Any = None):
         self.kernel, self.ridge, self.mean = kernel, ridge, mean
 
     @_in_float64
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to targets of shape `(n,)` or `(n, p)`, with a weight on each squared error."""
+        require_same_rows(X=X, sample_weight=sample_weight)
         X, y = self._validated(X, y, multi_output=True, y_numeric=True)
-        mean, weights = (
-            ZeroMean() if self.mean is None else self.mean,
-            _as_weights(sample_weight, len(X)),
-        )
+        (kernel, mean), X = self._read((self._part("kernel"), self._part("mean")), X)
+        weights = _as_weights(sample_weight, len(X))
         kept = weights > 0
-        f, y, parts = check_regression(self._kernel(), X[kept], y[kept], mean, None)
+        f, y, parts = check_regression(kernel, X[kept], y[kept], mean, None)
         ridges = np.asarray(check_scalar(self.ridge, "ridge")) / weights[kept]
-        self.function_ = _numpy(dense_ridge(f, y, ridges, parts, throw=True))
+        self.function_ = self._kept(dense_ridge(f, y, ridges, parts, throw=True))
         return self
 
     @_in_float64
@@ -279,7 +339,7 @@ class SVC(base.ClassifierMixin, _Estimator):
     """The support vector machine, by `svm`; with more than two classes, each pair of them votes.
 
     Args:
-        kernel: The kernel.
+        kernel: The kernel. By default, `RBF()`.
         C: The cost of a margin violation.
 
     Attributes:
@@ -292,8 +352,8 @@ class SVC(base.ClassifierMixin, _Estimator):
     def _pairs(self) -> list[tuple[int, int]]:
         return list(itertools.combinations(range(len(self.classes_)), 2))
 
-    def _machine(self, X: np.ndarray, codes: np.ndarray, costs: np.ndarray) -> Any:
-        solve = functools.partial(svm, self._kernel(), X, codes, C=costs)
+    def _machine(self, kernel: Kernel, X: np.ndarray, codes: np.ndarray, costs: np.ndarray) -> Any:
+        solve = functools.partial(svm, kernel, X, codes, C=costs)
         # scikit-learn expects a weight to equal repeated rows to seven digits. On few rows that
         # costs nothing, where rounding allows it.
         if len(X) <= 256 and (exact := solve(tol=1e-9, throw=False)).converged:
@@ -303,7 +363,9 @@ class SVC(base.ClassifierMixin, _Estimator):
     @_in_float64
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to labels of any type. A row's weight multiplies its C, and at zero drops it."""
+        require_same_rows(X=X, sample_weight=sample_weight)
         X, codes = self._labelled(X, y)
+        kernel, X = self._read(self._part("kernel"), X)
         weights = _as_weights(sample_weight, len(X))
         costs, kept = np.asarray(self.C) * weights, weights > 0
         present, codes[kept] = np.unique(codes[kept], return_inverse=True)
@@ -311,7 +373,7 @@ class SVC(base.ClassifierMixin, _Estimator):
             raise ValueError("sample_weight is positive in one class only, but two are needed.")
         self.classes_ = self.classes_[present]
         self.functions_ = [
-            _numpy(self._machine(X[rows], codes[rows], costs[rows]))
+            self._kept(self._machine(kernel, X[rows], codes[rows], costs[rows]))
             for rows in (kept & np.isin(codes, pair) for pair in self._pairs())
         ]
         return self
@@ -339,7 +401,7 @@ class KernelPCA(base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin, _Es
     """Kernel principal components, by `kernel_pca`.
 
     Args:
-        kernel: The kernel.
+        kernel: The kernel. By default, `RBF()`.
         n_components: How many components.
 
     Attributes:
@@ -352,8 +414,8 @@ class KernelPCA(base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin, _Es
     @_in_float64
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the components. `y` is ignored."""
-        X = self._validated(X, ensure_min_samples=2)
-        self.function_ = _numpy(kernel_pca(self._kernel(), X, self.n_components))
+        kernel, X = self._read(self._part("kernel"), self._validated(X, ensure_min_samples=2)[0])
+        self.function_ = self._kept(kernel_pca(kernel, X, self.n_components))
         self._n_features_out = self.n_components
         return self
 

@@ -68,6 +68,7 @@ def dataset():
     | meuse_grid | x, y, dist, ... | Pebesma, as in R's sp |
     | jura | x, y, Cd, Ni, Zn, test, ... | Atteia et al.; Goovaerts, as in R's gstat |
     | heaton_modis | lon, lat, temp, test | NASA's MODIS; Heaton et al. |
+    | ames | twelve inputs, Sale_Price, test | De Cock, as in R's modeldata |
     """
 
     def read(name):

@@ -8,6 +8,7 @@ import matplotlib.dates
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -20,10 +21,13 @@ CODED, Y = np.array([[0.5, 1], [0.7, 2], [0.9, 0], [0.1, 1]]), [1, 0, 0, 1]
 NEW, NEW_CODED = {"dose": [0.3, 0.6], "site": ["c", "b"]}, np.array([[0.3, 2], [0.6, 1]])
 KERNEL = jk.Columns(jk.RBF(), [0]) * jk.Columns(jk.Categorical(3), [1])
 GP = jk.GP(KERNEL)
+DICTIONARY = pd.ArrowDtype(pa.dictionary(pa.int32(), pa.string()))
 FRAMES = {
     "pandas": pd.DataFrame,
     "pandas, objects": lambda data: pd.DataFrame(data, dtype=object),
     "pandas, categories": lambda data: pd.DataFrame(data).astype({"site": "category"}),
+    "pandas, arrow": lambda data: pd.DataFrame(data).astype({"site": DICTIONARY}),
+    "arrow": pa.table,
     "polars": pl.DataFrame,
     "polars, categories": lambda data: pl.DataFrame(data).cast({"site": pl.Categorical}),
     "polars, enum": lambda data: pl.DataFrame(data).cast({"site": pl.Enum(["a", "b", "c"])}),
@@ -50,10 +54,11 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_new_frame_gets_the_codes_of_the_training_frame(name):
+def test_a_new_frame_is_read_by_name_and_gets_the_codes_of_the_training_frame(name):
     expected = CALLS[name](CODED, NEW_CODED)
     for frame in FRAMES.values():
-        assert_array_equal(CALLS[name](frame(TRAIN), frame(NEW)), expected)
+        new = frame({"id": ["x", None]} | dict(reversed(NEW.items())))
+        assert_array_equal(CALLS[name](frame(TRAIN), new), expected)
 
 
 def test_points_lists_and_codes_stand_for_a_frames_rows():
@@ -62,22 +67,9 @@ def test_points_lists_and_codes_stand_for_a_frames_rows():
     assert_allclose(found, f(NEW_CODED[0]))
 
 
-def test_declared_categories_keep_their_order_and_numeric_ones_their_values():
-    declared = pd.Series(pd.Categorical(["low", "high"], ["low", "middle", "high"]))
-    for column, numbers in [(declared, [0, 2]), (pd.Series([10, 5], dtype="category"), [10, 5])]:
-        assert_array_equal(jk.KernelFunction(jk.RBF(), column).centers[:, 0], numbers)
-
-
-@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
-def test_columns_in_another_order_warn_after_saving_too(frame, tmp_path):
-    X = frame({"a": [0, 1], "b": [1, 0]})
-    found = reloaded(jk.condition(jk.GP(jk.RBF(), noise_variance=0), X, [0, 10]), tmp_path, None)
-    assert_allclose(jk.predict(found, X).mean, [0, 10], atol=1e-9)
-    assert_allclose(jk.predict(found, frame({"c": [0], "d": [1]})).mean, 0, atol=1e-9)
-    with pytest.warns(UserWarning, match=r"\['b', 'a'\].*\['a', 'b'\]"):
-        assert_allclose(jk.predict(found, X[["b", "a"]]).mean, [10, 0], atol=1e-9)
-    with pytest.warns(UserWarning, match="position"):
-        jk.evaluate(found.mean_function, X[["b", "a"]])
+def test_ordered_categories_are_numbers_in_their_order():
+    declared = pd.Categorical(["low", "high"], ["low", "middle", "high"], ordered=True)
+    assert_array_equal(jk.KernelFunction(jk.RBF(), pd.Series(declared)).centers[:, 0], [0, 2])
 
 
 def test_categories_survive_saving(tmp_path):
@@ -87,15 +79,22 @@ def test_categories_survive_saving(tmp_path):
     )
 
 
-def test_what_is_remembered_leaves_structures_equal_and_never_passes_to_another_result():
+def test_what_is_remembered_passes_through_jit_and_never_to_another_result():
     first, second = (posterior(pd.DataFrame(TRAIN | {"site": list(s)})) for s in ("bcab", "cdbc"))
-    assert len({jax.tree.structure(each) for each in (first, second, posterior(CODED))}) == 1
-    same = jax.jit(lambda result: result)
-    for each in (first, second):
-        with pytest.raises(ValueError, match="no categories are remembered"):
-            jk.predict(same(each), pd.DataFrame(NEW))
+    same, frame = jax.jit(lambda result: result), pd.DataFrame(NEW)
     made = jax.jit(lambda gp: jk.condition(gp, pd.DataFrame(TRAIN), Y))(GP)
-    assert_allclose(*(jk.predict(each, pd.DataFrame(NEW)).mean for each in (made, first)))
+    for found, codes in [(same(first), [2, 1]), (made, [2, 1]), (same(second), [1, 0])]:
+        expected = jk.predict(posterior(CODED), np.c_[NEW["dose"], codes]).mean
+        assert_allclose(jk.predict(found, frame).mean, expected)
+    with pytest.raises(TypeError, match="structure"):
+        jax.lax.cond(True, lambda: first, lambda: second)
+
+
+def test_neither_plain_arrays_nor_a_count_of_rows_change_a_structure():
+    structure = jax.tree.structure
+    assert structure(jk.fit(GP, CODED, Y, frozen="kernel").model) == structure(GP)
+    fewer = jk.condition(GP, CODED, Y, where=np.arange(4) > 0)
+    assert structure(fewer) == structure(posterior(CODED))
 
 
 def days(X):
@@ -159,20 +158,26 @@ def new(**columns):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: new(site=["c", "z"]), "'z' at row 1 of column 'site'"),
-        (lambda: new(site=["c", None]), "at row 1 of column 'site'"),
+        (lambda: new(site=["c", "z"]), "'z' at row 1, column 'site'"),
+        (lambda: new(site=["c", None]), "missing label at row 1, column 'site'"),
         (lambda: new(site=[1, 0]), "numbers in column 'site'.*held categories"),
         (
             lambda: new(dose=pd.date_range("2020", periods=2)),
             "dates in column 'dose'.*held numbers",
         ),
-        (lambda: jk.predict(posterior(CODED), pd.DataFrame(NEW)), "text in column 'site'"),
+        (
+            lambda: jk.predict(posterior(CODED), pd.DataFrame(NEW)),
+            "text, such as 'c' at row 0, column 'site'",
+        ),
         (lambda: days(pd.to_datetime(["2020", None])), "NaT at row 1"),
         (lambda: days(pd.to_datetime(["2020", None], utc=True)), "NaT at row 1"),
         (lambda: days(pl.Series([dt.date(2020, 1, 1), None])), "NaT at row 1"),
         (lambda: days(pd.Series(["2020-01-01", "2020-01-02"])), "Parse it"),
         (lambda: jk.gram(jk.Spectrum(), pd.Series(["some", "text"])), "encode_strings"),
-        (lambda: jk.Sparse(pd.DataFrame(NEW)), "'c' at row 0"),
+        (
+            lambda: jk.condition(jk.GP(KERNEL, inference=jk.Sparse(pd.DataFrame(NEW))), CODED, Y),
+            "both as frames",
+        ),
         (lambda: jk.condition(jk.GP(jk.RBF()), [0], pd.to_datetime(["2020"])), "y holds dates"),
     ],
 )

@@ -2,6 +2,8 @@ import pickle
 
 import jax
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from sklearn import datasets, decomposition, gaussian_process, kernel_ridge, svm
 from sklearn.gaussian_process import kernels as sk
@@ -30,7 +32,9 @@ def test_scikit_learns_own_checks_pass(estimator):
 
 def test_the_regressor_equals_scikit_learns_in_float64_even_with_64_bit_mode_off():
     with jax.enable_x64(False):
-        ours = GPRegressor(mean=jk.ZeroMean(), noise_variance=0.1, optimize=False).fit(sizes, width)
+        ours = GPRegressor(jk.RBF(), mean=jk.ZeroMean(), noise_variance=0.1, optimize=False).fit(
+            sizes, width
+        )
         found = pickle.loads(pickle.dumps(ours)).predict(sizes, return_std=True)
     peer = gaussian_process.GaussianProcessRegressor(
         sk.RBF() + sk.WhiteKernel(0.1), alpha=0, optimizer=None
@@ -40,7 +44,7 @@ def test_the_regressor_equals_scikit_learns_in_float64_even_with_64_bit_mode_off
 
 def test_the_classifiers_equal_scikit_learns_on_three_classes():
     peer = gaussian_process.GaussianProcessClassifier(sk.RBF(), optimizer=None).fit(X, species)
-    ours = GPClassifier(optimize=False, inference=jk.Laplace()).fit(X, species)
+    ours = GPClassifier(jk.RBF(), optimize=False, inference=jk.Laplace()).fit(X, species)
     np.testing.assert_allclose(ours.predict_proba(X), peer.predict_proba(X), atol=1e-3)
     peer, ours = svm.SVC(gamma=0.5, tol=1e-6).fit(X, species), SVC().fit(X, species)
     np.testing.assert_allclose(ours.decision_function(X), peer.decision_function(X), atol=1e-3)
@@ -82,10 +86,68 @@ def test_outputs_of_unlike_scale_are_each_fitted_in_their_own_units(mean):
     np.testing.assert_allclose(found[:, 1], GPRegressor().fit(x, Y[:, 1]).predict(x), atol=1e-5)
 
 
-def test_outputs_that_share_a_model_share_a_covariance_and_a_column_stays_one():
-    fitted = GPRegressor(optimize=False).fit(sizes, np.c_[width, 9 * width])
-    assert fitted.predict(sizes[:4], return_cov=True)[1].shape == (4, 4)
-    assert fitted.fit(sizes, np.c_[width]).predict(sizes[:4]).shape == (4, 1)
+@pytest.mark.parametrize("Y", [np.c_[width], np.c_[width, 9 * width]])
+def test_several_outputs_and_a_column_have_scikit_learns_shapes_and_values(Y):
+    ours = GPRegressor(jk.RBF(), mean=jk.ZeroMean(), noise_variance=0.1, optimize=False)
+    peer = gaussian_process.GaussianProcessRegressor(
+        sk.RBF() + sk.WhiteKernel(0.1), alpha=0, optimizer=None
+    )
+    for option in ("return_std", "return_cov"):
+        found = (each.fit(sizes, Y).predict(sizes[:4], **{option: True}) for each in (ours, peer))
+        for own, expected in zip(*found, strict=True):
+            np.testing.assert_allclose(own, expected, 1e-8, strict=True)
+
+
+def test_a_search_reaches_the_fields_of_the_mean_and_the_inference():
+    estimator = GPRegressor(inference=jk.Vecchia())
+    estimator.set_params(mean__value=3, inference__neighbors=5)
+    assert (estimator.mean.value, estimator.inference.neighbors) == (3, 5)
+    assert (
+        GPClassifier().set_params(inference__method=jk.StateSpace()).inference.method
+        == jk.StateSpace()
+    )
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_dates_and_text_are_read_by_name_as_fit_reads_them(frame):
+    t, shop = np.arange(30), ["east", "west", "north"] * 10
+    days = (np.datetime64("2024-01-01") + t.astype("m8[D]")).astype("M8[us]")
+    y = np.sin(t / 4) + t % 3 + 0.05 * np.random.default_rng(0).normal(size=30)
+    table, later = (
+        frame({"day": days, "shop": shop}),
+        frame({"shop": shop, "day": days.astype("M8[ns]")}),
+    )
+    gp = jk.fit(jk.GP(jk.kernel_for(table), jk.ConstantMean(y.mean())), table, y).model
+    expected, fitted = (
+        jk.predict(jk.condition(gp, table, y), table).mean,
+        GPRegressor().fit(table, y),
+    )
+    np.testing.assert_allclose(fitted.predict(later), expected, atol=1e-8)
+    np.testing.assert_allclose(jk.predict(fitted.posterior_, later).mean, expected, atol=1e-8)
+    assert fitted.score(later, y) > 0.99 and list(fitted.feature_names_in_) == ["day", "shop"]
+    labels = GPClassifier(optimize=False).fit(table, y > 1)
+    np.testing.assert_array_equal(labels.predict_proba(later), labels.predict_proba(table))
+    with pytest.raises(ValueError, match="kernel_for"):
+        SVC().fit(table, y > 1)
+
+
+def test_an_array_of_dates_is_days_in_any_resolution():
+    days, y = np.arange(30).astype("M8[D]")[:, None], np.sin(np.arange(30) / 4)
+    fitted, plain = (KernelRidge().fit(X, y) for X in (days.astype("M8[us]"), days.astype(int)))
+    np.testing.assert_allclose(
+        fitted.predict(days.astype("M8[ns]")), plain.predict(days.astype(int))
+    )
+
+
+@pytest.mark.release
+@pytest.mark.heavy
+def test_house_prices_are_predicted_as_well_as_by_gradient_boosting(dataset):
+    ames = dataset("ames")
+    X, y, test = ames.drop(columns=["Sale_Price", "test"]), np.log(ames.Sale_Price), ames.test == 1
+    gp = jk.fit(jk.GP(jk.kernel_for(X[~test]), jk.ConstantMean()), ames[~test], y[~test]).model
+    direct = jk.predict(jk.condition(gp, ames[~test], y[~test]), ames[test]).mean
+    for found in (direct, GPRegressor().fit(X[~test], y[~test]).predict(X[test])):
+        assert np.sqrt(np.mean((np.asarray(found) - y[test]) ** 2)) <= 0.166
 
 
 def test_weights_act_as_scikit_learns_do():

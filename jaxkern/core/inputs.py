@@ -1,6 +1,5 @@
 """The one input check: whatever users hold becomes a finite array of a known shape."""
 
-import decimal
 import numbers
 from typing import Any
 
@@ -11,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from jaxkern.core.arrays import is_traced
-from jaxkern.core.frames import without_times
+from jaxkern.core.columns import first_odd
+from jaxkern.core.frames import is_frame, plain_values, without_labels
 
 _KINDS = {"U": "text", "S": "text", "T": "text", "M": "dates", "m": "durations"}
 _KINDS |= {"c": "complex numbers", "V": "records"}
@@ -68,7 +68,7 @@ def as_array(value: Any, name: str) -> Any:
         raise ValueError(f"{name} is {type(value).__name__}, but here it must be a plain array.")
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)
-    value = unmasked(value)
+    value = plain_values(value) if is_frame(value) else unmasked(value)
     if not isinstance(value, jax.Array):
         try:
             value = np.asarray(value)
@@ -81,9 +81,9 @@ def as_numbers(value: Any, name: str, mend: str = "drop or fill NaN and infinite
     """A NumPy or JAX array of finite real numbers, in the dtype that it came in."""
     value = as_array(value, name)
     if value.dtype == object:
-        for index, entry in np.ndenumerate(value):
-            if not isinstance(entry, numbers.Real | np.bool_ | decimal.Decimal):
-                raise ValueError(f"{name} has {entry!r}{_place(index)}, not a number. {_MEND}")
+        if (odd := first_odd(value.ravel().tolist())) is not None:
+            index = np.unravel_index(odd, value.shape)
+            raise ValueError(f"{name} has {value[index]!r}{_place(index)}, not a number. {_MEND}")
         value = value.astype(float)
     if value.dtype.kind in _KINDS and not jnp.issubdtype(value.dtype, jnp.floating):
         raise ValueError(f"{name} holds {_KINDS[value.dtype.kind]}, from row 0 on. {_MEND}")
@@ -149,7 +149,7 @@ def as_floats(
 
 def as_rows(X: Any, name: str = "X") -> Any:
     """A finite `(n, d)` NumPy or JAX array with at least one row, in the dtype that it came in."""
-    X = as_numbers(without_times(X, name), name)
+    X = as_numbers(without_labels(X, name), name)
     if X.ndim not in (1, 2) or X.size == 0:
         raise ValueError(
             f"{name} has shape {X.shape}, but must have shape (n, d), or (n,) for one column, "
@@ -189,6 +189,9 @@ def as_targets(y: Any, X: Shaped[Array, "n d"], name: str = "y") -> Float[Array,
 def as_mask(where: Any, shape: tuple[int, ...]) -> Any:
     """Booleans that say which entries of y count."""
     where = as_array(where, "where")
+    if where.dtype == object:  # nullable booleans, of which some may be missing
+        require(where, np.vectorize(lambda v: isinstance(v, bool)), "where", "True or False")
+        where = where.astype(bool)
     if where.dtype != bool or where.shape != shape:
         raise ValueError(
             f"where has shape {where.shape} and dtype {where.dtype}, but must be booleans of shape "

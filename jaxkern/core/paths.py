@@ -54,10 +54,27 @@ def at_path(tree: Any, path: Any, name: str) -> Any:
 # Printing of a model as a short tree with its values.
 
 
-def shown(value: Any, digits: int = 4) -> str:
-    """A short form of any value."""
+_WIDEST = 64  # columns whose values are printed
+PER_COLUMN = "lengthscale", "period", "weights"  # the fields that may have a value for each column
+
+
+@dataclasses.dataclass(frozen=True)
+class Labelled:
+    """A value for each column, which prints beside the columns' names."""
+
+    values: Any
+    names: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        if is_traced(self.values) or len(self.names) > _WIDEST:
+            return shown(self.values)
+        return shown(dict(zip(self.names, map(np.asarray, np.asarray(self.values)), strict=True)))
+
+
+def shown(value: Any, digits: int = 4, most: int = 12) -> str:
+    """A short form of any value. An array with more than `most` entries shows only its shape."""
     if isinstance(value, jax.Array | np.ndarray):
-        if is_traced(value) or value.size > 12 or value.ndim > 1:
+        if is_traced(value) or value.size > most or value.ndim > 1:
             return f"{value.dtype}{list(value.shape)}"
         numbers = ", ".join(
             f"{v:.{digits}g}" if isinstance(v, float) else str(v)
@@ -90,10 +107,11 @@ def describe(module: eqx.Module) -> str:
         else:
             entries.append((field.name, value))
     lines = [type(module).__name__]
+    texts = {name: shown(v, most=_WIDEST if name in PER_COLUMN else 12) for name, v in entries}
     if not any(isinstance(value, eqx.Module) and _is_branch(module, value) for _, value in entries):
-        return f"{lines[0]}({', '.join(f'{name}={shown(value)}' for name, value in entries)})"
-    for i, (name, value) in enumerate(entries, start=1):
+        return f"{lines[0]}({', '.join(f'{name}={text}' for name, text in texts.items())})"
+    for i, (name, text) in enumerate(texts.items(), start=1):
         branch, indent = ("└─ ", "   ") if i == len(entries) else ("├─ ", "│  ")
-        first, *rest = shown(value).splitlines()
+        first, *rest = text.splitlines()
         lines += [f"{branch}{name}: {first}", *(indent + line for line in rest)]
     return "\n".join(lines)

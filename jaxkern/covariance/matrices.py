@@ -10,11 +10,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxkern.core.frames import Schema, read
+from jaxkern.core.frames import Schema
 from jaxkern.core.inputs import as_floats, float_dtype
-from jaxkern.core.parameters import cast, checked, modules_in
+from jaxkern.core.parameters import cast, checked
 from jaxkern.core.precision import matmul
 from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.kernels.reading import read_for
 from jaxkern.observe.functionals import Rows
 from jaxkern.observe.kernels import check_rows, in_precision, on_arrays
 from jaxkern.runtime.float64 import follows_data
@@ -43,22 +44,14 @@ def rows_per_tile(columns: int) -> int:
     return max(32, 8 * tile_size() ** 2 // columns)
 
 
-def read_for(part: Any, X: Any, name: str = "X") -> tuple[Any, Schema]:
-    """`schema.read`, for a kernel or a model. A kernel on text gets no codes for tokens."""
-    rows, schema = read(X, name)
-    has_text = any(column.categories for column in schema.columns or ())
-    if has_text and any(getattr(module, "_reads_tokens", False) for module in modules_in(part)):
-        raise ValueError(f"{name} holds text, but the kernel takes tokens. Use encode_strings.")
-    return rows, schema
-
-
-def check_kernel(kernel: Kernel, X: Any, *, observations: bool = False) -> tuple[Kernel, Rows]:
-    """A user's kernel and inputs, checked for a jitted core, which goes on to `cast` the kernel."""
+def check_kernel(
+    kernel: Kernel, X: Any, *, observations: bool = False
+) -> tuple[Kernel, Rows, Schema]:
+    """A user's kernel and inputs, checked for a jitted core; and how the inputs were read."""
     require_kernel(kernel)
-    kernel = checked(kernel)
-    X = read_for(kernel, X)[0]
+    kernel, X, schema = read_for(checked(kernel), X)
     X = check_rows(kernel, X) if observations else kernel.check_inputs(X)
-    return pinned(kernel, X), X
+    return pinned(kernel, X), X, schema
 
 
 def check_like(kernel: Kernel, X: Any, known: Rows, name: str, known_name: str) -> Rows:
@@ -156,8 +149,7 @@ def _run_diagonal(kernel: Kernel, X: Array) -> Array:
 
 
 def _check_both(kernel: Kernel, X: Any, Z: Any) -> tuple[Kernel, Rows, Rows]:
-    X, schema = read_for(kernel, X)
-    kernel, X = check_kernel(kernel, X, observations=True)
+    kernel, X, schema = check_kernel(kernel, X, observations=True)
     return kernel, X, check_like(kernel, schema.numbers(Z, "Z"), X, "Z", "X has shape")
 
 
@@ -171,14 +163,14 @@ def gram(kernel: Kernel, X: Any, Z: Any = None) -> Float[Array, "n m"]:
         ```
     """
     if Z is None:
-        return _run(*check_kernel(kernel, X, observations=True), None, None)
+        return _run(*check_kernel(kernel, X, observations=True)[:2], None, None)
     return _run(*_check_both(kernel, X, Z), None)
 
 
 @follows_data
 def gram_diagonal(kernel: Kernel, X: Any) -> Float[Array, " n"]:
     """k(xᵢ, xᵢ) for each row of `X`, in linear time and memory."""
-    return _run_diagonal(*check_kernel(kernel, X, observations=True))
+    return _run_diagonal(*check_kernel(kernel, X, observations=True)[:2])
 
 
 @follows_data

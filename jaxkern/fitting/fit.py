@@ -14,7 +14,6 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxkern.core.arrays import is_traced, to_device, to_host
 from jaxkern.core.errors import ConvergenceWarning, about_precision, warn
-from jaxkern.core.frames import read
 from jaxkern.core.inputs import (
     as_count,
     as_inputs,
@@ -34,6 +33,7 @@ from jaxkern.fitting.objective import Coordinates, Problem
 from jaxkern.fitting.search import from_starts
 from jaxkern.fitting.starts import filled_in, left_out, with_column_lengthscales
 from jaxkern.gp.model import Data, Model, prepared, sized
+from jaxkern.gp.reading import Arrays, read_to_fit
 from jaxkern.gp.verbs import check_problem
 from jaxkern.optimise import lbfgs
 from jaxkern.optimise.implicit import constant
@@ -121,7 +121,7 @@ def _bounded(problem: Problem, bounds: Any) -> Problem:
 def _as_data(model: Any, objective: Any, X: Any, y: Any, y_variance: Any, where: Any) -> Data:
     if objective is None or isinstance(model, Model):
         return check_problem(model, X, y, y_variance, where)[1]
-    X = as_inputs(read(X)[0])
+    X = as_inputs(X)
     where = None if where is None else as_mask(where, (len(X),))
     y = as_targets(without_gaps(y, where), X)
     known = None if y_variance is None else as_nonnegative(y_variance, "y_variance", y.dtype)
@@ -220,8 +220,8 @@ def fit(
     if key is not None:
         require_key(key)
     steps = 1000 if steps is None else as_count(steps, "steps", maximum=10**7)
-    unset = left_out(model)
-    model, arrays = _sized(checked(model)), (X, y, y_variance, where)
+    model, arrays = read_to_fit(model, Arrays(X, y, y_variance, where), frozen)
+    unset, model = left_out(model), _sized(checked(model))
 
     def problem_of(data: Data) -> Problem:
         wide = model

@@ -1,8 +1,8 @@
 """`summary`: a fitted model's estimates and their standard errors, as a table."""
 
 import html
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,14 +13,16 @@ from jaxtyping import Array, Bool, Float
 from jaxkern.core.arrays import is_traced, namespace, to_device, to_host
 from jaxkern.core.frames import Schema
 from jaxkern.core.parameters import Frozen, Module, checked, map_roles, replace, roles
-from jaxkern.core.paths import describe, leaf_paths, shown
-from jaxkern.covariance.matrices import read_for
+from jaxkern.core.paths import Labelled, describe, leaf_paths, shown
+from jaxkern.fitting.bounds import as_boxes
 from jaxkern.fitting.fit import as_problem
 from jaxkern.fitting.objective import Coordinates, Problem, ravel
 from jaxkern.fitting.search import loss_and_gradient
 from jaxkern.gp.model import Model
-from jaxkern.gp.verbs import check_problem, condition
+from jaxkern.gp.reading import Arrays, read_data
+from jaxkern.gp.verbs import checked_problem, condition, require_model
 from jaxkern.inference.base import TOO_LARGE
+from jaxkern.kernels.reading import labelled
 from jaxkern.means import Trend
 from jaxkern.optimise.implicit import constant
 from jaxkern.optimise.lbfgs import Loss
@@ -69,8 +71,11 @@ def _inverse(H: Array, flat: Bool[Array, " k"], h: Array) -> tuple[Array, Array]
 
 
 @driver(mend=TOO_LARGE)
-def standard_errors(problem: Problem) -> tuple[Array, Any, Array]:
-    """The loss, the trained leaves' standard errors, and what a Newton step promises to gain."""
+def standard_errors(problem: Problem, on_bounds: Any) -> tuple[Array, Any, Array]:
+    """The loss, the trained leaves' standard errors, and what a Newton step promises to gain.
+
+    The entries that `on_bounds` marks are held.
+    """
     padded, problem = problem.padded(), to_host(problem)
     coordinates = Coordinates.of(problem)
     loss, x = (
@@ -85,11 +90,15 @@ def standard_errors(problem: Problem) -> tuple[Array, Any, Array]:
     H = _each(lambda direction: _curvature(loss, x, h, direction), identity)
     # A logarithm that may be ten more or less says nothing, as for a variance that goes to zero.
     least = coordinates.each(lambda _, role: 0.01 if role.positive else 1e-10)
-    root, rest = _inverse(H, ~(H.diagonal() > least), h)
+    held = ravel(to_host(on_bounds), x) > 0
+    root, rest = _inverse(H, held | ~(H.diagonal() > least), h)
+    rest = xp.where(held[:, None], 0, rest)
     origin = ravel(coordinates.raw(0 * x), x)
     J = _each(lambda direction: ravel(coordinates.raw(direction), x) - origin, identity).T
     known, unknown = (((J @ part) ** 2).sum(axis=1) for part in (root, rest))
-    errors = coordinates.unravel(xp.where(unknown < 10 * h**2 * known, xp.sqrt(known), np.nan))
+    errors = coordinates.unravel(
+        xp.where(~held & (unknown < 10 * h**2 * known), xp.sqrt(known), np.nan)
+    )
     sizes = map_roles(lambda v, role: v if role.positive else 1, problem.trained(problem.model))
     return (
         value,
@@ -103,12 +112,23 @@ _SHOWN = 24  # entries of one array
 _HEAD = "parameter", "estimate", "standard error"
 
 
+class _Array(NamedTuple):
+    """Some rows of the table."""
+
+    path: str
+    values: Any
+    errors: Any  # None if it is held
+    names: Sequence[str]  # along its first axis, if there are any
+    on_bound: Any = False
+
+
 class Summary(Module):
     """The result of `summary`. It prints as a table, in a terminal and in a notebook.
 
     Attributes:
         estimates: The model.
-        standard_errors: A pytree like it. An entry is NaN if it is held or not identified.
+        standard_errors: A pytree like it. An entry is NaN if it is held, on a bound or not
+            identified.
         log_marginal_likelihood: That of the model.
         trend: The distribution of a `Trend`'s coefficients, or None.
     """
@@ -119,32 +139,40 @@ class Summary(Module):
     trend: Prediction | None
     _gain: Float[Array, ""]  # in nats, that a Newton step promises
     _trained: tuple[bool, ...] = eqx.field(static=True)
+    _on_bounds: Any = None  # booleans like the model, if there were bounds
     _schema: Schema = schema_field()
 
-    def _arrays(self) -> Iterator[tuple[str, Any, Any, list[Any]]]:
-        """Each array's path, its values, its errors or None, and the names of its entries."""
-        model, names = self.estimates, [column.name for column in self._schema.columns or ()]
-        # A wrapper may hand its inner kernel other columns, so only the outer ones are named.
-        leaves = leaf_paths(model), jax.tree.leaves(model), jax.tree.leaves(self.standard_errors)
-        for path, value, error, role, trained in zip(
-            *leaves, roles(model), self._trained, strict=True
+    def _arrays(self) -> Iterator[_Array]:
+        model, columns = self.estimates, self._schema.columns
+        bounded = jax.tree.leaves(self._on_bounds) or [False] * len(self._trained)
+        for path, value, error, role, trained, on_bound in zip(
+            leaf_paths(model),
+            jax.tree.leaves(labelled(model, self._schema.names)),
+            jax.tree.leaves(self.standard_errors),
+            roles(model),
+            self._trained,
+            bounded,
+            strict=True,
         ):
             if not role.fixed and not path.startswith("inference"):
-                by_column = role.units in ("x", "y/x") and ".kernel." not in path
-                named = by_column and value.shape == (len(names),) and all(names)
-                yield path, value, error if trained else None, names if named else []
+                value, names = (
+                    (value.values, value.names) if type(value) is Labelled else (value, ())
+                )
+                yield _Array(path, value, error if trained else None, names, on_bound)
         if self.trend is not None:
-            yield "trend", self.trend.mean, self.trend.std, []
+            yield _Array("trend", self.trend.mean, self.trend.std, model.mean._names(columns))
 
     def _table(self) -> Iterator[tuple[str, str, str]]:
-        for path, values, errors, names in self._arrays():
-            if values.size > _SHOWN:
+        for path, values, errors, names, on_bound in self._arrays():
+            if values.size > _SHOWN and not names:
                 yield path, shown(values), "held" if errors is None else shown(errors)
                 continue
             for index, value in np.ndenumerate(np.asarray(values)):
                 label = f"{path}{list(index) or ''}" + (f" ({names[index[0]]})" if names else "")
                 error = "held" if errors is None else f"{np.asarray(errors)[index]:.3g}"
-                yield label, f"{value:.6g}", error.replace("nan", "not identified")
+                is_bounded = np.broadcast_to(on_bound, values.shape)[index]
+                cause = "on a bound" if is_bounded else "not identified"
+                yield label, f"{value:.6g}", error.replace("nan", cause)
 
     def _notes(self) -> Iterator[str]:
         rows = "" if self._schema.rows is None else f" on {self._schema.rows:,} rows"
@@ -152,8 +180,8 @@ class Summary(Module):
         yield f"{type(self.estimates).__name__}{rows}: log marginal likelihood {value}"
         if not self._gain < 0.05:
             yield (
-                "This is no free optimum, so the errors mean little. Fit the model, and pass what "
-                "was held or is on a bound as frozen=."
+                "This is no free optimum, so the errors mean little. Fit the model, and pass the "
+                "same frozen= and bounds= here."
             )
 
     @property
@@ -180,6 +208,17 @@ class Summary(Module):
         return f"{notes}<table><thead>{row(_HEAD, 'th')}</thead><tbody>{body}</tbody></table>"
 
 
+def _on_bounds(model: Model, bounds: Any) -> Any:
+    """For each entry of each leaf, whether it has reached a bound."""
+    leaves, structure = jax.tree.flatten(to_host(model))
+    units = [np.ones(v.shape, v.dtype) if eqx.is_inexact_array(v) else None for v in leaves]
+    found = (
+        np.zeros(v.shape, bool) if box is None else (v <= box.given[0]) | (v >= box.given[1])
+        for v, box in zip(leaves, as_boxes(bounds or {}, model, units), strict=True)
+    )
+    return jax.tree.unflatten(structure, found)
+
+
 @follows_data
 def summary(
     model: Model,
@@ -190,12 +229,14 @@ def summary(
     y_variance: Any = None,
     where: Any = None,
     frozen: Frozen = None,
+    bounds: Mapping[str, tuple[Any, Any]] | None = None,
 ) -> Summary:
     """A fitted model's parameters, with standard errors from the observed information.
 
     That is the Hessian of −log p(y | X), with positive parameters in logarithms and then the delta
     method. A parameter is not identified if it trades off exactly with others, or has run off
-    towards zero or infinity. The arguments are those of `fit`. Inducing points are held.
+    towards zero or infinity. The arguments are those of `fit`. Inducing points are held, and so
+    is a parameter that ended on one of the `bounds`.
 
     Example:
         ```python
@@ -204,8 +245,9 @@ def summary(
         print(jk.summary(jk.fit(jk.GP(jk.RBF()), X, y).model, X, y))
         ```
     """
-    X, schema = read_for(model, X)
-    data = check_problem(model, X, y, y_variance, where)[1]
+    require_model(model)
+    model, arrays, schema = read_data(model, Arrays(X, y, y_variance, where))
+    data = checked_problem(model, arrays)[1]
     model = checked(model)
     problem = as_problem(model, data, frozen, None, None)
     paths = leaf_paths(problem.model)
@@ -220,7 +262,8 @@ def summary(
             f"The model has {count:,} numbers to estimate, but summary takes up to {_MOST}. Hold "
             "some, such as a network's weights, with frozen=."
         )
-    loss, errors, gain = standard_errors(constant(problem), rows=len(data.X))
+    held = problem.trained(_on_bounds(constant(problem.model), bounds))
+    loss, errors, gain = standard_errors(constant(problem), held, rows=len(data.X))
     found = dict(zip(leaf_paths(errors), jax.tree.leaves(errors), strict=True))
     leaves = dict(zip(leaf_paths(model), jax.tree.leaves(model), strict=True))
     errors = [found.get(path, np.full(v.shape, np.nan, loss.dtype)) for path, v in leaves.items()]
@@ -228,5 +271,7 @@ def summary(
     if isinstance(model.mean, Trend):
         trend = condition(model, X, y, y_variance=y_variance, where=where).trend
     parts = jax.tree.unflatten(jax.tree.structure(model), errors), -loss, trend, gain
-    table = Summary(model, *to_device(parts), tuple(path in found for path in leaves))
-    return remembering(table, Schema(schema.columns, data.rows))
+    trained = tuple(path in found for path in leaves)
+    on_bounds = None if bounds is None else _on_bounds(model, bounds)
+    table = Summary(model, *to_device(parts), trained, on_bounds)
+    return remembering(table, schema.having(rows=data.rows))

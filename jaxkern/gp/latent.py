@@ -1,6 +1,6 @@
 """A Gaussian process that is seen through any likelihood."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -43,6 +43,8 @@ class Stacked(Module):
     """Several means, side by side."""
 
     means: tuple[Mean, ...]
+
+    _readers: ClassVar[tuple[str, ...]] = ("means",)
 
     def __call__(self, x: Any) -> Float[Array, " k"]:
         x = as_point(x)

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +11,21 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.core.arrays import namespace, on_host, to_host
+from jaxkern.core.frames import Schema
 from jaxkern.core.inputs import concrete, float_dtype, require
 from jaxkern.core.parameters import Module, Scales, cast, hold, replace
+from jaxkern.core.paths import describe
 from jaxkern.covariance.matrices import dense, diagonal
 from jaxkern.inference.base import AtRows, Evidence, Fitted, Inference
 from jaxkern.inference.sites.base import Approximation, Latents
 from jaxkern.inference.trend import is_identified
 from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.reading import labelled
 from jaxkern.means import Mean, Trend, ZeroMean, mean_values
 from jaxkern.observe.functionals import Rows, Slots, as_values, from_layout, laid_out, slots_of
 from jaxkern.observe.kernels import Outputs, check_rows, over
 from jaxkern.prediction import Prediction
+from jaxkern.runtime.pinning import schema_field
 from jaxkern.runtime.programs import program
 from jaxkern.runtime.tiles import on_rows
 
@@ -51,6 +55,9 @@ class Model(Module):
     """
 
     kernel: Kernel
+
+    _readers: ClassVar[tuple[str, ...]] = ("kernel", "mean")
+
     if TYPE_CHECKING:  # each model places these fields among its own
 
         @property
@@ -58,6 +65,15 @@ class Model(Module):
 
         @property
         def inference(self) -> Any: ...
+
+        @property
+        def _schema(self) -> Schema: ...
+
+    else:  # mypy would take it for an argument of the constructors
+        _schema: Schema = schema_field()
+
+    def __repr__(self) -> str:
+        return describe(labelled(self, self._schema.names))
 
     def _check(self) -> None:
         # The model may next be seen under a trace. A kernel that the method refuses can wait.
@@ -241,6 +257,13 @@ def require_identified(model: Model, data: Data) -> None:
     for rows in [H] if where is None else (H[kept] for kept in where.reshape(len(H), -1).T):
         require(rows, np.isfinite, "Trend's basis", "finite")
         if len(rows) < H.shape[1] or not is_identified(np.linalg.qr(rows, mode="r")):
+            names = model.mean._names(model._schema.columns)
+            if absent := [name for name, h in zip(names, rows.T, strict=False) if not h.any()]:
+                raise ValueError(
+                    f"Trend's term {absent[0]!r} is zero in all {len(rows)} rows, so the data do "
+                    "not determine its coefficient. Drop that column, or that category from its "
+                    "dtype."
+                )
             raise ValueError(
                 f"Trend's basis has {H.shape[1]} columns, which are collinear on these {len(rows)} "
                 "rows, so the data do not determine its coefficients. Drop a column, or centre X. "

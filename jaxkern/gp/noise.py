@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkern.core.arrays import is_traced, namespace, to_host
-from jaxkern.core.frames import is_missing
+from jaxkern.core.columns import is_missing
 from jaxkern.core.inputs import as_array, as_nonnegative, float_dtype, require
 from jaxkern.core.parameters import Role, amount, cast, declare
 from jaxkern.observe.functionals import INTEGRAL, Rows, points_of, sizes_of, slots_of

@@ -184,7 +184,8 @@ def sample_functions(
         posterior: A posterior or a component of one, or a model for its prior.
         n: The number of draws.
         num_features: How many waves each draw has for each term of a sum.
-        num_columns: The number of input columns, which a prior does not know. By default 1.
+        num_columns: The number of input columns, which a prior does not know unless it was fitted
+            on a frame. By default 1.
 
     Example:
         ```python
@@ -204,8 +205,9 @@ def sample_functions(
             "sample, which draws at given rows."
         )
     if isinstance(posterior, Model):
-        model = pinned(checked(posterior), jax.ShapeDtypeStruct((1, d or 1), float_dtype()))
-        return stored(_from_prior(key, model, count=n, size=size, d=d or 1))
+        d = d or len(posterior._schema.names) or 1
+        model = pinned(checked(posterior), jax.ShapeDtypeStruct((1, d), float_dtype()))
+        return remembering(stored(_from_prior(key, model, count=n, size=size, d=d)), model._schema)
     require_posterior(posterior)
     if d not in (None, columns := posterior._inputs.shape[1]):
         raise ValueError(f"num_columns is {d}, but the posterior has {columns}. Leave it out.")

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -90,6 +90,8 @@ class System(NamedTuple):
 
 class Gaussian(Model):
     """y = f + Gaussian noise. A subclass says how its rows and their noise are laid out."""
+
+    _readers: ClassVar[tuple[str, ...]] = ("kernel", "mean", "noise_variance")
 
     if TYPE_CHECKING:  # each model places these fields among its own
 

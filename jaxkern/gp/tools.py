@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxkern.core.arrays import is_traced
-from jaxkern.core.frames import Schema
 from jaxkern.core.inputs import as_array, without_gaps
 from jaxkern.core.parameters import Module, replace
 from jaxkern.covariance.matrices import conformed
 from jaxkern.gp.model import Data, rows_each, unviewed, view
 from jaxkern.gp.posterior import Posterior, require_posterior
+from jaxkern.gp.reading import Arrays, groups_with_noise, read_targets
 from jaxkern.gp.regression import Gaussian
 from jaxkern.gp.verbs import check_problem, evidence
 from jaxkern.inference.base import AFRESH, TOO_LARGE, Conditioned
@@ -137,7 +137,10 @@ def update(
         )
     if posterior._trend is not None:
         raise ValueError(f"update cannot move the coefficients of a Trend. {AFRESH}")
-    X = model._check_rows(posterior._schema.numbers(X_new, "X_new"), "X_new")
+    groups_with_noise(model, X_new)
+    schema, given = posterior._schema, Arrays(X_new, y_new, y_variance, where)
+    _, y_new, y_variance, where = read_targets(schema, given, "y_new")
+    X = model._check_rows(schema.numbers(X_new, "X_new"), "X_new")
     X = conformed(X, posterior._inputs, "X_new", "the training inputs")
     y, shape = as_array(y_new, "y_new"), (len(X), *posterior._output_shape)
     if y.shape[:1] != shape[:1] or y.size != math.prod(shape):
@@ -151,8 +154,7 @@ def update(
     pinned.model._check_problem(data)
     slots = joined(posterior._slots, slots_of(X))
     state = _update(pinned, data, slots=slots)
-    columns, rows = posterior._schema.columns, posterior._schema.rows
-    schema = Schema(columns, rows and data.rows and rows + data.rows)
+    schema = schema.having(rows=schema.rows and data.rows and schema.rows + data.rows)
     return replace(posterior, _state=unpinned(state).checked(), _slots=slots, _schema=schema)
 
 

@@ -8,12 +8,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.core.arrays import is_traced
 from jaxkern.core.errors import about_precision
-from jaxkern.core.frames import Schema
 from jaxkern.core.inputs import as_count, concrete, float_dtype, require_key
 from jaxkern.core.parameters import cast, checked, replace
-from jaxkern.covariance.matrices import conformed, read_for
+from jaxkern.covariance.matrices import conformed
 from jaxkern.gp.model import Data, Model, prior_at, sized
 from jaxkern.gp.posterior import Posterior, cropped_rows, padded_data, padded_queries
+from jaxkern.gp.reading import Arrays, groups_with_noise, read_data, read_inputs, read_targets
 from jaxkern.inference.base import NOT_POSITIVE, TOO_LARGE, AtRows, Evidence, Fitted
 from jaxkern.linalg.cholesky import jitter_cap
 from jaxkern.observe.functionals import Rows, slots_of
@@ -37,8 +37,13 @@ def require_model(gp: Any) -> None:
 def check_problem(gp: Any, X: Any, y: Any, y_variance: Any, where: Any) -> tuple[Model, Data]:
     """A user's model and data, checked and pinned for a program."""
     require_model(gp)
+    return checked_problem(*read_data(gp, Arrays(X, y, y_variance, where))[:2])
+
+
+def checked_problem(gp: Model, arrays: Arrays) -> tuple[Model, Data]:
+    """`check_problem`, once the tables have been read."""
     gp = checked(gp)
-    data = gp._check_targets(gp._check_rows(read_for(gp, X)[0]), y, y_variance, where)
+    data = gp._check_targets(gp._check_rows(arrays.X), arrays.y, arrays.y_variance, arrays.where)
     gp = sized(pinned(gp, data.X))
     gp._check_problem(data)
     return gp, data
@@ -54,7 +59,8 @@ def check_queries(source: Any, X: Any) -> tuple[Any, Array]:
             f"Got a {type(source).__name__} where a model or a posterior is needed. After a fit, "
             "use condition(result.model, X, y)."
         )
-    source, X = checked(source), source._check_rows(read_for(source, X)[0])
+    source, X, _ = read_inputs(source, X)
+    source, X = checked(source), source._check_rows(X)
     return sized(pinned(source, X)), X
 
 
@@ -134,14 +140,15 @@ def condition(
         lower, upper = jk.predict(posterior, [0.5, 2.0]).interval(0.95)
         ```
     """
-    X, schema = read_for(gp, X)
-    gp, data = check_problem(gp, X, y, y_variance, where)
+    require_model(gp)
+    gp, arrays, schema = read_data(gp, Arrays(X, y, y_variance, where))
+    gp, data = checked_problem(gp, arrays)
     padded = padded_data(gp, data)
     gp, fitted = _fitted(gp, padded)
     if padded is not data:
         fitted = fitted._replace(state=fitted.state._cropped(len(data.X)))
     posterior = replace(_as_posterior(gp, fitted, data), _state=fitted.checked())
-    return remembering(stored(posterior), Schema(schema.columns, data.rows))
+    return remembering(stored(posterior), schema.having(rows=data.rows))
 
 
 def _at(source: Model | Posterior, X: Rows) -> tuple[Model, AtRows]:
@@ -180,9 +187,11 @@ def predict(
         full_covariance: Also compute `.covariance`, the joint covariance of the rows.
         y_variance: With `noisy=True`, the known noise variance of each new row, which is added too.
     """
-    source, X = check_queries(gp_or_posterior, X)
+    given, (source, X) = X, check_queries(gp_or_posterior, X)
     if noisy:
         model = source.model if isinstance(source, Posterior) else source
+        groups_with_noise(model, given)
+        y_variance = read_targets(model._schema, Arrays(given, None, y_variance, None)).y_variance
         y_variance = model._check_new_noise(X, y_variance)
     elif y_variance is not None:
         raise ValueError("y_variance is the noise of new observations, so it needs noisy=True.")

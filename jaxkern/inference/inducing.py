@@ -4,9 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import narwhals.stable.v2 as nw
 import numpy as np
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float
 
+from jaxkern.core.arrays import is_traced
 from jaxkern.core.inputs import as_count, concrete, float_dtype
 from jaxkern.core.parameters import cast
 from jaxkern.core.precision import matmul
@@ -20,8 +22,10 @@ from jaxkern.runtime.tiles import take
 
 
 @program(mend="Lower count or candidates.")
-def _select(kernel: Kernel, X: Array, *, count: int, candidates: int) -> Array:
-    kernel, X = cast(kernel, float_dtype(X)), X[spread_rows(len(X), candidates, 0)]
+def _select(kernel: Kernel, X: Array, *, count: int, candidates: int) -> tuple[Array, Array]:
+    """The points, and the numbers of their rows."""
+    rows = jnp.asarray(spread_rows(len(X), candidates, 0))
+    kernel, X = cast(kernel, float_dtype(X)), X[rows]
     kernel, F = jax.lax.stop_gradient((kernel, kernel._features(X)))
     prior = kernel._diagonal(F)
     # A little noise keeps the variances apart from rounding once the kernel's rank is used up.
@@ -36,13 +40,12 @@ def _select(kernel: Kernel, X: Array, *, count: int, candidates: int) -> Array:
         return (L.at[j].set(column), variance - column**2, repeats), i
 
     first = jnp.zeros((count, len(X)), prior.dtype), prior, jnp.zeros(len(X), jnp.int32)
-    return X[jax.lax.scan(pick, first, jnp.arange(count))[1]]
+    picked = jax.lax.scan(pick, first, jnp.arange(count))[1]
+    return X[picked], rows[picked]
 
 
 @follows_data(rounds=False)
-def select_inducing_points(
-    kernel: Kernel, X: Any, count: int, *, candidates: int = 20_000
-) -> Shaped[Array, "count d"]:
+def select_inducing_points(kernel: Kernel, X: Any, count: int, *, candidates: int = 20_000) -> Any:
     """Rows of `X` for `Sparse`: in turn, the one with the most variance given those before it.
 
     This is the pivoted Cholesky factorisation of the Gram matrix, in O(candidates·count²) time.
@@ -51,7 +54,7 @@ def select_inducing_points(
 
     Args:
         kernel: The model's kernel.
-        X: Inputs of shape `(n, d)`, or `(n,)` for one column.
+        X: Inputs of shape `(n, d)`, or `(n,)` for one column. Of a frame, the result is a frame.
         count: How many points to pick.
         candidates: The most rows to choose from. They are spread evenly through `X`.
 
@@ -60,14 +63,18 @@ def select_inducing_points(
         points = jk.select_inducing_points(jk.RBF(), jnp.linspace(0, 10, 5000), 20)
         ```
     """
-    kernel, X = check_kernel(kernel, X)
+    frame = X if nw.dependencies.is_into_dataframe(X) else None
+    kernel, X, _ = check_kernel(kernel, X)
     count, candidates = as_count(count, "count"), min(len(X), as_count(candidates, "candidates"))
     if count > candidates:
         raise ValueError(
             f"count is {count}, but there are only {candidates} candidates among the rows of X, "
             f"which has shape {X.shape}. Ask for fewer points, or give more candidates."
         )
-    return _select(kernel, X, count=count, candidates=candidates)
+    points, rows = _select(kernel, X, count=count, candidates=candidates)
+    if frame is None or is_traced(rows):
+        return points
+    return nw.from_native(frame, eager_only=True)[rows.tolist()].to_native()
 
 
 @follows_data(rounds=False)

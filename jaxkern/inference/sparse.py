@@ -12,8 +12,10 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
-from jaxkern.core.arrays import add, along, is_traced, pull_back
+from jaxkern.core.arrays import add, along, is_traced, pull_back, to_host
+from jaxkern.core.columns import CATEGORIES, UNREADABLE
 from jaxkern.core.errors import about_precision, or_impossible, unless
+from jaxkern.core.frames import Schema, read_any
 from jaxkern.core.inputs import as_rows, concrete
 from jaxkern.core.parameters import Parameter, Role, declare, replace
 from jaxkern.core.precision import matmul
@@ -38,6 +40,7 @@ from jaxkern.linalg.cholesky import (
     mirror,
     times_upper,
 )
+from jaxkern.runtime.pinning import schema_field
 from jaxkern.runtime.tiles import as_mesh, from_tiles, map_rows, require_automatic, stream, to_tiles
 
 # Titsias's collapsed bound and its gradient, each in one pass over blocks of rows.
@@ -144,14 +147,35 @@ _DRAW_STEPS = 2000
 _LOST_BOUND, _LOST_POSTERIOR = 0.05, 1.0
 
 
-def as_inducing_points(points: Any) -> Any:
-    """A user's `inducing_points`, as rows."""
+def as_inducing_points(points: Any) -> tuple[Any, Schema]:
+    """A user's `inducing_points` as rows, and what their columns are."""
     if isinstance(points, int):
         raise ValueError(
             f"inducing_points is {points}, but must be an array of points. To pick that many, use "
             f"select_inducing_points(kernel, X, {points})."
         )
-    return as_rows(points, "inducing_points")
+    points, schema = read_any(points, "inducing_points")
+    return as_rows(points, "inducing_points"), schema
+
+
+def with_points_as(method: Any, schema: Schema) -> Any:
+    """The method, with any inducing points that came as a frame in the training inputs' columns."""
+    if hasattr(method, "method"):
+        inner = with_points_as(method.method, schema)
+        method = method if inner is method.method else replace(method, method=inner)
+    own = getattr(method, "_schema", Schema())
+    if not own.columns or own == schema:
+        return method
+    if schema.columns:
+        points = schema.recoded(to_host(method.inducing_points), own, "inducing_points")
+        return replace(method, inducing_points=points, _schema=schema)
+    for column in own.columns:
+        if column.kind in (CATEGORIES, UNREADABLE):
+            raise ValueError(
+                f"inducing_points holds {column.kind} in column {column.name!r}, but X is a plain "
+                "array. Give both as frames, or both as numbers."
+            )
+    return method
 
 
 def _rounding(problem: Problem) -> Float[Array, ""]:
@@ -203,8 +227,8 @@ class Sparse(Inference):
     the result is still a lower bound. Every row needs a positive noise variance.
 
     Attributes:
-        inducing_points: Z, of shape `(m, d)`, or `(m,)` for one column. `fit` trains them, unless
-            `frozen=lambda gp: gp.inference.inducing_points`.
+        inducing_points: Z, of shape `(m, d)`, `(m,)` for one column, or a frame, which is read by
+            name. `fit` trains them, unless `frozen=lambda gp: gp.inference.inducing_points`.
         mesh: A `jax.sharding.Mesh`, between all of whose devices the rows are split.
 
     Example:
@@ -218,9 +242,10 @@ class Sparse(Inference):
 
     inducing_points: Parameter = declare(Role(units="x"))
     mesh: Mesh | None = eqx.field(static=True, default=None)
+    _schema: Schema = schema_field()
 
     def __init__(self, inducing_points: Any, *, mesh: Mesh | None = None):
-        self.inducing_points = as_inducing_points(inducing_points)
+        self.inducing_points, self._schema = as_inducing_points(inducing_points)
         self.mesh = as_mesh(mesh)
 
     @property

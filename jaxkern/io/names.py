@@ -53,7 +53,15 @@ from jaxkern.likelihoods.continuous import Heteroscedastic, StudentT
 from jaxkern.likelihoods.counts import NegativeBinomial, Poisson
 from jaxkern.likelihoods.labels import Bernoulli, Softmax
 from jaxkern.likelihoods.observed import Density, DiscretePrediction, NoisyPrediction
-from jaxkern.means import ConstantMean, FittedTrend, LinearMean, Silenced, Trend, ZeroMean
+from jaxkern.means import (
+    ConstantMean,
+    Covariates,
+    FittedTrend,
+    LinearMean,
+    Silenced,
+    Trend,
+    ZeroMean,
+)
 from jaxkern.observe.functionals import Observations
 from jaxkern.observe.kernels import Observed, Outputs
 from jaxkern.prediction import Prediction
@@ -130,6 +138,7 @@ CLASSES: dict[str, type] = {
     "Summary": Summary,
     # What results hold
     "Coefficients": Coefficients,
+    "Covariates": Covariates,
     "Decomposed": Decomposed,
     "Factorised": Factorised,
     "FittedTrend": FittedTrend,
@@ -156,29 +165,36 @@ RENAMED: dict[int, dict[str, str]] = {
     2: {"AtMode": "Factorised", "Bounded": "Induced"},
 }
 
+_UNNAMED: Any = {"_schema": lambda old: Schema()}
 _OF_RESULTS: Any = {"_traces": lambda old: None, "_schema": lambda old: Schema(())}
 
 # The fields that a class has gained, each as a function of the fields in an older file.
 GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
+    "Columns": {"_found": lambda old: ()},
     "FitResult": {
         "_value": lambda old: -old["losses"].min(-1),
         "_measure": lambda old: "objective",
     },
     "FunctionDraws": _OF_RESULTS,
+    "GP": _UNNAMED,
     "Iterative": {"cache": lambda old: None},
     "KernelFunction": _OF_RESULTS,
     "Laplace": {"method": lambda old: Exact()},
-    "LatentGP": {"inference": lambda old: Laplace()},
+    "LatentGP": _UNNAMED | {"inference": lambda old: Laplace()},
+    "MultiOutputGP": _UNNAMED,
+    "Observations": _UNNAMED,
     "Posterior": _OF_RESULTS | {"_slots": lambda old: (), "_trend": lambda old: None},
     "Solution": {"violation": lambda old: None, "multipliers": lambda old: None},
     "Solved": {"factor": lambda old: None},
     "Smoothed": {"column": lambda old: 0, "signed": lambda old: False},
+    "Sparse": _UNNAMED,
     "StateSpace": {
         "harmonics": lambda old: None,
         "tol": lambda old: None,
         "_chosen": lambda old: (),
     },
-    "Variational": {"method": lambda old: Exact()},
+    "Summary": {"_on_bounds": lambda old: None},
+    "Variational": _UNNAMED | {"method": lambda old: Exact()},
     "Swept": {"column": lambda old: 0},
     "Report": {"status": lambda old: jnp.where(old["converged"], CONVERGED, int32(OUT_OF_STEPS))},
 }

@@ -1,5 +1,6 @@
 """Kernels on things that whole numbers name: categories and outputs."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -8,7 +9,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxkern.core.arrays import namespace
+from jaxkern.core.columns import Column
 from jaxkern.core.inputs import as_count, as_numbers, as_rows, float_dtype, on_device, require
+from jaxkern.core.labels import listed
 from jaxkern.core.parameters import Parameter, Role, Scales, declare, replace, scalar
 from jaxkern.core.precision import matmul
 from jaxkern.kernels.base import Kernel, per_column
@@ -37,6 +40,16 @@ def read_codes(
     good = _are_codes(X, first, np.asarray(count))
     factor = jnp.where(jnp.all(good, axis=1), 1, jnp.nan).astype(dtype)
     return jnp.where(good, X, 0).astype(jnp.int32), factor
+
+
+def _require_room(kernel: Kernel, columns: Sequence[Column], counts: Any) -> None:
+    for column, count in zip(columns, np.resize(counts, len(columns)), strict=True):
+        if len(column.categories) > count:
+            raise ValueError(
+                f"The column {column.name!r} has {len(column.categories)} categories, "
+                f"{listed(column.categories)}, but {kernel._name} was given {count}. Mend the "
+                "labels, or raise that count."
+            )
 
 
 def _as_counts(value: Any) -> Any:
@@ -70,6 +83,10 @@ class Categorical(Kernel):
     variance: Parameter = scalar(units="y2")
 
     _smoothness: ClassVar[int] = 0
+
+    def _bound(self, columns: Sequence[Column]) -> Self:
+        _require_room(self, columns, self.n_categories)
+        return self
 
     def check_inputs(self, X: Any, name: str = "X") -> Array:
         """Rows of codes, with a column for each categorical variable."""
@@ -133,6 +150,10 @@ class Coregional(Kernel):
         shape = add_diagonal(matmul(self.loadings, self.loadings.T), 1)
         scale = jnp.sqrt(self.variance / jnp.diagonal(shape))
         return scale[:, None] * shape * scale
+
+    def _bound(self, columns: Sequence[Column]) -> Self:
+        _require_room(self, columns, self.n_outputs)
+        return self
 
     def check_inputs(self, X: Any, name: str = "X") -> Array:
         """One column of codes."""

@@ -1,6 +1,7 @@
 """Kernels on some columns, on mapped points or on the globe, and from a user's function."""
 
-from collections.abc import Callable, Hashable
+import re
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -10,12 +11,15 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxkern.core.arrays import namespace
+from jaxkern.core.columns import Column
 from jaxkern.core.inputs import as_inputs, as_rows, float_dtype, on_device, require
 from jaxkern.core.parameters import Parameter, Scales, fixed, replace
+from jaxkern.core.paths import describe
 from jaxkern.core.statics import require_callable
 from jaxkern.kernels.algebra import Wrapper
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.chains import Chain
+from jaxkern.kernels.reading import as_keys, find, labelled, positions, require_numbers
 from jaxkern.kernels.spectra import Frequencies, Source, Term
 from jaxkern.runtime.programs import program
 from jaxkern.runtime.tiles import on_rows
@@ -40,31 +44,48 @@ def _mapped_rows(kernel: Mapped, X: Array) -> Array:
     return kernel.kernel.check_inputs(kernel._map(X))
 
 
-def _as_indices(indices: Any) -> tuple[int, ...]:
-    array = np.atleast_1d(indices)
-    if array.ndim != 1 or array.size == 0 or array.dtype.kind not in "iu":
-        raise ValueError(f"indices is {indices!r}, but must be column numbers, such as [0, 2].")
-    return tuple(array.tolist())
-
-
 class Columns(Mapped):
-    """A kernel on some of the columns, which are given by number.
+    """A kernel on some of the columns, which are given by name or by number.
 
     Example:
         ```python
         additive = jk.Columns(jk.RBF(), [0, 1]) + jk.Columns(jk.Linear(), [2])
+        on_a_frame = jk.Columns(jk.Matern32(), ["lon", "lat"])
         ```
     """
 
-    indices: Any = eqx.field(static=True, converter=_as_indices)
+    indices: Any = eqx.field(static=True, converter=as_keys)
+    # Where the names were found, when a table was last read.
+    _found: tuple[int, ...] = eqx.field(static=True, default=(), init=False, repr=False)
+
+    def __repr__(self) -> str:
+        names = [key if isinstance(key, str) else None for key in self.indices]
+        return describe(replace(self, kernel=labelled(self.kernel, names)))
+
+    @property
+    def _keys(self) -> tuple[str | int, ...]:
+        return self.indices
+
+    @property
+    def _positions(self) -> tuple[int, ...]:
+        return positions(self.indices, self._found, "Columns")
+
+    def _bound(self, columns: Sequence[Column]) -> Self:
+        return replace(self, _found=find(self.indices, columns, "Columns"))
+
+    def _selected(self, columns: Sequence[Any]) -> list[Any]:
+        """The entries for the chosen columns, or none if they are not all there."""
+        places = self._found or self.indices
+        is_there = all(isinstance(i, int) and -len(columns) <= i < len(columns) for i in places)
+        return [columns[i] for i in places] if is_there else []
 
     def _map(self, X: Array) -> Array:
-        if not all(-X.shape[1] <= i < X.shape[1] for i in self.indices):
+        if not all(-X.shape[1] <= i < X.shape[1] for i in self._positions):
             raise ValueError(
                 f"indices is {self.indices}, but the inputs have shape {X.shape}. Columns count "
                 f"from 0 to {X.shape[1] - 1}."
             )
-        return X[:, np.array(self.indices)]
+        return X[:, np.array(self._positions)]
 
     def _smoothness_along(self, d: int) -> Array:
         columns = self._map(np.arange(d)[None])[0]  # type: ignore[arg-type]
@@ -81,7 +102,7 @@ class Columns(Mapped):
         return Kernel._markov(self) if is_repeated else self.kernel._markov()
 
     def _coordinates(self, X: Array, names: tuple[Hashable, ...]) -> dict[Hashable, Array]:
-        return self.kernel._coordinates(self._map(X), tuple(names[i] for i in self.indices))
+        return self.kernel._coordinates(self._map(X), tuple(names[i] for i in self._positions))
 
     def check_inputs(self, X: Any, name: str = "X") -> Array:
         """The inner kernel checks its own columns, and integers stay so if it keeps them."""
@@ -110,6 +131,9 @@ class Warped(Mapped):
         super()._check()
         require_callable(self.feature_map, "feature_map", "of one point")
 
+    def _bound(self, columns: Sequence[Column]) -> Self:
+        return self  # the map may read codes, as an embedding does
+
     def _map(self, X: Array) -> Array:
         mapped = jax.vmap(lambda x: jnp.atleast_1d(jnp.asarray(self.feature_map(x))))(X)
         if mapped.ndim != 2:
@@ -118,6 +142,12 @@ class Warped(Mapped):
                 f"{X.shape[1:]}, but must return a scalar or a vector."
             )
         return mapped.astype(float_dtype(X))
+
+
+# Names of columns, in which the word stands alone: as in pickup_lat or decimalLatitude.
+_WORD = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:{})(?![a-z])|^(?i:{})$"
+_NORTH = re.compile(_WORD.format("lat|latitude", "y"))
+_EAST = re.compile(_WORD.format("lon|lng|long|longitude", "x"))
 
 
 class Geographic(Mapped):
@@ -144,6 +174,16 @@ class Geographic(Mapped):
         if getattr(self.radius, "shape", None) != ():
             raise ValueError(f"radius is {self.radius!r}, but must be one positive number.")
         require(self.radius, lambda radius: radius > 0, "radius", "positive")
+
+    def _bound(self, columns: Sequence[Column]) -> Self:
+        require_numbers(self, columns)
+        names = [column.name or "" for column in columns]
+        if len(names) == 2 and (_NORTH.search(names[0]) or _EAST.search(names[1])):
+            raise ValueError(
+                f"Geographic takes a longitude and then a latitude, but the columns are {names}. "
+                f"Use Columns(Geographic(kernel), {names[::-1]})."
+            )
+        return self
 
     def check_inputs(self, X: Any, name: str = "X") -> Array:
         """Rows of a longitude and a latitude."""
@@ -188,6 +228,9 @@ class FunctionKernel(Kernel):
 
     def _check(self) -> None:
         require_callable(self.fn, "fn", "fn(params, x, z)")
+
+    def _bound(self, columns: Sequence[Column]) -> Self:
+        return self  # the function may read codes
 
     def __call__(self, x: Array, z: Array) -> Array:
         return self.fn(self.params, x, z)

@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxkern.core.arrays import is_traced, namespace, to_host
-from jaxkern.core.frames import without_times
+from jaxkern.core.columns import position
+from jaxkern.core.frames import Schema, read, require_same_rows
 from jaxkern.core.inputs import as_count, as_inputs, as_numbers, as_rows, float_dtype, require
 from jaxkern.core.statics import require_callable
 from jaxkern.observe.functionals import (
@@ -29,6 +30,7 @@ from jaxkern.observe.functionals import (
 from jaxkern.observe.kernels import in_precision
 from jaxkern.observe.operators import terms_of
 from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.pinning import remembering
 
 __all__ = ["Observations", "derivatives", "gradients", "integrals", "linear", "stack", "values"]
 
@@ -45,17 +47,23 @@ def _single(points: Array, order: int, vectors: list[Any]) -> Observations:
     return _group(points, {order: Terms(ones, ones, xp.stack(vectors, axis=1)[:, None])})
 
 
+def _described(rows: Observations, schema: Schema, kind: str) -> Observations:
+    """One group, which remembers its columns and what it observes."""
+    return remembering(rows, Schema(schema.columns or None, groups=(kind,)))
+
+
 @follows_data
 def values(X: Any) -> Observations:
     """f(x) at each row: the same as plain `X`, as a group for `stack`."""
+    X, schema = read(X)
     X = as_rows(X)
     is_real = jnp.issubdtype(X.dtype, jnp.floating)
-    return Observations(as_inputs(X) if is_real else X, (), (len(X),))
+    return _described(Observations(as_inputs(X) if is_real else X, (), (len(X),)), schema, "values")
 
 
 @follows_data
-def derivatives(X: Any, axis: int = 0, order: int = 1) -> Observations:
-    """The derivative of f of this `order` along column `axis`, at each row.
+def derivatives(X: Any, axis: int | str = 0, order: int = 1) -> Observations:
+    """The derivative of f of this `order` at each row, along the column with this name or number.
 
     Example:
         ```python
@@ -64,25 +72,37 @@ def derivatives(X: Any, axis: int = 0, order: int = 1) -> Observations:
         slope = jk.predict(posterior, jk.observe.derivatives([0.5]))
         ```
     """
-    X, order = to_host(as_inputs(X)), as_count(order, "order", 0)
+    if as_count(order, "order", 0) == 0:
+        return values(X)
+    X, schema = read(X)
+    X = to_host(as_inputs(X))
+    if isinstance(axis, str):
+        axis = position(axis, schema.names or [None] * X.shape[1], "axis")
     if as_count(axis, "axis", -X.shape[1]) >= X.shape[1]:
         raise ValueError(f"axis is {axis}, but X has shape {X.shape}. Columns count from 0.")
     direction = np.eye(X.shape[1], dtype=X.dtype)[axis]
-    return _single(X, order, [X, *[direction] * order]) if order else values(X)
+    along = schema.names and schema.names[axis] or f"column {axis % X.shape[1]}"
+    kind = f"derivatives of order {order} along {along}"
+    return _described(_single(X, int(order), [X, *[direction] * order]), schema, kind)
 
 
 @follows_data
 def gradients(X: Any) -> Observations:
     """d rows for each point, in the order of `G.ravel()` for gradients `G` of shape `(n, d)`."""
+    X, schema = read(X)
     X = to_host(as_inputs(X))
     points, axes = X.repeat(X.shape[1], axis=0), np.eye(X.shape[1], dtype=X.dtype)
-    return _single(points, 1, [points, np.tile(axes, (len(X), 1))])
+    return _described(_single(points, 1, [points, np.tile(axes, (len(X), 1))]), schema, "gradients")
 
 
-def _in_days(limits: Any, name: str) -> Any:
-    if np.iterable(limits) or is_traced(limits):
-        return without_times(limits, name)
-    return np.reshape(without_times([limits], name), ())
+def _limits(limits: Any, name: str) -> tuple[Any, Schema]:
+    """Their numbers and their kind. Their own names, such as start, are not the column's."""
+    is_scalar = not np.iterable(limits) and not is_traced(limits)
+    rows, schema = read([limits] if is_scalar else limits, name)
+    if any(column.categories for column in schema.columns or ()):
+        rows = limits
+    columns = tuple(column._replace(name=None) for column in schema.columns or ())
+    return as_numbers(np.reshape(rows, ()) if is_scalar else rows, name), Schema(columns)
 
 
 @follows_data
@@ -98,7 +118,9 @@ def integrals(a: Any, b: Any) -> Observations:
         months = jk.predict(posterior, jnp.linspace(0, 3, 36))
         ```
     """
-    a, b = (as_numbers(_in_days(t, name), name) for t, name in [(a, "a"), (b, "b")])
+    require_same_rows(a=a, b=b)
+    (a, schema), (b, other) = _limits(a, "a"), _limits(b, "b")
+    b = schema.recoded(b[..., None], other, "b")[..., 0]
     columns = [t.reshape(-1, 1) for t in (a, b) if t.shape[1:] in ((), (1,)) and t.size]
     if len(columns) < 2 or a.ndim and b.ndim and a.size != b.size:
         raise ValueError(
@@ -107,7 +129,7 @@ def integrals(a: Any, b: Any) -> Observations:
         )
     dtype = float_dtype(a if a.ndim and jnp.issubdtype(a.dtype, jnp.floating) else b)
     a, b = to_host([as_inputs(t, name, dtype) for t, name in zip(columns, "ab", strict=True)])
-    return _single(a / 2 + b / 2, INTEGRAL, [a, b])
+    return _described(_single(a / 2 + b / 2, INTEGRAL, [a, b]), schema, "integrals")
 
 
 def _needed(order: int, terms: Terms) -> Terms:
@@ -136,6 +158,7 @@ def linear(operator: Callable[..., Any], X: Any, *, order: int) -> Observations:
         ```
     """
     require_callable(operator, "operator", "operator(f, x)")
+    X, schema = read(X)
     X, order = as_inputs(X), as_count(order, "order", 0)
     terms, offset = to_host(terms_of(operator, X))
     if max(terms) > order:
@@ -147,7 +170,8 @@ def linear(operator: Callable[..., Any], X: Any, *, order: int) -> Observations:
     if is_traced(offset):
         spoilt = jnp.where(offset == 0, 1, jnp.nan).astype(X.dtype)[:, None]
         terms = {q: part._replace(weight=part.weight * spoilt) for q, part in terms.items()}
-    return _group(to_host(X), {q: _needed(q, part) for q, part in terms.items()})
+    rows = _group(to_host(X), {q: _needed(q, part) for q, part in terms.items()})
+    return _described(rows, schema, f"an operator of order {max(terms)}")
 
 
 @follows_data
@@ -162,8 +186,12 @@ def stack(*groups: Any) -> Observations:
             f"The groups have shapes {[part.shape for part in parts]}, but stack needs one or "
             "more, whose points have the same columns."
         )
+    schema = Schema(groups=sum((part._schema.groups for part in parts), ()))
+    for part in parts:
+        schema = read(part, "A group", known=schema)[1]
+    parts = [schema.numbers(part, "A group") for part in parts]
     slots, sizes = joined(*map(slots_of, parts)), sum(map(sizes_of, parts), ())
     if floats := [part.dtype for part in parts if jnp.issubdtype(part.dtype, jnp.floating)]:
         parts = [in_precision(part, "X", np.result_type(*floats)) for part in parts]
     rows = [laid_out(to_host(part), slots) for part in parts]
-    return Observations(namespace(*rows).concatenate(rows), slots, sizes)
+    return remembering(Observations(namespace(*rows).concatenate(rows), slots, sizes), schema)

@@ -18,9 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
-from jaxkern.core.arrays import namespace, to_host
+from jaxkern.core.arrays import namespace, to_device, to_host
+from jaxkern.core.frames import Schema
 from jaxkern.core.parameters import Module, Role, replace
 from jaxkern.kernels.integrals import quadrature
+from jaxkern.runtime.pinning import remembering, schema_field
 
 INTEGRAL = -1  # the order of an integral's slot
 Slots: TypeAlias = tuple[int, ...]
@@ -112,6 +114,7 @@ class Observations(Module):
     _rows: Array = eqx.field(metadata={"jaxkern": Role(fixed=True)})
     _slots: Slots = eqx.field(static=True)
     _sizes: tuple[int, ...] = eqx.field(static=True)  # of the groups of a stack
+    _schema: Schema = schema_field()
 
     _holds_data: ClassVar[bool] = True
 
@@ -135,6 +138,26 @@ class Observations(Module):
     @property
     def _terms(self) -> dict[int, Terms]:
         return read_terms(self._rows, self.shape[1], self._slots)
+
+    def _read_as(self, schema: Schema, name: str) -> "Observations":
+        """The same functionals on the columns of a schema, by position from now on."""
+        own, seen = self._schema, to_host(self)
+        plain = remembering(self, Schema())
+        if not own.columns or not schema.columns or own.columns == schema.columns:
+            schema.numbers(points_of(seen), name)  # which checks the width
+            return plain
+        rows = schema.recoded(points_of(seen), own, name)
+
+        def moved(order: int, terms: Terms) -> Terms:
+            split = 2 if order == INTEGRAL else 1
+            points = schema.recoded(terms.vectors[:, :, :split], own, name)
+            directions = schema.recoded(terms.vectors[:, :, split:], own, name, are_points=False)
+            return terms._replace(vectors=namespace(points).concatenate([points, directions], 2))
+
+        if self._slots:
+            terms = {order: moved(order, part) for order, part in seen._terms.items()}
+            rows = write_terms(rows, terms, self._slots)
+        return replace(plain, _rows=to_device(rows))
 
 
 Rows: TypeAlias = Any
@@ -171,7 +194,8 @@ def from_layout(rows: Array, slots: Slots) -> Rows:
     if not slots:
         return rows
     # No constructor: rows that a failure has spoilt must pass, as must a stack of results.
-    return replace(object.__new__(Observations), _rows=rows, _slots=slots, _sizes=rows.shape[-2:-1])
+    fields = {"_slots": slots, "_sizes": rows.shape[-2:-1], "_schema": Schema()}
+    return replace(object.__new__(Observations), _rows=rows, **fields)
 
 
 def observed(fn: Callable[[Array], Float[Array, "n p"]], X: Rows) -> Float[Array, "n p"]:

@@ -10,9 +10,10 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxkern.core.inputs import as_array
 from jaxkern.covariance import matrices
+from jaxkern.gp.reading import Arrays, read_data
 from jaxkern.gp.verbs import leave_one_out, predict, sample
 from jaxkern.kernels.base import Kernel
-from jaxkern.plot.axes import Table, new_unless, observations, one_output, table
+from jaxkern.plot.axes import Table, knowing, new_unless, observations, one_output, table
 from jaxkern.runtime.float64 import follows_data
 
 
@@ -55,6 +56,7 @@ def band(
         output: Which of several outputs to show.
         ax: The axes to draw on.
     """
+    gp_or_posterior = knowing(gp_or_posterior, X)
     X = _in_order(gp_or_posterior, X)
     prediction = predict(gp_or_posterior, X.rows, noisy=noisy)
     mean, lower, upper = (
@@ -83,6 +85,7 @@ def draws(
     ax: Axes | None = None,
 ) -> Axes:
     """Joint draws of f along one input column, from a posterior or a model's prior."""
+    gp_or_posterior = knowing(gp_or_posterior, X)
     X = _in_order(gp_or_posterior, X)
     found = np.asarray(sample(key, gp_or_posterior, X.rows, num_samples))
     paths = np.stack([one_output(path, output, "A draw") for path in found], axis=1)
@@ -152,7 +155,12 @@ def diagnostics(
     The arguments are those of `leave_one_out`; `output` chooses one of several, and `ax` is a pair.
     """
     prediction = leave_one_out(gp, X, y, y_variance=y_variance, where=where)
-    kept = np.ones(len(prediction.mean), bool) if where is None else np.asarray(where)
+    _, y, _, where = read_data(gp, Arrays(X, y, y_variance, where))[1]
+    kept = (
+        np.ones(len(prediction.mean), bool)
+        if where is None
+        else np.asarray(as_array(where, "where"), bool)
+    )
     kept = kept if kept.ndim == 1 else one_output(kept, output, "where")
 
     def chosen(values: Any) -> np.ndarray:

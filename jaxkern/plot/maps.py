@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from scipy.spatial.distance import pdist, squareform
 
 from jaxkern.core.arrays import to_host
-from jaxkern.core.frames import NUMBERS, Column, Schema
+from jaxkern.core.columns import NUMBERS, Column
+from jaxkern.core.frames import Schema
 from jaxkern.core.inputs import as_count
 from jaxkern.core.parameters import cast, modules_in
 from jaxkern.covariance.matrices import dense
@@ -20,7 +21,7 @@ from jaxkern.gp.regression import GP
 from jaxkern.gp.verbs import check_problem, predict
 from jaxkern.inference.vecchia.neighbours import sites_of
 from jaxkern.kernels.wrappers import Geographic
-from jaxkern.plot.axes import Table, new_unless, observations, one_output, table
+from jaxkern.plot.axes import Table, knowing, new_unless, observations, one_output, table
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.programs import program
 
@@ -124,6 +125,7 @@ def surface(
     if rows is None:
         X, shown = _grid(source, bounds, held or {}, side)
     else:
+        source = knowing(source, rows)
         X = table(source, rows, "rows")
         shown = [_position(column, X.columns, "columns") for column in columns]
     if is_function:
@@ -201,7 +203,8 @@ def variogram(
     """
     if not (model is None or isinstance(model, GP)):
         raise ValueError(f"model is a {type(model).__name__}, but must be a GP, or None.")
-    X, y = (each.rows for each in observations(None, (X, y), None, None))
+    model = knowing(model, X)
+    X, y = (each.rows for each in observations(model, (X, y), None, None))
     rows = np.random.default_rng(0).permutation(len(X))[:_ROWS]
     sites, y, expected = X[rows], y[rows], None
     if model is not None:

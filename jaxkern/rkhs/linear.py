@@ -12,6 +12,7 @@ import numpy as np
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float
 
+from jaxkern.core.frames import require_same_rows
 from jaxkern.core.inputs import as_inputs, as_targets
 from jaxkern.core.parameters import cast
 from jaxkern.core.precision import safe_sqrt
@@ -41,6 +42,7 @@ def linear_ridge(X: Any, y: Any, ridge: Any, *, form: str = "auto") -> Float[Arr
         theta = jk.linear_ridge([[1.0, 1.0]], [2.0], 0.0)  # [1, 1]
         ```
     """
+    require_same_rows(X=X, y=y)
     X = as_inputs(X)
     y, ridge = as_targets(y, X), check_scalar(ridge, "ridge", X.dtype)
     if form not in ("auto", "primal", "dual"):

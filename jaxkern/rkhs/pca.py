@@ -9,7 +9,7 @@ from jaxkern.core.arrays import is_traced
 from jaxkern.core.inputs import as_count, float_dtype
 from jaxkern.core.parameters import cast
 from jaxkern.core.precision import matmul
-from jaxkern.covariance.matrices import check_kernel, dense, diagonal, read_for
+from jaxkern.covariance.matrices import check_kernel, dense, diagonal
 from jaxkern.function import KernelFunction
 from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.eigen import leading_eigenpairs
@@ -66,8 +66,7 @@ def kernel_pca(kernel: Kernel, X: Any, n_components: int) -> KernelFunction:
         explained_variance = scores.var(axis=0)
         ```
     """
-    X, schema = read_for(kernel, X)
-    kernel, X = check_kernel(kernel, X)
+    kernel, X, schema = check_kernel(kernel, X)
     k = as_count(n_components, "n_components")
     if k > len(X):
         raise ValueError(

@@ -16,13 +16,15 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from jaxkern.core.errors import InfeasibleError, raise_if, unless
+from jaxkern.core.frames import require_same_rows
 from jaxkern.core.inputs import as_nonnegative, as_targets
 from jaxkern.core.parameters import cast, checked, replace
 from jaxkern.core.precision import default_tolerance
-from jaxkern.covariance.matrices import dense, jitter_scale, read_for
+from jaxkern.covariance.matrices import dense, jitter_scale
 from jaxkern.covariance.solve import Solver
 from jaxkern.function import KernelFunction
 from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.kernels.reading import read_for
 from jaxkern.linalg.cholesky import add_diagonal, jittered_cholesky
 from jaxkern.means import Mean, ZeroMean, mean_values
 from jaxkern.observe.functionals import slots_of
@@ -55,7 +57,8 @@ def check_regression(
 ) -> tuple[KernelFunction, Float[Array, "n *p"], Parts]:
     """The function to fit, with a centre at each row of X; the targets; and each leaf's part."""
     require_kernel(kernel)
-    X, schema = read_for(kernel, X)
+    require_same_rows(X=X, y=y)
+    (kernel, mean), X, schema = read_for((kernel, mean), X)
     X = check_rows(kernel, X)
     y = as_targets(y, X)
     f = checked(KernelFunction(kernel, X, y, mean))
@@ -233,8 +236,7 @@ def kernel_ridge(
     check_solver(solver)
     if solver is None:
         return dense_ridge(f, y, ridge, parts, throw)
-    found, report = _matrix_free(f, y, ridge, solver, parts=parts)
-    f = remembering(found, f._schema)
+    f, report = _matrix_free(f, y, ridge, solver, parts=parts)
     return solver._checked(f, report) if throw else f
 
 

@@ -9,10 +9,11 @@ from jaxtyping import Array, Float
 
 from jaxkern.constrained.smo import WORKING, Bounds, Dual, solve_dual, solve_on_face
 from jaxkern.core.errors import smooth_unless, unless
+from jaxkern.core.frames import require_same_rows
 from jaxkern.core.inputs import as_nonnegative, as_numbers, concrete, float_dtype
 from jaxkern.core.parameters import cast, replace
 from jaxkern.core.precision import matmul
-from jaxkern.covariance.matrices import check_kernel, dense, diagonal, product, read_for
+from jaxkern.covariance.matrices import check_kernel, dense, diagonal, product
 from jaxkern.function import KernelFunction
 from jaxkern.kernels.base import Kernel
 from jaxkern.means import ConstantMean
@@ -192,8 +193,8 @@ def svm(
         jk.evaluate(f, [0.5, 3.5]) > 0
         ```
     """
-    X, schema = read_for(kernel, X)
-    kernel, X = check_kernel(kernel, X)
+    require_same_rows(X=X, y=y, C=C)
+    kernel, X, schema = check_kernel(kernel, X)
     signs = _as_signs(y, X)
     C = _as_costs(C, signs)
     default = 1e-5 if signs.dtype == jnp.float64 else 1e-3

@@ -136,12 +136,12 @@ def traces_field() -> Any:
 
 
 def schema_field() -> Any:
-    """The field of a `Result` that remembers the columns of its training inputs."""
+    """The field that remembers the columns of training data."""
     return declare(Role(fixed=True), default=Schema(), init=False, repr=False)
 
 
 def remembering(result: T, schema: Schema) -> T:
-    """The result with this schema. Call it last, since a program would forget it."""
+    """The model or the result with this schema."""
     return replace(result, _schema=schema)
 
 
