@@ -27,7 +27,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from jaxkern.core.arrays import is_traced
-from jaxkern.core.frames import Column, Schema
+from jaxkern.core.frames import Schema
 from jaxkern.core.statics import Static, StaticFloat, StaticInt, StaticStr
 from jaxkern.io.names import FORMAT, NAMES, current
 from jaxkern.runtime.float64 import follows_data
@@ -102,7 +102,7 @@ def encode(node: Any, arrays: list[Any], code: Code) -> Any:
     if isinstance(node, Replay):
         return recur(node.source)
     if type(node) is Schema:
-        return {"columns": node.columns, "rows": node.rows}
+        return vars(node)
     if (
         isinstance(node, jax.Array)
         and node.weak_type
@@ -195,9 +195,8 @@ def decode(node: Any, read: Callable[[int], Any], code: Code, version: int) -> A
             return read(index)
         case {"untyped": value}:
             return jax.device_put(float(value))
-        case {"columns": columns, "rows": rows}:
-            found = (Column(name, kind, tuple(labels)) for name, kind, labels in columns or ())
-            return Schema(None if columns is None else tuple(found), rows)
+        case {"columns": _, "rows": _}:
+            return Schema.from_json(**node)
         case {"static": kind, "value": value}:
             return _STATICS[kind](value)
         case {"held": value}:

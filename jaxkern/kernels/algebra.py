@@ -4,7 +4,7 @@ import abc
 import functools
 import operator
 from collections.abc import Hashable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from jaxkern.runtime.loops import select
 
 class _Combination(Kernel):
     kernels: tuple[Kernel, ...]
+
+    _readers: ClassVar[tuple[str, ...]] = ("kernels",)
 
     def __post_init__(self) -> None:
         parts: list[Kernel] = []
@@ -152,6 +154,8 @@ class Wrapper(Kernel):
 
 class _Transformed(Wrapper):
     """A function of another kernel's value."""
+
+    _readers: ClassVar[tuple[str, ...]] = ("kernel",)
 
     def check_inputs(self, X: Any, name: str = "X") -> Array:
         """The inner kernel's check."""

@@ -25,6 +25,8 @@ class Constant(Kernel):
 
     variance: Parameter = scalar(units="y2")
 
+    _readers: ClassVar[tuple[str, ...]] = ()
+
     def __call__(self, x: Array, z: Array) -> Array:
         return self.variance
 

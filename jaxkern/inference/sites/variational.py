@@ -18,6 +18,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.core.errors import unless
+from jaxkern.core.frames import Schema
 from jaxkern.core.parameters import Parameter, Role, declare, replace
 from jaxkern.core.precision import matmul
 from jaxkern.covariance.matrices import diagonal
@@ -42,6 +43,7 @@ from jaxkern.observe.kernels import Outputs
 from jaxkern.optimise.implicit import best_choice
 from jaxkern.runtime import status
 from jaxkern.runtime.memory import require_memory
+from jaxkern.runtime.pinning import schema_field
 from jaxkern.runtime.tiles import as_mesh, from_tiles, require_automatic
 
 T = TypeVar("T")
@@ -280,12 +282,13 @@ class Variational(Approximation):
 
     inducing_points: Parameter = declare(Role(units="x", may_be_none=True), default=None)
     mesh: Mesh | None = eqx.field(static=True, default=None)
+    _schema: Schema = schema_field()
 
     def __init__(
         self, inducing_points: Any = None, *, method: Inference = Exact(), mesh: Mesh | None = None
     ):
-        is_dense = inducing_points is None
-        self.inducing_points = None if is_dense else as_inducing_points(inducing_points)
+        if inducing_points is not None:
+            self.inducing_points, self._schema = as_inducing_points(inducing_points)
         self.method, self.mesh = method, as_mesh(mesh)
 
     def _check(self) -> None:
