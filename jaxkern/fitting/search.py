@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -15,6 +16,7 @@ from jaxkern.core.errors import undefined_at
 from jaxkern.core.parameters import cast, modules_in, replace
 from jaxkern.fitting.objective import Coordinates, Problem
 from jaxkern.fitting.starts import PROBES, starting_points
+from jaxkern.gp.model import sized
 from jaxkern.gp.verbs import evidence
 from jaxkern.inference.base import TOO_LARGE, Evidence
 from jaxkern.inference.sparse import Sparse
@@ -122,7 +124,7 @@ def _axes(sketch: lbfgs.Loss, x: Array) -> tuple[Any, Any]:
 
 def from_sketch(
     sketch: lbfgs.Loss,
-    loss: lbfgs.Loss,
+    loss_near: Callable[[Array], lbfgs.Loss],
     starts: Array,
     steps: int,
     limits: lbfgs.Limits,
@@ -131,6 +133,7 @@ def from_sketch(
 ) -> lbfgs.Path:
     """`lbfgs.minimise` on the host, with the starts compared on the sketch alone."""
     rough = lbfgs.minimise(sketch, starts, steps, limits, watch, **further)
+    loss = loss_near(rough.x)
     if math.isfinite(rough.value) and rough.x.size:
         vectors, sizes = _axes(sketch, rough.x)
 
@@ -157,6 +160,14 @@ def loss_and_gradient(
 
 def _loss(problem: Problem, coordinates: Coordinates) -> lbfgs.Loss:
     return resuming(problem, coordinates) or for_loop(loss_and_gradient, problem, coordinates)
+
+
+def _sized_loss(problem: Problem, coordinates: Coordinates, x: Array) -> lbfgs.Loss:
+    """The loss, by a method with room for the values at x."""
+    found = sized(to_host(problem).model_at(coordinates.raw(x)))
+    if not jax.tree.leaves(found.inference):
+        problem = replace(problem, model=replace(problem.model, inference=found.inference))
+    return _loss(problem, Coordinates.of(to_host(problem)))
 
 
 def _sketch(problem: Problem) -> lbfgs.Loss | None:
@@ -252,9 +263,13 @@ def from_starts(
     else:
         starts, again = starting_points(held, coordinates, sketch or loss, key)
         further = {"probes": PROBES, "again": again}
-    search = lbfgs.minimise if sketch is None else functools.partial(from_sketch, sketch)
+    search = functools.partial(lbfgs.minimise, loss)
+    if sketch is not None:
+        search = functools.partial(
+            from_sketch, sketch, functools.partial(_sized_loss, padded, coordinates)
+        )
     with watching("fit", None, progress, starts) as watch:
-        path = search(loss, starts, steps, limits, watch, **further)
+        path = search(starts, steps, limits, watch, **further)
     # An optimum counts for little if a line through the data could not even be tried.
     path = path._replace(converged=path.converged & (starts == starts).all())
     if problem.dtype == np.float32:

@@ -207,11 +207,12 @@ class LatentGP(Model):
         return jnp.concatenate(list(draws), axis=-1)
 
     def _sketched(self, data: Data) -> tuple[Self, Data] | None:
-        count = self._approximation._sketched_rows(len(data.y))
-        if count is None or slots_of(data.X):
+        found = self._approximation._sketch(self.likelihood, len(data.y))
+        if found is None or slots_of(data.X):
             return None
-        rows = np.sort(spread_rows(len(data.y), count, 0))
-        return self, jax.tree.map(lambda column: column[rows], to_host(data))
+        approximation, rows = found[0], np.sort(spread_rows(len(data.y), found[1], 0))
+        sample = jax.tree.map(lambda column: column[rows], to_host(data))
+        return replace(self, inference=approximation), sample
 
     def _rough(self, data: Data) -> tuple[Array, Float[Array, "n k"]]:
         guess = self.likelihood._guess(data.y.ravel()).reshape(len(data.y), -1)

@@ -11,7 +11,7 @@ import jaxkern as jk
 from tests.problems import Cauchy, assert_trees_close, compilations, sine
 
 lml = jk.log_marginal_likelihood
-GP = jk.GP(jk.RBF(), jk.ConstantMean())
+GP = jk.GP(jk.RBF(1.0, 1.0), jk.ConstantMean(0.0), 1.0)
 x, y = sine()
 
 
@@ -25,7 +25,7 @@ def test_snelson_reaches_the_best_known_optimum(dataset):
 
 @pytest.mark.slow
 def test_raw_units_need_no_standardising(dataset):
-    gp = jk.GP(jk.Matern32(), jk.ConstantMean())
+    gp = jk.GP(jk.Matern32(1.0), jk.ConstantMean())
     cycle, meuse = dataset("mcycle"), dataset("meuse")
     assert jk.fit(gp, cycle.times, cycle.accel).losses[-1] == pytest.approx(623.5545, abs=1e-4)
     result = jk.fit(gp, meuse[["x", "y"]], np.log(meuse.zinc))
@@ -184,7 +184,7 @@ def test_the_progress_bar_shows_on_request_and_not_in_a_pipe(capsys):
 
 @pytest.mark.slow
 def test_a_noise_free_fit_stays_finite_and_says_why_it_stopped():
-    gp, x = jk.GP(jk.RBF(0.3), noise_variance=0), np.linspace(0, 1, 30)
+    gp, x = jk.GP(jk.RBF(0.3, 1.0), noise_variance=0), np.linspace(0, 1, 30)
     with pytest.warns(jk.ConvergenceWarning, match="singular"):
         result = jk.fit(gp, x, np.sin(6 * x))
     assert np.isfinite(result.losses).all() and np.isfinite(lml(result.model, x, np.sin(6 * x)))

@@ -41,7 +41,15 @@ def best_line(x, y):
     return -min(map(loss, np.linspace(-40, 20, 6000)))
 
 
-@pytest.mark.parametrize("origin", ["2024-01-01", 1990, 1.7e5])
+@pytest.mark.parametrize(
+    "origin",
+    [
+        "2024-01-01",
+        1990,
+        # So far out, the likelihood has three digits left, and the fit says that it cannot be sure.
+        pytest.param(1.7e5, marks=pytest.mark.filterwarnings("ignore::jaxkern.ConvergenceWarning")),
+    ],
+)
 def test_a_line_far_from_the_origin_is_found(origin):
     t, is_date = np.arange(61.0), isinstance(origin, str)
     t[-1] = 120

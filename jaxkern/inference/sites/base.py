@@ -144,8 +144,8 @@ class Approximation(Module):
     def _first_hint(self, likelihood: Likelihood, y: Array) -> Any:
         """Something like an evidence's `_hint`, that says nothing. None if there will be none."""
 
-    def _sketched_rows(self, rows: int) -> int | None:
-        """How many of the rows are enough for `fit` to compare its starts on. None for all."""
+    def _sketch(self, likelihood: Likelihood, rows: int) -> tuple["Approximation", int] | None:
+        """One with the same leaves, and how many rows are enough for `fit` to compare starts on."""
 
     @abc.abstractmethod
     def _evidence(self, latents: Latents, limits: Limits, hint: Any) -> Searched:

@@ -37,6 +37,7 @@ from jaxkern.inference.sites.bound import Basis, expected
 from jaxkern.inference.sites.search import Marginals, Regression, Sites, search
 from jaxkern.inference.sites.tiled import Found, Tiled, optimum
 from jaxkern.inference.sparse import Induced, Sparse, as_inducing_points
+from jaxkern.inference.state_space.method import StateSpace
 from jaxkern.kernels.base import Kernel
 from jaxkern.likelihoods.base import Likelihood
 from jaxkern.observe.kernels import Outputs
@@ -346,8 +347,14 @@ class Variational(Approximation):
             return np.full((2, len(y), likelihood.n_latent), np.nan, y.dtype)
         return None
 
-    def _sketched_rows(self, rows: int) -> int | None:
-        return max(100, rows // 6) if self._inducing_points is None and rows >= 400 else None
+    def _sketch(self, likelihood: Likelihood, rows: int) -> tuple[Approximation, int] | None:
+        if self._inducing_points is not None or rows < 400:
+            return None
+        count = max(100, rows // 6)
+        # A filter takes longer to compile than a small dense problem takes to solve.
+        if isinstance(self.method, StateSpace) and likelihood._is_log_concave and rows < 20_000:
+            return Variational(), min(count, 500)
+        return self, count
 
     def _solve(
         self, latents: Latents, limits: Limits, hint: Any, choose: Any
