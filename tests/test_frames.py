@@ -48,6 +48,8 @@ CALLS = {
     "kernel_ridge": lambda X, Z: jk.evaluate(jk.kernel_ridge(KERNEL, X, Y, 0.1), Z),
     "interpolate": lambda X, Z: jk.evaluate(jk.interpolate(KERNEL, X, Y), Z),
     "erm": lambda X, Z: jk.evaluate(jk.erm(KERNEL, X, Y, lambda a, b: (a - b) ** 2, 1).value, Z),
+    "quantiles": lambda X, Z: jk.evaluate(jk.quantile_regression(KERNEL, X, Y, 0.5, 1).value, Z),
+    "draws": lambda X, Z: jk.sample(jax.random.key(0), posterior(X), Z, 2),
     "svm": lambda X, Z: jk.evaluate(jk.svm(KERNEL, X, Y).value, Z),
     "kernel_pca": lambda X, Z: jk.evaluate(jk.kernel_pca(KERNEL, X, 1), Z),
 }

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxkern as jk
-from jaxkern import observe, plot
+from jaxkern import bayesopt, observe, plot
 from tests.conformance.checks import reloaded
 
 RNG = np.random.default_rng(0)
@@ -110,6 +110,8 @@ def test_estimators_refuse_such_a_series_too_and_other_labels_go_by_position():
     for estimator in (jk.svm, jk.interpolate):
         with pytest.raises(ValueError, match="another order"):
             estimator(SMOOTH.kernel, X[::-1], y)
+    with pytest.raises(ValueError, match="another order"):
+        bayesopt.suggest(jax.random.key(0), X[::-1], pd.Series(NOISE), [[0, 200], [0, 50]])
     assert_array_equal(means(SMOOTH, X, pd.Series(NOISE, X.index + 5)), means(SMOOTH, X))
 
 
@@ -355,3 +357,14 @@ def test_a_model_that_names_its_columns_is_drawn_from_a_table():
     ax = plot.variogram(table, table.y, gp, cutoff=100, ax=Figure().subplots())
     plain = plot.variogram(AREA, NOISE, jk.GP(gp.kernel.kernel), cutoff=100, ax=Figure().subplots())
     assert_allclose(ax.lines[1].get_xydata(), plain.lines[1].get_xydata())
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_a_parameter_on_a_bound_has_no_standard_error_and_is_held_for_the_others(wrap):
+    gp = jk.GP(jk.Constant(0.5), jk.ConstantMean())
+    options = {"frozen": "kernel", "bounds": {"noise_variance": (3, 9)}}
+    fitted = jk.fit(gp, AREA, NOISE, **options).model
+    found = wrap(lambda model: jk.summary(model, AREA, NOISE, **options))(fitted)
+    assert fitted.noise_variance == 3 and np.isnan(found.standard_errors.noise_variance)
+    assert_allclose(found.standard_errors.mean.value, np.sqrt(0.5 + 3 / 12), rtol=1e-6)
+    assert "on a bound" in repr(found) and "no free optimum" not in repr(found)

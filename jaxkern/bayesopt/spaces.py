@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float
 
 from jaxkern.bayesopt.variables import Cube, Real, Variable, from_unit, is_inside, to_unit
 from jaxkern.core.arrays import is_traced, namespace
+from jaxkern.core.frames import require_same_rows
 from jaxkern.core.inputs import as_numbers, require, unmasked
 
 
@@ -239,6 +240,7 @@ def as_history(space: Space, X: Any, y: Any, constraints: Any, c: int | None = N
     """A user's earlier evaluations, with c constraints if that is given."""
     if (X is None) != (y is None):
         raise ValueError("Only one of X and y is given, but earlier evaluations need both.")
+    require_same_rows(X=X, y=y, constraints=constraints)
     X, y = space.read([] if X is None else X, "X"), _as_measured([] if y is None else y, "y")
     if y.shape not in ((len(X),), (len(X), 1)):
         raise ValueError(

@@ -39,7 +39,7 @@ def is_frame(X: Any) -> bool:
 
 
 def _named_columns(X: Any) -> list[tuple[Any, Any]]:
-    if _has.is_pandas_like_index(X):
+    if _has.is_pandas_index(X):
         X = X.to_series() if X.nlevels == 1 else X.to_frame()
     if _has.is_pandas_like_dataframe(X):  # whose names may repeat, which narwhals refuses
         return list(X.items())

@@ -245,15 +245,15 @@ def dense_ridge(
 ) -> KernelFunction:
     """`kernel_ridge` by Cholesky, for checked arguments and one ridge or one for each row."""
     allowed = float(jnp.finfo(y.dtype).eps) ** 0.25, 0.0
-    return _checked(f, _by_cholesky(f, y, ridge, allowed, parts=parts), _NO_SOLUTION, throw)
+    return _checked(_by_cholesky(f, y, ridge, allowed, parts=parts), _NO_SOLUTION, throw)
 
 
-def _checked(given: KernelFunction, outcome: tuple, message: str, throw: bool) -> KernelFunction:
-    found, failed, miss = outcome
-    f, detail = (
-        remembering(found, given._schema),
-        lambda: f"The best solution misses by {miss:.3g}.",
-    )
+def _checked(outcome: tuple, message: str, throw: bool) -> KernelFunction:
+    f, failed, miss = outcome
+
+    def detail() -> str:
+        return f"The best solution misses by {miss:.3g}."
+
     return raise_if(f, failed, message, detail=detail, error=InfeasibleError) if throw else f
 
 
@@ -311,7 +311,7 @@ def interpolate(
     """
     f, y, parts = check_regression(kernel, X, y, mean, frozen)
     allowed = (default_tolerance(y.dtype), 0.0) if tol is None else (0.0, check_scalar(tol, "tol"))
-    return _checked(f, _by_cholesky(f, y, 0.0, allowed, parts=parts), _NO_INTERPOLANT, throw)
+    return _checked(_by_cholesky(f, y, 0.0, allowed, parts=parts), _NO_INTERPOLANT, throw)
 
 
 @follows_data

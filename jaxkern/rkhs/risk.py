@@ -110,8 +110,7 @@ def erm(
     penalty = check_scalar(penalty, "penalty", y.dtype)
     require(penalty, lambda value: value > 0, "penalty", "positive; for none, use interpolate")
     found = _erm(f, y, function, penalty, *check_limits(tol, max_steps), rows=y.size, parts=parts)
-    solution = checked_solution(found, _MESSAGES, throw)
-    return replace(solution, value=remembering(solution.value, f._schema))
+    return checked_solution(found, _MESSAGES, throw)
 
 
 class _Risk(implicit.Optimum):
@@ -302,7 +301,7 @@ def quantile_regression(
         lower, median, upper = jk.evaluate(fan, x).T
         ```
     """
-    f, y, _ = check_regression(kernel, X, y, ZeroMean(), None)
+    f, y, _ = check_regression(kernel, X, y, ZeroMean() if mean is None else mean, None)
     (n, d), quantiles = f.centers.shape, to_host(as_floats(quantiles, "quantiles", y.dtype))
     if y.size != n:
         raise ValueError(f"y has shape {y.shape}, but must be one output, of shape ({n},).")

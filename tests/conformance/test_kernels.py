@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -13,6 +14,7 @@ from tests.problems import Cauchy, cloud, plain_gram
 POINTS = cloud(6, 3)[0]
 CODES = np.array([[0.0], [2], [1], [3], [2], [4]])
 WORDS = jk.encode_strings(["banana", "bandana", "cabana", "nab", "", "anna"]).astype(float)
+TABLE = pd.DataFrame({"site": list("acbdce"), "dose": POINTS[:, 0]})
 RING = np.roll(np.eye(5), 1, axis=0) + np.roll(np.eye(5), -1, axis=0)
 
 
@@ -63,6 +65,10 @@ KERNELS = {
     "Power": (jk.Matern32() ** 3, POINTS),
     "Exponentiated": (jk.Exponentiated(jk.RBF()), POINTS),
     "Columns": (jk.Columns(jk.RBF(), [2, 0]), POINTS),
+    "Columns, by name": (
+        jk.KernelFunction(jk.kernel_for(TABLE), TABLE).kernel,
+        np.c_[CODES, POINTS[:, 0]],
+    ),
     "Warped": (jk.Warped(jk.RBF(), jnp.tanh), POINTS),
     "FunctionKernel": (jk.FunctionKernel(weighted, np.array([1.0, 2, 3])), POINTS),
     "a user's": (Cauchy(2, 3), POINTS),
