@@ -174,9 +174,9 @@ def _sketch(problem: Problem) -> lbfgs.Loss | None:
     """The loss of a model's cheap likeness, if it has one, for a loop on the host."""
     if problem.objective is not None or not on_host(problem):
         return None
-    if (found := problem.model._sketched(problem.data)) is None:
+    if (found := pinned_to(problem.model, problem.traces)._sketched(problem.data)) is None:
         return None
-    model, data = found
+    model, data = unpinned(found[0]), found[1]
     coordinates = Coordinates.of(to_host(replace(problem, model=model)))
     loss = _loss(replace(problem, model=model, data=data), coordinates)
     weight = len(problem.data.y) / len(data.y)

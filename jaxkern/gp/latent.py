@@ -13,7 +13,15 @@ from jaxkern.core.inputs import as_mask, as_point, as_targets, without_gaps
 from jaxkern.core.parameters import Module, Scales, replace, start
 from jaxkern.covariance.nystrom import spread_rows
 from jaxkern.covariance.solve import count_field, tol_field
-from jaxkern.gp.model import Data, Model, design, known_mean, require_identified, unexplained
+from jaxkern.gp.model import (
+    Data,
+    Model,
+    design,
+    determining_rows,
+    known_mean,
+    require_identified,
+    unexplained,
+)
 from jaxkern.inference.base import Evidence, Fitted, Inference
 from jaxkern.inference.sites.base import Approximation, Latents, Limits
 from jaxkern.inference.sites.variational import Variational, independence
@@ -210,7 +218,8 @@ class LatentGP(Model):
         found = self._approximation._sketch(self.likelihood, len(data.y))
         if found is None or slots_of(data.X):
             return None
-        approximation, rows = found[0], np.sort(spread_rows(len(data.y), found[1], 0))
+        approximation, rows = found[0], spread_rows(len(data.y), found[1], 0)
+        rows = np.union1d(rows, determining_rows(self, data))
         sample = jax.tree.map(lambda column: column[rows], to_host(data))
         return replace(self, inference=approximation), sample
 

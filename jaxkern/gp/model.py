@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.core.arrays import namespace, on_host, to_host
@@ -247,6 +248,14 @@ def unexplained(mean: Mean, scales: Scales) -> Float[Array, "n p"]:
     H = on_rows(_design, mean, scales.X)
     Q = namespace(H, scales.y).linalg.qr(H)[0]
     return scales.y - Q @ (Q.T @ scales.y)
+
+
+def determining_rows(model: Model, data: Data) -> np.ndarray:
+    """On the host, some rows that determine a `Trend`'s coefficients, however rare its terms."""
+    if not isinstance(model.mean, Trend):
+        return np.zeros(0, int)
+    H = to_host(_design(model.mean, data.X)).T * (1 if data.where is None else to_host(data.where))
+    return scipy.linalg.qr(H, mode="r", pivoting=True)[1][: len(H)]
 
 
 def require_identified(model: Model, data: Data) -> None:
