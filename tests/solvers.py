@@ -130,7 +130,7 @@ def svm(scale, starved, throw):
 DIRECT = {
     "Exact": _negative(jk.Exact()),
     "Sparse": _negative(jk.Sparse([0.0, 0.5, 1.0])),
-    "Vecchia": _negative(jk.Vecchia(3)),
+    "Vecchia": _negative(jk.Vecchia(3, rank=2)),
     "StateSpace": _negative(jk.StateSpace()),
 }
 # These hand back their best point beside a flag, so their values stay numbers with throw=False.

@@ -95,7 +95,7 @@ def test_jaxkern_works_without_the_experimental_callback():
 X, y = rng.normal(size=(300, 1)), rng.normal(size=300)
 assert_allclose(jk.log_marginal_likelihood(model(1.0), X, y), density(y, matern(X, X, 1)), 1e-6)
 X, y = np.array([[0.0], [1], [1e3], [1e3 + 1]]), y[:4]
-found = jk.log_marginal_likelihood(model(1.0, jk.Vecchia(1)), X, y)
+found = jk.log_marginal_likelihood(model(1.0, jk.Vecchia(1, rank=0)), X, y)
 assert_allclose(found, density(y, matern(X, X, 1)), 1e-6)
 """,
         before="import sys, jax; sys.modules['jax.experimental.buffer_callback'] = None",

@@ -274,7 +274,8 @@ def test_a_function_that_was_made_under_jit_lasts_for_a_later_derivative():
 
     @jax.jit
     def likelihood(scale):
-        gp = jk.GP(scale * Mapped(lambda x: 2 * x), noise_variance=1.0, inference=jk.Vecchia(1))
+        method = jk.Vecchia(1, rank=0)
+        gp = jk.GP(scale * Mapped(lambda x: 2 * x), noise_variance=1.0, inference=method)
         return jk.log_marginal_likelihood(gp, [0.0, 0.0, 1.0], [0.0, 0.0, 5.0])
 
     likelihood(1.0), gc.collect()

@@ -22,7 +22,7 @@ METHODS = {
     "Iterative": jk.Iterative(),
     "Sparse": jk.Sparse(X),
     "StateSpace": jk.StateSpace(),
-    "Vecchia": jk.Vecchia(4),
+    "Vecchia": jk.Vecchia(4, rank=1),
     "Laplace": jk.Laplace(),
     "Variational": jk.Variational(),
 }
@@ -109,7 +109,7 @@ def noise_function(method):
 
 
 def outputs(method):
-    method = jk.Vecchia(8) if method is METHODS["Vecchia"] else method
+    method = jk.Vecchia(8, rank=1) if method is METHODS["Vecchia"] else method
     gp, Y = jk.MultiOutputGP(KERNEL, 2, inference=method), np.c_[y, y[::-1]]
     return evidence(gp, y=Y), density(np.kron(K, gp.output_covariance[0]) + np.eye(12), Y.ravel())
 

@@ -48,16 +48,16 @@ def objects():
     outputs, dated = jk.MultiOutputGP(KERNEL, 2), jk.Columns(KERNEL, [0])
     posteriors = {
         "trend": gaussian(jk.Exact(), jk.Matern(2, 1, 0.8) + jk.Spherical(3), LIKE["trend"]),
-        "vecchia": gaussian(jk.Vecchia(2), mean=jk.Trend()),
+        "vecchia": gaussian(jk.Vecchia(2, rank=0), mean=jk.Trend()),
         "level": gaussian(jk.Exact(), mean=jk.Trend()),
         "cached": gaussian(jk.Iterative(cache=True)),
         "seasonal": gaussian(jk.StateSpace(harmonics=6), KERNEL * jk.Periodic(2) + jk.Linear()),
         "slopes": jk.condition(jk.GP(KERNEL, noise_variance=[0.1, 0.2]), slopes, y),
         "outputs": jk.condition(outputs, X, Y),
         "gaps": jk.condition(outputs, X, Y, where=Y > 0),
-        "neighbours": jk.condition(jk.GP(KERNEL, inference=jk.Vecchia(2)), slopes, y),
+        "neighbours": jk.condition(jk.GP(KERNEL, inference=jk.Vecchia(2, rank=0)), slopes, y),
         "neighbours_outputs": jk.condition(
-            jk.MultiOutputGP(KERNEL, 2, inference=jk.Vecchia(2)), X, Y
+            jk.MultiOutputGP(KERNEL, 2, inference=jk.Vecchia(2, rank=0)), X, Y
         ),
         "counts": latent(jk.NegativeBinomial(0.5), jk.Laplace()),
         "robust": latent(jk.StudentT(), jk.Variational([0.5, 3])),

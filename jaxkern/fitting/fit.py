@@ -34,6 +34,7 @@ from jaxkern.fitting.search import from_starts
 from jaxkern.fitting.starts import filled_in, left_out, with_column_lengthscales
 from jaxkern.gp.model import Data, Model, prepared, sized
 from jaxkern.gp.reading import Arrays, read_to_fit
+from jaxkern.gp.suiting import revised, with_method
 from jaxkern.gp.verbs import check_problem
 from jaxkern.optimise import lbfgs
 from jaxkern.optimise.implicit import constant
@@ -223,12 +224,12 @@ def fit(
     model, arrays = read_to_fit(model, Arrays(X, y, y_variance, where), frozen)
     unset, model = left_out(model), _sized(checked(model))
 
-    def problem_of(data: Data) -> Problem:
+    def problem_of(data: Data, method: Any = None) -> Problem:
         wide = model
         if isinstance(model, Model):
             trained = itertools.compress(leaf_paths(model), trainable(model, frozen))
             wide = with_column_lengthscales(model, unset.intersection(trained), data.X.shape[1])
-        problem = as_problem(wide, data, frozen, objective, log_prior)
+        problem = as_problem(with_method(wide, method), data, frozen, objective, log_prior)
         return filled_in(problem if bounds is None else _bounded(problem, bounds), unset)
 
     if batch_size is not None:
@@ -240,16 +241,18 @@ def fit(
     else:
         data = _as_data(model, objective, *arrays)
         options = {"rows": len(data.X), "steps": steps, "progress": progress}
+        method = None
         for attempt in itertools.count():
-            problem = problem_of(data)
+            problem = problem_of(data, method)
             if optimizer is None:
                 path = from_starts(problem, key, resumes=attempt > 0, **options)
             else:
                 path = descend(problem, traced_optimizer(optimizer, problem), **options)
             fitted = _sized(found := _at_end(model, problem, path))
-            if fitted is found or path.converged:
+            method = revised(problem.model, fitted, data, attempt)
+            if method is None and (fitted is found or path.converged):
                 break
-            # The method's size has stopped the search. An optimizer's steps are counted afresh.
+            # The method no longer suits the search. An optimizer's steps are counted afresh.
             if optimizer is None:
                 model, unset = fitted, set()
             else:

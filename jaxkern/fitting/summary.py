@@ -20,6 +20,7 @@ from jaxkern.fitting.objective import Coordinates, Problem, ravel
 from jaxkern.fitting.search import loss_and_gradient
 from jaxkern.gp.model import Model
 from jaxkern.gp.reading import Arrays, read_data
+from jaxkern.gp.suiting import suited
 from jaxkern.gp.verbs import checked_problem, condition, require_model
 from jaxkern.inference.base import TOO_LARGE
 from jaxkern.kernels.reading import labelled
@@ -249,7 +250,7 @@ def summary(
     model, arrays, schema = read_data(model, Arrays(X, y, y_variance, where))
     data = checked_problem(model, arrays)[1]
     model = checked(model)
-    problem = as_problem(model, data, frozen, None, None)
+    problem = as_problem(suited(model, data), data, frozen, None, None)
     paths = leaf_paths(problem.model)
     mask = tuple(
         m and not path.startswith("inference") for m, path in zip(problem.mask, paths, strict=True)

@@ -15,6 +15,7 @@ from jaxkern.gp.model import Data, rows_each, unviewed, view
 from jaxkern.gp.posterior import Posterior, require_posterior
 from jaxkern.gp.reading import Arrays, groups_with_noise, read_targets
 from jaxkern.gp.regression import Gaussian
+from jaxkern.gp.suiting import chooses, method_of, rough_regression, suited
 from jaxkern.gp.verbs import check_problem, evidence
 from jaxkern.inference.base import AFRESH, TOO_LARGE, Conditioned
 from jaxkern.inference.iterative.method import Iterative
@@ -158,18 +159,24 @@ def update(
     return replace(posterior, _state=unpinned(state).checked(), _slots=slots, _schema=schema)
 
 
-# How accurate a result of `Iterative` is.
+# How accurate a result of `Iterative` or `Vecchia` is.
 
 
 class Diagnostics(Module):
-    """How accurate a result of `Iterative` is.
+    """How accurate a result of `Iterative` or `Vecchia` is.
 
     Attributes:
-        converged: Whether every solve reached its tolerance.
+        converged: Whether every solve reached its tolerance, or `Vecchia`'s errors are small.
         residual: The largest relative residual ‖b − Ca‖ / ‖b‖, from a fresh product with C.
         steps: The number of conjugate-gradient steps.
         value: The estimate that `log_marginal_likelihood` returns; None for a posterior.
         standard_error: That of the estimate, from the spread of its probes; None for a posterior.
+        likelihood_error: Under `Vecchia`, the nats that many more neighbours are expected to add
+            to the log likelihood of each column of targets.
+        mean_error: The root mean square by which they would move a row's mean given the earlier
+            rows, in standard deviations of f.
+        neighbors: The number that `Vecchia` took.
+        rank: That of its low-rank part.
     """
 
     converged: Bool[Array, ""]
@@ -177,6 +184,10 @@ class Diagnostics(Module):
     steps: Int[Array, ""]
     value: Float[Array, ""] | None = None
     standard_error: Float[Array, ""] | None = None
+    likelihood_error: Float[Array, ""] | None = None
+    mean_error: Float[Array, ""] | None = None
+    neighbors: Int[Array, ""] | None = None
+    rank: Int[Array, ""] | None = None
 
 
 @follows_data
@@ -189,10 +200,11 @@ def diagnose(
     y_variance: Any = None,
     where: Any = None,
 ) -> Diagnostics:
-    """The accuracy of a likelihood or a posterior under `Iterative`. A failed solve does not raise.
+    """The accuracy of a likelihood or a posterior under `Iterative` or `Vecchia`.
 
     `diagnose(gp, X, y)` computes the log marginal likelihood, with its standard error.
-    `diagnose(posterior)` reports on the solve that `condition` made.
+    `diagnose(posterior)` reports on the solve that `condition` made. A failed solve does not
+    raise, nor does an approximation that other verbs would refuse.
 
     Example:
         ```python
@@ -203,17 +215,25 @@ def diagnose(
         ```
     """
     source, is_posterior = gp_or_posterior, isinstance(gp_or_posterior, Posterior)
-    method = getattr(source.model if is_posterior else source, "inference", source)
-    if method is source or not isinstance(method, Iterative):
+    method = getattr(model := source.model if is_posterior else source, "inference", source)
+    if not chooses(model) and (method is source or not isinstance(method, Iterative)):
         raise ValueError(
-            f"diagnose needs a GP with inference=Iterative(), or its posterior, but got "
-            f"{type(method).__name__}. No other method estimates its results."
+            "diagnose needs a GP with inference=Iterative() or Vecchia(), or its posterior, but "
+            f"got {type(method).__name__}. No other method estimates its results."
         )
     if (X is None, y is None) != (is_posterior, is_posterior):
         raise ValueError(
             "diagnose takes a model with both X and y, or a posterior with neither: "
             "diagnose(gp, X, y) or diagnose(posterior)."
         )
+    if chooses(model) and is_posterior:
+        state = restored(source)._state
+        return Diagnostics(**method_of(model)._accuracy(state.kernel, state.centers, state.noise))
+    if chooses(model):
+        model, data = check_problem(model, X, y, y_variance, where)
+        model = suited(model, data, throw=False)
+        fields = method_of(model)._accuracy(*rough_regression(model, data))
+        return Diagnostics(**fields, value=evidence(model, data).value)
     if is_posterior:
         report = source._state.report
         return Diagnostics(report.converged, report.residual, report.steps)

@@ -14,6 +14,7 @@ from jaxkern.covariance.matrices import conformed
 from jaxkern.gp.model import Data, Model, prior_at, sized
 from jaxkern.gp.posterior import Posterior, cropped_rows, padded_data, padded_queries
 from jaxkern.gp.reading import Arrays, groups_with_noise, read_data, read_inputs, read_targets
+from jaxkern.gp.suiting import suited
 from jaxkern.inference.base import NOT_POSITIVE, TOO_LARGE, AtRows, Evidence, Fitted
 from jaxkern.linalg.cholesky import jitter_cap
 from jaxkern.observe.functionals import Rows, slots_of
@@ -104,7 +105,7 @@ def log_marginal_likelihood(
         ```
     """
     gp, data = check_problem(gp, X, y, y_variance, where)
-    return evidence(gp, padded_data(gp, data)).checked()
+    return evidence(suited(gp, data), padded_data(gp, data)).checked()
 
 
 @program(mend=TOO_LARGE)
@@ -144,7 +145,7 @@ def condition(
     gp, arrays, schema = read_data(gp, Arrays(X, y, y_variance, where))
     gp, data = checked_problem(gp, arrays)
     padded = padded_data(gp, data)
-    gp, fitted = _fitted(gp, padded)
+    gp, fitted = _fitted(suited(gp, data, predicts=True), padded)
     if padded is not data:
         fitted = fitted._replace(state=fitted.state._cropped(len(data.X)))
     posterior = replace(_as_posterior(gp, fitted, data), _state=fitted.checked())
@@ -263,7 +264,8 @@ def leave_one_out(
         score = jk.leave_one_out(jk.GP(jk.RBF()), X, y).log_density(y).sum()
         ```
     """
-    prediction = _leave_one_out(*check_problem(gp, X, y, y_variance, where))
+    gp, data = check_problem(gp, X, y, y_variance, where)
+    prediction = _leave_one_out(suited(gp, data, predicts=True), data)
     if _has_nan(variance := prediction._known.variance):
         raise ValueError(
             about_precision(

@@ -244,6 +244,26 @@ class Inference(Module):
         """On the host, the method with room for these hyperparameters and nearby ones."""
         return self
 
+    def _suited(
+        self, kernel: Kernel, X: Array, noise: Array, *, predicts: bool, throw: bool
+    ) -> Self:
+        """Outside a program, the method with enough spent on this regression, or a refusal."""
+        return self
+
+    def _revised(self, kernel: Kernel, X: Array, noise: Array, *, times: int) -> Self | None:
+        """With `_suited`: after so many earlier searches, a `_prepare` that suits a fit's result.
+
+        None if this one does.
+        """
+
+    def _accuracy(self, kernel: Kernel, X: Array, noise: Array) -> dict[str, Any]:
+        """With `_suited`: the fields of `Diagnostics` that tell whether it has spent enough."""
+        raise NotImplementedError
+
+    def _for_sites(self, kernel: Kernel, X: Array, noise: Array) -> "Inference":
+        """The method for a likelihood's sites. Another one's smoother may only be near its own."""
+        return self
+
     def _signed(self, kernel: Kernel, X: Array) -> "Inference | None":
         """The same method for noise of either sign, as sites have beside an outlier."""
 

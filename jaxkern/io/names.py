@@ -29,7 +29,8 @@ from jaxkern.inference.state_space.blockwise import Swept
 from jaxkern.inference.state_space.method import StateSpace
 from jaxkern.inference.state_space.stepwise import MaternProcess, Smoothed
 from jaxkern.inference.trend import Coefficients
-from jaxkern.inference.vecchia.method import Neighboured, Vecchia
+from jaxkern.inference.vecchia.method import Vecchia
+from jaxkern.inference.vecchia.posterior import Neighboured
 from jaxkern.kernels.algebra import Exponentiated, Power, Product, Scaled, Sum
 from jaxkern.kernels.categorical import Categorical, Coregional
 from jaxkern.kernels.convolutional import Convolutional
@@ -171,6 +172,9 @@ _OF_RESULTS: Any = {"_traces": lambda old: None, "_schema": lambda old: Schema((
 # The fields that a class has gained, each as a function of the fields in an older file.
 GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     "Columns": {"_found": lambda old: ()},
+    "Diagnostics": dict.fromkeys(
+        ("likelihood_error", "mean_error", "neighbors", "rank"), lambda old: None
+    ),
     "FitResult": {
         "_value": lambda old: -old["losses"].min(-1),
         "_measure": lambda old: "objective",
@@ -183,6 +187,7 @@ GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     "LatentGP": _UNNAMED | {"inference": lambda old: Laplace()},
     "MultiOutputGP": _UNNAMED,
     "Observations": _UNNAMED,
+    "Neighboured": dict.fromkeys(("scales", "landmarks", "weights"), lambda old: None),
     "Posterior": _OF_RESULTS | {"_slots": lambda old: (), "_trend": lambda old: None},
     "Solution": {"violation": lambda old: None, "multipliers": lambda old: None},
     "Solved": {"factor": lambda old: None},
@@ -195,6 +200,7 @@ GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     },
     "Summary": {"_on_bounds": lambda old: None},
     "Variational": _UNNAMED | {"method": lambda old: Exact()},
+    "Vecchia": {"rank": lambda old: 0, "_chosen": lambda old: (), "_held": lambda old: None},
     "Swept": {"column": lambda old: 0},
     "Report": {"status": lambda old: jnp.where(old["converged"], CONVERGED, int32(OUT_OF_STEPS))},
 }

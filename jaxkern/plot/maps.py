@@ -19,7 +19,7 @@ from jaxkern.function import KernelFunction, evaluate
 from jaxkern.gp.model import design, known_mean
 from jaxkern.gp.regression import GP
 from jaxkern.gp.verbs import check_problem, predict
-from jaxkern.inference.vecchia.neighbours import sites_of
+from jaxkern.inference.vecchia.scales import sites_of
 from jaxkern.kernels.wrappers import Geographic
 from jaxkern.plot.axes import Table, knowing, new_unless, observations, one_output, table
 from jaxkern.runtime.float64 import follows_data

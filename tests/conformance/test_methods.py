@@ -51,7 +51,8 @@ METHODS = {
     "Iterative": jk.Iterative(),
     "Sparse": jk.Sparse(X),
     "StateSpace": jk.StateSpace(),
-    "Vecchia": jk.Vecchia(5),
+    "Vecchia": jk.Vecchia(5, rank=0),
+    "Vecchia with a rank": jk.Vecchia(5, rank=3),
     "a user's": ByInverse(),
 }
 each_method = pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)

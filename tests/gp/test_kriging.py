@@ -53,7 +53,8 @@ def test_kriging_gives_the_reference_map_and_restricted_likelihood(dataset, case
 @pytest.mark.parametrize(("neighbors", "tolerance"), [(154, 1e-9), (30, 1)])
 def test_vecchia_gives_the_same_map(dataset, case, neighbors, tolerance):
     (found, value, beta), (expected, exact, exact_beta) = (
-        krige(dataset, CASES[case][0], method) for method in (jk.Vecchia(neighbors), jk.Exact())
+        krige(dataset, CASES[case][0], method)
+        for method in (jk.Vecchia(neighbors, rank=0), jk.Exact())
     )
     assert np.std(found.mean - expected.mean) < 0.04 * tolerance
     assert_allclose(found.variance, expected.variance, rtol=0.1 * tolerance)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist, pdist
 
 import jaxkern as jk
-from jaxkern.inference.vecchia import method, neighbours
+from jaxkern.inference.vecchia import joint, method, neighbours, scales
 
 rng = np.random.default_rng(0)
 X = rng.uniform(0, 1, (150, 2))
@@ -21,8 +21,8 @@ QUERIES = np.vstack([rng.uniform(0, 1, (20, 2)), X[:2], X[:1], [[9.0, 9.0]]])
 KERNEL, KEY = jk.Matern32([0.3, 0.4], 1.5), jax.random.key(0)
 
 
-def both(kernel=KERNEL, mean=jk.ZeroMean(), noise=0.01, **options):
-    return [jk.GP(kernel, mean, noise, m) for m in (jk.Vecchia(**options), jk.Exact())]
+def both(kernel=KERNEL, mean=jk.ZeroMean(), noise=0.01, rank=0, **options):
+    return [jk.GP(kernel, mean, noise, m) for m in (jk.Vecchia(rank=rank, **options), jk.Exact())]
 
 
 def flat(tree):
@@ -41,10 +41,10 @@ def earlier_by_sorting(sites, count):
     return np.where(np.take_along_axis(distances, found, 1) < np.inf, found, -1)
 
 
-def plain_precision(C, count):
-    """Vecchia's C⁻¹ for the rows of X in their order, by one solve for each."""
+def plain_precision(C, sites, count):
+    """Vecchia's C⁻¹ for the rows in their order, by one solve for each."""
     root = jnp.zeros_like(C)
-    for i, near in enumerate(earlier_by_sorting(SOME, count)):
+    for i, near in enumerate(earlier_by_sorting(sites, count)):
         family = np.append(near[near >= 0], i)
         column = jnp.linalg.inv(C[family][:, family])[-1]
         root = root.at[i, family].set(column / jnp.sqrt(column[-1]))
@@ -54,16 +54,26 @@ def plain_precision(C, count):
 SOME = X[10:22]
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(4, marks=pytest.mark.slow)])
-def test_the_likelihood_and_every_gradient_are_those_of_the_definition(count):
+@pytest.mark.parametrize(
+    ("count", "rank"), [(3, 0), (3, 2), pytest.param(4, 0, marks=pytest.mark.slow)]
+)
+def test_the_likelihood_and_every_gradient_are_those_of_the_definition(count, rank):
+    gp = both(neighbors=count, rank=rank, ordering="given")[0]
+    plan = gp.inference._prepare(KERNEL, SOME)._held
+    sites, chosen = SOME * 2 ** (plan.scales / 2), cdist(plan.landmarks, SOME).argmin(axis=1)
+
     def ours(gp, X, y, known):
         return jk.log_marginal_likelihood(gp, X, y, y_variance=known)
 
     def plain(gp, X, y, known):
-        P = plain_precision(jk.gram(gp.kernel, X) + jnp.diag(gp.noise_variance + known), count)
+        K = jk.gram(gp.kernel, X)
+        inner = K[chosen][:, chosen] * (1 + 2.0**-26 * np.eye(rank))
+        Q = K[:, chosen] @ jnp.linalg.solve(inner, K[chosen])
+        P = plain_precision(K - Q + jnp.diag(gp.noise_variance + known), sites, count)
+        P = jnp.linalg.inv(jnp.linalg.inv(P) + Q)
         return jnp.linalg.slogdet(P / (2 * np.pi))[1] - 0.5 * jnp.sum(y * (P @ y))
 
-    arguments = both(neighbors=count, ordering="given")[0], SOME, Y[10:22], KNOWN[10:22]
+    arguments = gp, SOME, Y[10:22], KNOWN[10:22]
     found, expected = (jax.jit(jax.value_and_grad(f, range(4)))(*arguments) for f in (ours, plain))
     assert_allclose(flat(found), flat(expected), rtol=1e-8, atol=1e-10)
 
@@ -107,7 +117,7 @@ def test_with_every_row_as_a_neighbour_it_has_the_closed_form(count):
     found = jk.predict(posterior, QUERIES, full_covariance=True)
     assert_allclose(jk.log_marginal_likelihood(gp, x, y), value)
     assert_allclose(found.covariance, k(QUERIES, QUERIES) - cross.T @ weights, atol=1e-12)
-    assert_allclose([found.mean[0], posterior.mean_function(QUERIES[0])], y @ weights[:, 0])
+    assert_allclose(found.mean, y @ weights, atol=1e-12)
 
 
 def test_thirty_neighbours_are_close_to_exact_with_a_tie():
@@ -161,7 +171,7 @@ def test_neighbours_are_found_in_the_coordinates_that_the_kernel_reads():
     globe = jk.Columns(jk.Geographic(jk.Matern12()), [0, 1])
     kernel = 2 * globe + globe * jk.Columns(jk.RBF(), [2]) + jk.Constant()
     chord = 2 * 6371 * np.sin(np.radians(1))
-    assert_allclose(pdist(neighbours.sites_of(kernel, rows)), np.hypot(chord, 1))
+    assert_allclose(pdist(scales.sites_of(kernel, rows)), np.hypot(chord, 1))
 
 
 @pytest.mark.slow
@@ -201,7 +211,7 @@ def test_variances_from_shared_columns_are_those_of_the_whole_covariance(monkeyp
     posterior = jk.condition(both(jk.Matern12(0.5), neighbors=10)[0], X[:20], Y[:20, 0])
     queries = np.random.default_rng(1).uniform(0, 1, (2100, 2))
     found = jk.predict(posterior, queries).variance
-    monkeypatch.setattr(method, "_EXACT_UP_TO", 3000)
+    monkeypatch.setattr(joint, "_EXACT_UP_TO", 3000)
     expected = jax.jit(posterior._state.moments)(posterior.model.kernel, queries)[1]
     assert 0 < np.max(np.abs(found / expected - 1)) < 0.02
 
@@ -299,9 +309,12 @@ def test_a_traced_nan_gives_no_plausible_number():
 
 
 def test_what_it_cannot_do_is_refused():
-    posterior = jk.condition(both()[0], X, Y)
-    with pytest.raises(ValueError, match="no mean_function. Use predict"):
-        _ = posterior.mean_function
+    for rows in (12, 150):
+        posterior = jk.condition(both()[0], X[:rows], Y[:rows])
+        with pytest.raises(ValueError, match="no mean_function. Use predict"):
+            _ = posterior.mean_function
+    with pytest.raises(ValueError, match="^rank is -1"):
+        jk.Vecchia(rank=-1)
     with pytest.raises(ValueError, match="^neighbors is 0"):
         jk.Vecchia(0)
     with pytest.raises(ValueError, match="^ordering is 'random'.*'maxmin' or 'given'"):

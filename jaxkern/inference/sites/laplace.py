@@ -150,9 +150,11 @@ class Laplace(Approximation):
     def _evidence(self, latents: Latents, limits: Limits, hint: Any) -> Searched:
         problem, mode, outcome = self._solve(latents, limits)
         # det(I + WK) = det W · det(K + W⁻¹), and the density of zeros holds the second factor.
-        f, precision = problem.mean + mode.shift, mode.sites(problem).precision
-        zeros = problem.arguments(Sites(problem.mean, precision))
-        value, standard_error = problem.method._evidence(*zeros).for_fitting()
+        # The method's own fit of the sites takes the place of a rough smoother's.
+        f, (targets, precision) = problem.mean + mode.shift, mode.sites(problem)
+        sites = Sites(targets if problem.is_rough else problem.mean, precision)
+        value, standard_error = problem.method._evidence(*problem.arguments(sites)).for_fitting()
+        value += mode.a @ (sites.targets - problem.mean) / 2
         fit = problem.terms(Marginals(f, 0 * f))[0] - mode.a * mode.shift / 2
         value += jnp.sum(fit - jnp.log(precision / (2 * math.pi)) / 2)
         return outcome.evidence(value, standard_error)

@@ -55,6 +55,7 @@ class Regression(eqx.Module):
     prior: Float[Array, " n"]  # f's variance
     at_mode: bool = eqx.field(static=True)  # whether the likelihood is read at the mean alone
     signed: bool = eqx.field(static=True)  # whether the method takes negative precisions
+    is_rough: bool = eqx.field(static=True)  # whether its smoother is only near its evidence's
 
     @classmethod
     def of(
@@ -66,10 +67,9 @@ class Regression(eqx.Module):
             Sites(centre[:, 0], precision[:, 0]),
             jax.lax.stop_gradient(diagonal(kernel, X)),
         )
-        method = with_trend(method, latents.H)
-        return cls(
-            method, kernel, X, latents.mean[:, 0], latents.seen, first, prior, at_mode, signed
-        )
+        served = method._for_sites(kernel, X, 1 / first.precision)
+        rows = kernel, X, latents.mean[:, 0], latents.seen, first, prior
+        return cls(with_trend(served, latents.H), *rows, at_mode, signed, served is not method)
 
     def arguments(self, sites: Sites) -> tuple[Kernel, Array, Array, Array]:
         """Those of the method's hooks."""

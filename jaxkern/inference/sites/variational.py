@@ -157,12 +157,12 @@ class _BySites(NamedTuple):
     def bound(self, hint: Any) -> Searched:
         """The evidence of the sites, plus Σ E[log p − log site]."""
         problem, (targets, precision), f = self.problem, self.sites, self.f
-        value = problem.method._evidence(*problem.arguments(self.sites)).value
+        value, error = problem.method._evidence(*problem.arguments(self.sites)).for_fitting()
         misfit = precision * ((targets - f.mean) ** 2 + f.variance)
         terms = expected(*problem.seen, f.mean[:, None], f.variance[:, None])
         value += jnp.sum(terms + (misfit - jnp.log(jnp.abs(precision) / (2 * math.pi))) / 2)
         return self.outcome.evidence(
-            value, hint=None if hint is None else jnp.stack(self.sites)[..., None]
+            value, error, hint=None if hint is None else jnp.stack(self.sites)[..., None]
         )
 
     def fitted(self) -> Fitted:

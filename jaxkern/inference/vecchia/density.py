@@ -4,6 +4,10 @@ A family is a row's neighbours and then that row. With its covariance LLᵀ and 
 term is −½e² − log(√(2π)·L₋₁₋₁), where e = w₋₁ = uᵀr and u is the last column of L⁻ᵀ. So the
 precision matrix is Σ uuᵀ. The term's slope in the covariance is the symmetric part of uvᵀ, with
 v = L⁻ᵀw·e − ½(e² + 1)u, and nothing is differentiated through a factorisation.
+
+With a low-rank part Φβ, the families have the covariance that remains, and r is the targets less
+Φβ. A first pass gives the posterior of β. The density is a maximum over that posterior, as for a
+`Trend`, so the gradient holds it.
 """
 
 import math
@@ -19,9 +23,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxkern.core.arrays import add, along
 from jaxkern.core.errors import or_impossible, unless
+from jaxkern.core.precision import matmul
+from jaxkern.inference.trend import Coefficients
+from jaxkern.inference.vecchia.landmarks import Basis
 from jaxkern.kernels.base import Kernel
-from jaxkern.linalg.cholesky import pivots_hold
-from jaxkern.runtime.tiles import take
+from jaxkern.linalg.cholesky import cholesky, inverse_root, pivots_hold
+from jaxkern.runtime.tiles import on_cpu, take
 
 
 class Rows(NamedTuple):
@@ -30,11 +37,13 @@ class Rows(NamedTuple):
     features: Any
     variance: Float[Array, " n"]  # with the noise
     r: Float[Array, "n p"]
+    basis: Float[Array, "n rank"]  # Φ. In a tile, its families come first.
 
     @classmethod
-    def of(cls, kernel: Kernel, X: Array, noise: Array, r: Array) -> Self:
-        """Those of a method's arguments."""
-        return cls(F := kernel._features(X), kernel._diagonal(F) + noise, r)
+    def of(cls, kernel: Kernel, X: Array, noise: Array, r: Array, Z: Array) -> Self:
+        """Those of a method's arguments, with the landmarks Z."""
+        F, basis = kernel._features(X), Basis.of(kernel, Z).at(kernel, X)
+        return cls(F, kernel._diagonal(F) + noise, r, basis)
 
 
 class Terms(NamedTuple):
@@ -44,9 +53,9 @@ class Terms(NamedTuple):
     weights: Float[Array, " t"]
 
 
-def _tile_length(size: int) -> int:
-    """How many families of this size to hold at once."""
-    return max(1, 2**17 // size**2)
+def _tile_length(size: int, rank: int) -> int:
+    """How many families to hold at once: enough for a CPU's cache, or to fill an accelerator."""
+    return max(1, (2**17 if on_cpu() else 2**25) // (size * (size + rank // 4)))
 
 
 @jax.custom_jvp
@@ -55,6 +64,8 @@ def _stored(values: Array, never: Bool[Array, ""]) -> Array:
 
     A kernel that is fused with the gathers around it is not vectorised, and is five times slower.
     """
+    if not on_cpu():
+        return values
     return jax.lax.while_loop(lambda s: s[0], lambda s: (~s[0], -s[1]), (never, values))[1]
 
 
@@ -89,7 +100,7 @@ def _entries(kernel: Kernel, F: Any) -> Float[Array, "s k t"]:
 
 
 def _factors(
-    between: Array, variance: Float[Array, "k t"], present: Bool[Array, "k t"], never: Array
+    between: Array, variance: Array, basis: Array, present: Bool[Array, "k t"], never: Array
 ) -> Float[Array, "t k k"]:
     """Each family's L. A missing member is independent of the others."""
     k, t = variance.shape
@@ -99,8 +110,10 @@ def _factors(
     places[own, _partners(k)] = k + np.arange(between.size // t).reshape(-1, k)
     places = np.where(places == 0, places.T, places)
     entries = _stored(jnp.vstack([variance, between.reshape(-1, t)]), never)
-    C = entries[np.tril(places) + np.tril(places, -1).T]
-    return jax.lax.linalg.cholesky(C.T, symmetrize_input=False)
+    C = entries[np.tril(places) + np.tril(places, -1).T].T
+    if basis.size:
+        C -= jnp.where(present.T[..., None] & present.T[:, None], matmul(basis, basis.mT), 0)
+    return jax.lax.linalg.cholesky(C, symmetrize_input=False)
 
 
 def _solve(L: Array, right: Float[Array, "k t c"], trans: int = 0) -> Float[Array, "k t c"]:
@@ -115,10 +128,10 @@ class _Tile(NamedTuple):
     weights: Float[Array, " t"]  # NaN unless the family factorises
 
     @classmethod
-    def of(cls, between: Array, variance: Array, terms: Terms) -> Self:
+    def of(cls, between: Array, rows: Rows, terms: Terms) -> Self:
         present = terms.members.T >= 0
-        variance = jnp.where(present, variance, 1)
-        L = _factors(between, variance, present, terms.members[0, 0] < -1)
+        variance = jnp.where(present, rows.variance, 1)
+        L = _factors(between, variance, rows.basis, present, terms.members[0, 0] < -1)
         holds = jax.vmap(pivots_hold)(jnp.diagonal(L, axis1=1, axis2=2), variance.T)
         return cls(L, present[..., None], jnp.where(holds, terms.weights, jnp.nan))
 
@@ -139,54 +152,91 @@ class _Tile(NamedTuple):
 def _over_tiles(step: Callable[..., Any], first: Any, rows: Rows, terms: Terms) -> Any:
     """Fold `step(total, a tile's rows, its terms)`."""
     count, size = terms.members.shape
-    tiles = -(-count // _tile_length(size))
+    tiles = -(-count // _tile_length(size, rows.basis.shape[1]))
     members = jnp.pad(terms.members, ((0, -count % tiles), (0, 0)), constant_values=-1)
     weights = jnp.pad(terms.weights, (0, -count % tiles))
 
     def body(total: Any, terms: Terms) -> tuple[Any, None]:
-        return step(total, take(rows, terms.members.T), terms), None
+        own = Rows(*take(rows[:-1], terms.members.T), rows.basis[terms.members])  # type: ignore[call-arg]
+        return step(total, own, terms), None
 
     tiled = Terms(members.reshape(tiles, -1, size), weights.reshape(tiles, -1))
     return jax.lax.scan(jax.checkpoint(body, prevent_cse=False), first, tiled)[0]
 
 
-def _scattered(totals: Any, values: Any, terms: Terms) -> Any:
-    return jax.tree.map(lambda total, value: total.at[terms.members.T].add(value), totals, values)
+def _scattered(totals: Any, values: Any, members: Array) -> Any:
+    return jax.tree.map(lambda total, value: total.at[members].add(value), totals, values)
 
 
-def _value(kernel: Kernel, rows: Rows, terms: Terms) -> Array:
-    def step(total: Array, rows: Rows, terms: Terms) -> Array:
-        tile = _Tile.of(_entries(kernel, rows.features), rows.variance, terms)
-        return total + tile.total(tile.whiten(rows.r)[-1])
+def _combined(u: Float[Array, "k t"], basis: Float[Array, "t k r"]) -> Float[Array, "t r"]:
+    """uᵀΦ for each family."""
+    return matmul(u.T[:, None], basis)[:, 0]
 
-    return _over_tiles(step, jnp.zeros((), rows.r.dtype), rows, terms)
+
+def integrated(kernel: Kernel, rows: Rows, terms: Terms) -> tuple[Array, Coefficients | None]:
+    """The log density, or NaN, and the posterior of β if there is a low-rank part."""
+    (_, p), rank = rows.r.shape, rows.basis.shape[1]
+
+    def step(totals: Any, rows: Rows, terms: Terms) -> Any:
+        tile = _Tile.of(_entries(kernel, rows.features), rows, terms)
+        e = tile.whiten(rows.r)[-1]
+        if not rank:
+            return totals[0] + tile.total(e), totals[1]
+        a = _combined(tile.last_and(rows.r[..., :0])[..., 0], rows.basis)
+        return add(totals, (tile.total(e), matmul(a.T * tile.weights, jnp.hstack([a, e]))))
+
+    first = jnp.zeros((), rows.r.dtype), jnp.eye(rank, rank + p, dtype=rows.r.dtype)
+    value, products = _over_tiles(step, first, rows, terms)
+    if not rank:
+        return value, None
+    root = inverse_root(cholesky(products[:, :rank]))
+    w = matmul(root.T, products[:, rank:])
+    value += jnp.sum(w**2) / 2 + p * jnp.sum(jnp.log(jnp.diagonal(root)))
+    return value, Coefficients(matmul(root, w), root)
 
 
 def _value_and_slopes(kernel: Kernel, rows: Rows, terms: Terms) -> tuple[Array, Kernel, Rows]:
+    p, (value, beta) = rows.r.shape[1], integrated(kernel, rows, terms)
+    if beta is not None:
+        rows = rows._replace(r=rows.r - matmul(rows.basis, beta.mean))
+        spread = p * matmul(beta.root, beta.root.T)
+
     def step(totals: Any, rows: Rows, terms: Terms) -> Any:
         entries, back = eqx.filter_vjp(_entries, kernel, rows.features)
-        tile = _Tile.of(entries, rows.variance, terms)
+        tile = _Tile.of(entries, rows, terms)
         w = tile.whiten(rows.r)
         e, k = w[-1], len(w)
-        u, v = jnp.unstack(tile.last_and(jnp.sum(w * e, axis=2, keepdims=True)), axis=2)
-        u, v = u * tile.weights, v - 0.5 * jnp.sum(e**2 + 1, axis=1) * u
+        w = jnp.sum(w * e, axis=2, keepdims=True)
+        if beta is not None:  # its uncertainty counts as further columns of r
+            a = _combined(tile.last_and(w[..., :0])[..., 0], rows.basis)
+            z = matmul(a, spread)
+            w += tile.whiten(matmul(rows.basis, z[..., None]).swapaxes(0, 1))
+        u, v = jnp.unstack(tile.last_and(w), axis=2)
+        u, v = u * tile.weights, v - 0.5 * (w[-1, :, 0] + p) * u
         # In a circle of even length, opposite members meet twice.
         shares = np.where(2 * _partners(k)[:, :1] == k, 0.5, 1).astype(u.dtype)
         both = _stored(jnp.stack([u, v]).reshape(2, -1), never := terms.members[0, 0] < -1)
         crossed = both[::-1, None] * _of_partners(both, k)
         slopes = _stored(shares * (crossed[0] + crossed[1]), never)
         d_kernel, d_features = back(slopes.reshape(entries.shape))
-        d_rows = _scattered(totals[2], Rows(d_features, u * v, -u[..., None] * e), terms)
-        return *add(totals[:2], (tile.total(e), d_kernel)), d_rows
+        d_rows = d_features, u * v, -u[..., None] * e
+        d_rows, d_basis = _scattered(totals[2][:-1], d_rows, terms.members.T), totals[2].basis
+        if beta is not None:
+            along_u = matmul(e, beta.mean.T) - z - _combined(v, rows.basis)
+            along_v = -tile.weights[:, None] * a
+            change = u.T[..., None] * along_u[:, None] + v.T[..., None] * along_v[:, None]
+            d_basis = _scattered(d_basis, change, terms.members)
+        return *add(totals[:2], (tile.total(e), d_kernel)), Rows(*d_rows, d_basis)  # type: ignore[call-arg]
 
     zeros = jax.tree.map(jnp.zeros_like, eqx.filter((kernel, rows), eqx.is_inexact_array))
-    return _over_tiles(step, (jnp.zeros((), rows.r.dtype), *zeros), rows, terms)
+    total, d_kernel, d_rows = _over_tiles(step, (jnp.zeros((), rows.r.dtype), *zeros), rows, terms)
+    return total if beta is None else value, d_kernel, d_rows  # which then takes one pass
 
 
 @eqx.filter_custom_jvp
 def log_density(kernel: Kernel, rows: Rows, terms: Terms) -> Float[Array, ""]:
     """The weighted sum of the terms over all columns, or −inf if a family does not factorise."""
-    return or_impossible(_value(kernel, rows, terms))
+    return or_impossible(integrated(kernel, rows, terms)[0])
 
 
 @log_density.def_jvp
@@ -197,13 +247,16 @@ def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 def precision(kernel: Kernel, rows: Rows, terms: Terms) -> tuple[Float[Array, "n p"], Array]:
     """The precision matrix times r, and its diagonal."""
+    if (beta := integrated(kernel, rows, terms)[1]) is not None:
+        rows = rows._replace(r=rows.r - matmul(rows.basis, beta.mean))
 
     def step(totals: Any, rows: Rows, terms: Terms) -> Any:
-        tile = _Tile.of(_entries(kernel, rows.features), rows.variance, terms)
+        tile = _Tile.of(_entries(kernel, rows.features), rows, terms)
         u = tile.last_and(rows.r[..., :0])
-        weighted = tile.weights[:, None] * u
-        return _scattered(
-            totals, (weighted * jnp.sum(u * rows.r, 0), (weighted * u)[..., 0]), terms
-        )
+        weighted, a = tile.weights[:, None] * u, _combined(u[..., 0], rows.basis)
+        values = weighted * jnp.sum(u * rows.r, 0), (weighted * u)[..., 0], weighted * a
+        return _scattered(totals, values, terms.members.T)
 
-    return _over_tiles(step, (jnp.zeros_like(rows.r), jnp.zeros_like(rows.variance)), rows, terms)
+    zeros = tuple(map(jnp.zeros_like, (rows.r, rows.variance, rows.basis)))
+    solved, own, shared = _over_tiles(step, zeros, rows, terms)
+    return solved, own if beta is None else own - jnp.sum(matmul(shared, beta.root) ** 2, axis=1)

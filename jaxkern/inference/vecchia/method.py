@@ -1,142 +1,66 @@
-"""Inference in linear time by conditioning on near neighbours (Vecchia, 1988)."""
+"""Inference in linear time, by near neighbours (Vecchia, 1988) beside a low-rank part."""
 
 import functools
 import math
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxkern.core.arrays import is_traced
-from jaxkern.core.errors import about_precision, or_impossible
-from jaxkern.core.inputs import as_count
-from jaxkern.core.precision import matmul, safe_sqrt
-from jaxkern.covariance.draws import as_draws
-from jaxkern.covariance.matrices import diagonal, tile_size
+from jaxkern.core.arrays import on_host, to_device, to_host
+from jaxkern.core.errors import or_impossible, unless
+from jaxkern.core.inputs import as_count, float_dtype
+from jaxkern.core.parameters import cast, replace
+from jaxkern.core.precision import matmul
+from jaxkern.covariance.matrices import diagonal
 from jaxkern.covariance.nystrom import nugget
-from jaxkern.inference.base import (
-    NOT_POSITIVE,
-    AtRows,
-    Conditioned,
-    Evidence,
-    Inference,
-    is_informative,
-)
+from jaxkern.inference.base import TOO_LARGE, Conditioned, Evidence, Inference
 from jaxkern.inference.exact import Exact
-from jaxkern.inference.vecchia.density import Rows, Terms, log_density, precision
-from jaxkern.inference.vecchia.neighbours import Graph, families, graph, sites_of
+from jaxkern.inference.vecchia.blocks import OnSites
+from jaxkern.inference.vecchia.density import Rows, Terms, integrated, log_density, precision
+from jaxkern.inference.vecchia.joint import Seen, joint
+from jaxkern.inference.vecchia.landmarks import Basis, choose_landmarks
+from jaxkern.inference.vecchia.neighbours import families, graph
+from jaxkern.inference.vecchia.posterior import Neighboured, informative_rows
+from jaxkern.inference.vecchia.review import Review, review
+from jaxkern.inference.vecchia.scales import scales_of, sites_of
 from jaxkern.kernels.base import Kernel
-from jaxkern.linalg.cholesky import add_diagonal, cholesky, jitter_cap, least_jitter
-from jaxkern.runtime.tiles import map_rows, take
+from jaxkern.linalg.cholesky import least_jitter
+from jaxkern.optimise.implicit import constant
+from jaxkern.runtime.programs import program
 
-# f at new rows, each given its nearest observations and the nearest new rows before it.
-#
-# Then f = Bf + shift + scale·ε for a sparse, strictly lower triangular B and standard normal ε
-# (Katzfuss, Guinness, Gong and Zilber, 2020).
-
-
-_EXACT_UP_TO, _COLOURS, _COLUMNS = 2048, 512, 64
-
-
-def count_colours(m: int) -> int:
-    """How many columns the variances of m rows take. With one for each row they are exact."""
-    return m if m <= _EXACT_UP_TO else _COLOURS
-
-
-class Joint(NamedTuple):
-    """The distribution of f. Its arrays are in the graph's order, and its results in the rows'."""
-
-    graph: Graph
-    B: Float[Array, "m k"]  # the weights on `graph.earlier`
-    shift: Float[Array, "m p"]
-    scale: Float[Array, " m"]
-
-    def _solve(self, right: Float[Array, "m c"]) -> Float[Array, "m c"]:
-        """(I − B)⁻¹ `right`."""
-        earlier, B, places = self.graph.earlier, self.B, jnp.arange(len(right))
-
-        def product(x: Array) -> Array:
-            subtract = jax.checkpoint(lambda total, j: (total - j[0][:, None] * x[j[1]], None))
-            return jax.lax.scan(subtract, x, (B.T, earlier.T))[0]
-
-        def forwards(x: Array, i: Array) -> tuple[Array, None]:
-            return x.at[i].set(x[i] + matmul(B[i], x[earlier[i]])), None
-
-        def backwards(x: Array, i: Array) -> tuple[Array, None]:
-            return x.at[earlier[i]].add(jax.lax.optimization_barrier(B[i][:, None] * x[i])), None
-
-        solved = jax.lax.custom_linear_solve(
-            jax.linearize(product, jnp.zeros_like(right))[1],  # JAX 0.7 transposes no other scan
-            right,
-            lambda _, x: jax.lax.scan(forwards, x, places)[0],
-            lambda _, x: jax.lax.scan(backwards, x, places, reverse=True)[0],
-        )
-        return jnp.zeros_like(solved).at[self.graph.order].set(solved, unique_indices=True)
-
-    def mean(self) -> Float[Array, "m p"]:
-        return self._solve(self.shift)
-
-    def variance(self) -> Float[Array, " m"]:
-        """The squared rows of the root (I − B)⁻¹·scale, whose columns of one colour are added.
-
-        Those columns hardly overlap, and random signs leave the rest without bias.
-        """
-        m = len(self.scale)
-        signed = self.scale * np.random.default_rng(0).choice([-1, 1], m).astype(self.scale.dtype)
-
-        def add(total: Array, first: Array) -> tuple[Array, None]:
-            chosen = self.graph.colours[:, None] == first + jnp.arange(min(m, _COLUMNS))
-            return total + jnp.sum(self._solve(signed[:, None] * chosen) ** 2, axis=1), None
-
-        firsts = jnp.arange(0, count_colours(m), _COLUMNS)
-        return jax.lax.scan(jax.checkpoint(add), jnp.zeros_like(self.scale), firsts)[0]
-
-    def covariance(self) -> Float[Array, "m m"]:
-        root = self._solve(jnp.diag(self.scale))
-        if count_colours(len(root)) < len(root):  # it must stay positive with that diagonal
-            own = jnp.sum(root**2, axis=1)
-            root *= safe_sqrt(self.variance() / jnp.where(own == 0, 1, own))[:, None]
-        return matmul(root, root.T)
-
-    def sample(self, key: PRNGKeyArray, count: int) -> Float[Array, "count m p"]:
-        shift = jnp.tile(self.shift, (1, count))
-        normals = jax.random.normal(key, shift.shape, shift.dtype)
-        return as_draws(self._solve(shift + self.scale[:, None] * normals), count)
-
-
-def joint(
-    kernel: Kernel, X: Array, graph: Graph, whole: Kernel, centers: Array, noise: Array, r: Array
-) -> Joint:
-    """The distribution under `kernel`, given data whose own kernel is `whole`.
-
-    Every neighbour has at least the nugget for its noise, so rows may meet.
-    """
-    data, seen = (whole._features(centers), noise, r), kernel._features(centers)
-    new, j = kernel._features(X[graph.order]), graph.observed.shape[1]
-
-    def one(place: Array, observed: Array, earlier: Array) -> Any:
-        (G, known, targets), F = take(data, observed), take(new, jnp.append(earlier, place))
-        cross = kernel._block(take(seen, observed), F)
-        K = jnp.block([[whole._block(G, G), cross], [cross.T, kernel._block(F, F)]])
-        present, variance = jnp.append(observed, earlier) >= 0, jnp.diagonal(K)[:-1]
-        floor = jnp.where(variance == 0, 1, nugget(K.dtype) * variance)
-        noises = jnp.where(present, jnp.maximum(jnp.pad(known, (0, len(earlier))), floor), 1)
-        L = cholesky(add_diagonal(jnp.where(present[:, None] & present, K[:-1, :-1], 0), noises))
-        w = solve_triangular(L, jnp.where(present, K[-1, :-1], 0), lower=True)
-        weights = solve_triangular(L, w, lower=True, trans=1)
-        return weights[j:], matmul(weights[:j], targets), safe_sqrt(K[-1, -1] - jnp.sum(w**2))
-
-    rows = jnp.arange(len(X), dtype=jnp.int32), graph.observed, graph.earlier
-    size = max(1, tile_size() ** 2 // (j + graph.earlier.shape[1]) ** 2)
-    return Joint(graph, *map_rows(lambda tile: jax.vmap(one)(*tile), rows, size))
-
+T = TypeVar("T")
 
 _SKETCHED = 3000  # terms
 _MOST_NEIGHBORS = 1000
+_USUAL_RANK, _HIGH_RANK = 256, 768
+_ENTRIES = 2**26  # of the low-rank part, at the most that the method chooses
+_DENSE = 4096  # rows, up to which `Exact` costs no more than the high rank
+
+_TOO_FAR = (
+    "Vecchia is too far from exact on these rows. With {size.neighbors} neighbours and a rank of "
+    "{size.rank}, its likelihood lacks {found.nats:,.0f} nats, and its means are {found.means:.2f} "
+    "standard deviations off. Use inference=Iterative() or Sparse(points), or give rank= and "
+    "neighbors= yourself, and read their errors from diagnose."
+)
+
+
+class Size(NamedTuple):
+    """How much an approximation spends."""
+
+    neighbors: int
+    rank: int
+
+
+class Plan(NamedTuple):
+    """What depends on the kernel's values, and is held through the steps of a fit."""
+
+    scales: Int[Array, " d"]
+    landmarks: Array
 
 
 def _as_ordering(ordering: Any) -> str:
@@ -145,26 +69,24 @@ def _as_ordering(ordering: Any) -> str:
     return str(ordering)
 
 
-def _informative(kernel: Kernel, X: Array, noise: Array) -> Array:
-    """The rows that are no gaps. One with a NaN counts, so that it spoils the result."""
-    variance = diagonal(kernel, X)
-    return is_informative(variance, noise) | jnp.isnan(variance + noise)
+def _as_rank(rank: Any) -> int | None:
+    return None if rank is None else as_count(rank, "rank", minimum=0)
 
 
 class Vecchia(Inference):
-    """Inference in which each row depends on its nearest earlier rows: O(n·neighbors³) time.
+    """Inference in which each row depends on a few earlier rows, in time linear in the rows.
 
-    It takes any kernel, and suits rough functions of up to about four columns. Neighbours are
-    Euclidean in the columns that the kernel reads, and chordal under `Geographic`. The host finds
-    them once for each set of rows, by a callback under `jit`. With `neighbors` ≥ n − 1 it is
-    `Exact`.
-
-    A predicted row depends on as many observations, and on as many of the other predicted rows,
-    which carry distant data into a gap. So predict a map in one call.
+    A low-rank part through `rank` of the rows carries what is smooth, seasonal or far away. In
+    what remains, each row is conditioned on the earlier rows that are nearest in the kernel's own
+    scales. It takes any kernel, and suits those that vary in up to about four directions. With
+    `neighbors` ≥ n − 1 or `rank` ≥ n it is `Exact`. `diagnose` tells how far it is from that.
 
     Attributes:
         neighbors: How many rows each depends on: at most 1,000, unless that is all of them.
         ordering: `"maxmin"` goes from coarse to fine. `"given"` keeps the order of the rows.
+        rank: How many rows the low-rank part goes through. With None, the method takes the least
+            that is accurate, with more neighbours if need be, or refuses. A number is taken as
+            it is.
 
     Example:
         ```python
@@ -178,53 +100,164 @@ class Vecchia(Inference):
         static=True, default=30, converter=functools.partial(as_count, name="neighbors")
     )
     ordering: str = eqx.field(static=True, default="maxmin", kw_only=True, converter=_as_ordering)
+    rank: int | None = eqx.field(static=True, default=None, kw_only=True, converter=_as_rank)
+    # The `Size` that was chosen for the data at hand. Without one, a program chooses for itself.
+    _chosen: tuple[int, ...] = eqx.field(static=True, default=(), init=False, repr=False)
+    _held: Plan | None = eqx.field(default=None, init=False, repr=False)
+
+    def _sizes(self, n: int) -> list[Size]:
+        """Those to try for n rows, in turn."""
+        if self.rank is not None or n <= _USUAL_RANK:
+            return [Size(self.neighbors, _USUAL_RANK if self.rank is None else self.rank)]
+        most, count = max(32, _ENTRIES // n), self.neighbors
+        more = max(count, min(2 * max(count, 30), _MOST_NEIGHBORS))
+        last = Size(more, _DENSE if n <= _DENSE else min(_HIGH_RANK, most))
+        return [Size(count, 0), Size(count, min(_USUAL_RANK, most)), last]
+
+    def _size(self, n: int) -> Size:
+        return Size(*self._chosen) if self._is_chosen(n) else self._sizes(n)[:2][-1]
+
+    def _is_chosen(self, n: int) -> bool:
+        return self._held is not None or self._chosen in self._sizes(n)
+
+    def _with(self, size: tuple[int, ...]) -> Self:
+        return replace(self, _chosen=tuple(size), _held=None)
 
     def _covers(self, X: Array) -> bool:
-        """Whether each row depends on all earlier ones, which `Exact` computes in less time."""
+        """Whether nothing is left out, so that `Exact` gives the same in less time."""
+        neighbors, rank = self._size(len(X))
         if _MOST_NEIGHBORS < self.neighbors < len(X) - 1:
             raise ValueError(
                 f"neighbors is {self.neighbors:,}, but must be at most {_MOST_NEIGHBORS:,}, since "
                 "each row factorises a matrix of that side. From 10 to 100 are usual."
             )
-        return self.neighbors >= len(X) - 1
+        return neighbors >= len(X) - 1 or rank >= len(X)
 
-    def _terms(self, kernel: Kernel, X: Array, noise: Array) -> Terms:
-        informative = _informative(kernel, X, noise)
-        members = families(sites_of(kernel, X), informative, self.neighbors, self.ordering)
-        return Terms(members, (members[:, -1] >= 0).astype(noise.dtype))
+    def _is_open(self, X: Array) -> bool:
+        """Whether the size is yet to be chosen."""
+        return self.rank is None and not self._is_chosen(len(X)) and not self._covers(X)
+
+    def _plan(self, kernel: Kernel, X: Array, informative: Bool[Array, " n"]) -> tuple[Plan, Array]:
+        """The plan, and the families that follow from it."""
+        (count, rank), held = self._size(len(X)), self._held
+        scales = scales_of(kernel, X, informative, self.neighbors) if held is None else held.scales
+        members = families(sites_of(kernel, X, scales), informative, count, self.ordering)
+        return held or Plan(scales, X[choose_landmarks(kernel, X, members[:, -1], rank)]), members
+
+    def _terms(self, members: Array, dtype: Any) -> Terms:
+        return Terms(members, (members[:, -1] >= 0).astype(dtype))
+
+    def _review(self, kernel: Kernel, X: Array, noise: Array) -> Review:
+        if self._covers(X):
+            return Review(*jnp.array([0, 0, len(X)], noise.dtype))
+        plan, members = self._plan(kernel, X, informative_rows(kernel, X, noise))
+        return review(kernel, X, noise, sites_of(kernel, X, plan.scales), members, plan.landmarks)
+
+    # Outside `jit` the host chooses the size, and only that one is compiled.
+
+    def _suited(
+        self, kernel: Kernel, X: Array, noise: Array, *, predicts: bool, throw: bool
+    ) -> Self:
+        if self._held is not None:
+            return self
+        method, problem = self._with(()), constant((kernel, X, noise))
+        if not method._is_open(X) or not on_host(problem):
+            return method
+        # A prediction may lie in a gap or far ahead, of which the rows say nothing.
+        for size in method._sizes(len(X))[predicts:]:
+            if (method := self._with(size))._covers(X):
+                return method
+            if (found := to_host(_reviewed(method, *problem))).is_close(predicts):
+                break
+        if throw and not found.is_usable(predicts):
+            raise ValueError(_TOO_FAR.format(size=size, found=found))
+        return method
+
+    def _accuracy(self, kernel: Kernel, X: Array, noise: Array) -> dict[str, Any]:
+        return _accuracy(self, kernel, X, noise)
+
+    def _by_size(self, compute: Callable[[Self], T], kernel: Kernel, X: Array, noise: Array) -> T:
+        """`compute` at the size that suits, or NaN where only the host could choose one."""
+        if not self._is_open(X):
+            return compute(self)
+        plain, usual = map(self._with, self._sizes(len(X))[:2])
+
+        def with_rank() -> T:
+            return unless(~usual._review(kernel, X, noise).is_usable(False), compute(usual))
+
+        is_close = plain._review(kernel, X, noise).is_close(False)
+        return jax.lax.cond(is_close, lambda: compute(plain), with_rank)
+
+    def _prepare(self, kernel: Kernel, X: Array) -> Self:
+        if self._held is not None or self._covers(X):
+            return self
+        # On the host, `_revised` spends more if the result of the fit asks for it.
+        is_first = self._is_open(X) and on_host(constant((kernel, X)))
+        method = self._with(Size(self.neighbors, 0) if is_first else self._size(len(X)))
+        return replace(method, _held=_planned(method, *constant((kernel, X))))
+
+    def _revised(self, kernel: Kernel, X: Array, noise: Array, *, times: int) -> Self | None:
+        if self._held is None:
+            return None
+        size, problem = self._size(len(X)), constant((kernel, X, noise))
+        if not on_host(problem):
+            is_settled = times > 0 or len(self._held.scales) == 1 and not size.rank
+            return None if is_settled else self._with(size)._prepare(kernel, X)
+        needed = self._with(())._suited(*problem, predicts=False, throw=True)._size(len(X))
+        method = self._with(max(size, needed))._prepare(kernel, X)
+        if method._held is None or needed > size:
+            return method
+        moved = np.ptp(to_host(method._held.scales) - to_host(self._held.scales))
+        return method if moved >= 2 and times < 4 else None
 
     def _sketch(self, rows: int) -> Inference | None:
-        return _Sketch(self.neighbors, ordering=self.ordering) if rows > 3 * _SKETCHED else None
+        if rows <= 3 * _SKETCHED:
+            return None
+        held = self._held and self._held._replace(landmarks=self._held.landmarks[:0])
+        sketch = _Sketch(self.neighbors, ordering=self.ordering, rank=0)
+        return replace(sketch._with(Size(self.neighbors, 0)), _held=held)
+
+    def _for_sites(self, kernel: Kernel, X: Array, noise: Array) -> Inference:
+        if self._covers(X):
+            return OnSites(self, None)
+        plan = self._plan(kernel, X, informative_rows(kernel, X, noise))[0]
+        return OnSites.of(self, kernel, X, sites_of(kernel, X, plan.scales), plan.landmarks)
+
+    def _problem(self, kernel: Kernel, X: Array, B: Array, noise: Array) -> tuple[Rows, Terms]:
+        plan, members = self._plan(kernel, X, informative_rows(kernel, X, noise))
+        return Rows.of(kernel, X, noise, B, plan.landmarks), self._terms(members, noise.dtype)
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
         if self._covers(X):
             return Exact()._evidence(kernel, X, residual, noise)
-        rows = Rows.of(kernel, X, noise, residual)
-        value = log_density(kernel, rows, self._terms(kernel, X, noise))
+
+        def density(method: Self) -> Array:
+            return log_density(kernel, *method._problem(kernel, X, residual, noise))
+
         # A row that says nothing of f is its noise alone.
-        informative = _informative(kernel, X, noise)[:, None]
+        informative = informative_rows(kernel, X, noise)[:, None]
         alone = jnp.where(informative, 1, noise[:, None])
         rest = jnp.sum(~informative * (residual**2 / alone + jnp.log(2 * math.pi * alone)))
-        return Evidence(or_impossible(value - rest / 2))
+        return Evidence(or_impossible(self._by_size(density, kernel, X, noise) - rest / 2))
 
     def _precision(self, kernel: Kernel, X: Array, B: Array, noise: Array) -> tuple[Array, Array]:
         """C⁻¹B and the diagonal of C⁻¹, for the C of the evidence."""
-        rows = Rows.of(kernel, X, noise, B)
-        solved, own = precision(kernel, rows, self._terms(kernel, X, noise))
-        informative = _informative(kernel, X, noise)
+        solved, own = self._by_size(
+            lambda method: precision(kernel, *method._problem(kernel, X, B, noise)),
+            kernel,
+            X,
+            noise,
+        )
+        informative = informative_rows(kernel, X, noise)
         alone = ~informative / jnp.where(informative, 1, noise)
         return solved + alone[:, None] * B, own + alone
 
     def _solved(self, kernel: Kernel, X: Array, B: Array, noise: Array) -> Array:
         if self._covers(X):
             return Exact()._solved(kernel, X, B, noise)
-        return self._precision(kernel, X, B, noise)[0]
-
-    def _smoother(self, kernel: Kernel, X: Array, noise: Array) -> NoReturn:
-        raise ValueError(
-            "Vecchia serves Gaussian noise only: its neighbours say too little where the noise is "
-            "as large as that of labels or counts. Use inference=Variational(points)."
-        )
+        # As much as `Exact` would add where rows without noise are repeated.
+        least = 100 * jnp.finfo(noise.dtype).eps * jax.lax.stop_gradient(diagonal(kernel, X))
+        return self._precision(kernel, X, B, jnp.where(noise < least, noise + least, noise))[0]
 
     def _leave_one_out(
         self, kernel: Kernel, X: Array, residual: Array, noise: Array
@@ -235,79 +268,91 @@ class Vecchia(Inference):
         return solved / own[:, None], 1 / own
 
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Conditioned:
+        method = self._with(self._size(len(X)))
         if self._covers(X):
-            return Exact()._condition(kernel, X, residual, noise)
-        terms, informative = self._terms(kernel, X, noise), _informative(kernel, X, noise)
-        held, rows = jax.lax.stop_gradient((kernel, Rows.of(kernel, X, noise, 0 * noise[:, None])))
-
-        def factorises(jitter: Array) -> Array:
-            raised = rows._replace(variance=rows.variance + jitter)
-            return jnp.isfinite(log_density(held, raised, terms))
-
-        count = jnp.maximum(jnp.sum(informative), 1).astype(noise.dtype)
-        scale = jnp.sum(held._diagonal(rows.features) * informative) / count
-        return Neighboured(X, residual, least_jitter(factorises, scale), kernel, noise, self)
+            jitter = Exact()._condition(kernel, X, residual, noise).jitter
+            return Neighboured(X, residual, jitter, kernel, noise, method)
+        plan, members = self._plan(kernel, X, informative := informative_rows(kernel, X, noise))
+        rows = Rows.of(kernel, X, noise, residual, plan.landmarks)
+        terms = self._terms(members, noise.dtype)
+        jitter, beta = (
+            _jitter(*jax.lax.stop_gradient((kernel, rows, noise)), terms, informative),
+            None,
+        )
+        if len(plan.landmarks):
+            value, beta = integrated(kernel, rows._replace(variance=rows.variance + jitter), terms)
+            jitter = unless(jnp.isnan(value), jitter)
+        if self._is_open(X):
+            jitter = unless(~self._review(kernel, X, noise).is_usable(True), jitter)
+        return Neighboured(X, residual, jitter, kernel, noise, method, *plan, beta)
 
     def _update(self, state: Any, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Any:
-        targets = state.coefficients
-        if self._covers(state.centers):  # the state is that of `Exact`
-            targets = matmul(state.upper.T, matmul(state.upper, targets))
-        old, new = (state.centers, targets, state.noise), (X, residual, noise)
+        if not isinstance(state, Neighboured):
+            return Exact()._update(state, kernel, X, residual, noise)
+        old, new = (state.centers, state.coefficients, state.noise), (X, residual, noise)
         return self._condition(kernel, *map(jnp.concatenate, zip(old, new, strict=True)))
 
     def _sample_prior(
         self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int, p: int
     ) -> Array:
-        if self._covers(X):
+        if (method := self._with(()))._covers(X):
             return super()._sample_prior(key, kernel, X, count, p)
-        # The posterior, given one row that is not informative.
-        sites = sites_of(kernel, X)
-        found = graph(sites, sites[:1], jnp.zeros(1, bool), self.neighbors, self.ordering, len(X))
+        plan = method._plan(kernel, X, jnp.ones(len(X), bool))[0]
+        # What remains is the posterior, given one row that is not informative.
+        sites, H = sites_of(kernel, X, plan.scales), Basis.of(kernel, plan.landmarks).at(kernel, X)
         nothing = jnp.zeros((1, p), sites.dtype)
-        return joint(kernel, X, found, kernel, X[:1], nothing[:, 0], nothing).sample(key, count)
+        options = self.neighbors, self.ordering, len(X), False
+        found = graph(sites, sites[:1], jnp.zeros(1, bool), *options)
+        f = joint(kernel, X, H, found, kernel, Seen(X[:1], H[:1], nothing[:, 0], nothing))
+        normals = jax.random.normal(jax.random.fold_in(key, 1), (count, H.shape[1], p), H.dtype)
+        return f.at_rows(p).sample(key, count) + matmul(H, normals)
+
+
+def _jitter(
+    kernel: Kernel, rows: Rows, noise: Array, terms: Terms, informative: Array
+) -> Float[Array, ""]:
+    """The least with which every family factorises. Noise that is clear of rounding needs none."""
+    prior = kernel._diagonal(rows.features)
+
+    def factorises(jitter: Array) -> Array:
+        raised = rows._replace(variance=rows.variance + jitter, r=0 * noise[:, None])
+        is_clear = (
+            bool(rows.basis.size) & (noise + jitter > 100 * nugget(noise.dtype) * prior).all()
+        )
+        return jax.lax.cond(
+            is_clear, lambda: is_clear, lambda: jnp.isfinite(integrated(kernel, raised, terms)[0])
+        )
+
+    count = jnp.maximum(jnp.sum(informative), 1).astype(noise.dtype)
+    return least_jitter(factorises, jnp.sum(prior * informative) / count)
+
+
+_reviewed = program(Vecchia._review, mend=TOO_LARGE)
+
+
+def _accuracy(method: Vecchia, kernel: Kernel, X: Array, noise: Array) -> dict[str, Any]:
+    found = to_host(_reviewed(method, kernel, X, noise))
+    neighbors, rank = np.minimum(method._size(len(X)), len(X)).astype(np.int32)
+    errors = {"likelihood_error": found.nats, "mean_error": found.means}
+    direct = {"residual": 0 * found.nats, "steps": np.int32(0)}
+    fields = {
+        "converged": found.is_usable(True) & (found.nats >= 0),
+        "neighbors": neighbors,
+        "rank": rank,
+    }
+    return to_device(errors | direct | fields)
+
+
+@program(mend=TOO_LARGE)
+def _planned(method: Vecchia, kernel: Kernel, X: Array) -> Plan:
+    return method._plan(cast(kernel, float_dtype(X)), X, jnp.ones(len(X), bool))[0]
 
 
 class _Sketch(Vecchia):
     """A weighted sample of the terms. It keeps more of the early ones, which see long distances."""
 
-    def _terms(self, kernel: Kernel, X: Array, noise: Array) -> Terms:
-        members, weights = super()._terms(kernel, X, noise)
-        edges = np.unique((len(X) * np.linspace(0, 1, _SKETCHED) ** 2).astype(int))
+    def _terms(self, members: Array, dtype: Any) -> Terms:
+        weights = super()._terms(members, dtype).weights
+        edges = np.unique((len(members) * np.linspace(0, 1, _SKETCHED) ** 2).astype(int))
         chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
-        return Terms(members[chosen], weights[chosen] * np.diff(edges).astype(noise.dtype))
-
-
-class Neighboured(Conditioned):
-    """The posterior of `Vecchia`, which is the data. Its `coefficients` are the targets."""
-
-    kernel: Kernel
-    noise: Float[Array, " n"]
-    method: Vecchia
-
-    def _at(self, kernel: Kernel, X: Array) -> AtRows:
-        informative = _informative(self.kernel, self.centers, self.noise)
-        sites = sites_of(kernel, X), sites_of(kernel, self.centers)
-        found = graph(*sites, informative, self.method.neighbors, "maxmin", count_colours(len(X)))
-        data = self.centers, self.noise + self.jitter, self.coefficients
-        f = joint(kernel, X, found, self.kernel, *data)
-        return AtRows(lambda: (f.mean(), f.variance()), f.covariance, f.sample)
-
-    def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
-        return self._at(kernel, X).moments()
-
-    def covariance(self, kernel: Kernel, X: Array) -> Array:
-        return self._at(kernel, X).covariance()
-
-    def sample(self, key: PRNGKeyArray, kernel: Kernel, X: Array, count: int) -> Array:
-        return self._at(kernel, X).sample(key, count)
-
-    def _weights(self) -> Array:
-        raise ValueError(
-            "Under Vecchia the posterior mean is no sum of kernels, so it has no mean_function. "
-            "Use predict(posterior, X).mean, which jax.grad can differentiate."
-        )
-
-    def checked_values(self, values: Array) -> Array:
-        if not is_traced(values) and np.isnan(np.asarray(values)).any():
-            raise ValueError(about_precision(NOT_POSITIVE.format(cap=jitter_cap(values.dtype))))
-        return values
+        return Terms(members[chosen], weights[chosen] * np.diff(edges).astype(dtype))

@@ -12,20 +12,21 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from scipy.spatial import KDTree
 
-from jaxkern.core.inputs import float_dtype
-from jaxkern.kernels.base import Kernel
 from jaxkern.runtime.callbacks import ask_host
 
 Sites = Float[np.ndarray, "n d"]
 
 _ENTRIES = 2**20  # of one query's answer
+_THINNING = (1, 4, 16, 64)  # of the sites, for each ring of further neighbours
 _FINEST = 1e-10  # the share of the sites' extent below which they count as tied
 
 
 def _nudged(sites: Sites) -> Sites:
     """The sites, moved by a hair. That breaks ties, of a grid too, in a way that rounding keeps."""
     centred = sites - sites[:1]
-    hair = _FINEST * (np.abs(centred).max(initial=0) or 1)
+    extent = np.abs(centred).max(initial=0) or 1
+    # Far from the origin, rounding is coarser.
+    hair = _FINEST * np.clip(np.abs(sites).max(initial=0), extent, 1000 * extent)
     return centred + hair * np.random.default_rng(0).random(sites.shape)
 
 
@@ -73,6 +74,29 @@ def nearest(sites: Sites, queries: Sites, count: int) -> Int[np.ndarray, "m coun
         for rows in _batches(np.arange(len(queries)), k):
             found[rows, :k] = _query(tree, queries[rows], k)
     return found
+
+
+def further(sites: Sites, queries: Sites, near: np.ndarray, count: int) -> np.ndarray:
+    """Rings of `count` sites beyond those that are `near`, from ever thinner samples of the sites.
+
+    They reach across a gap, whose nearest sites all lie on one side.
+    """
+    rings = np.full((len(_THINNING), len(queries), count), -1, np.int32)
+    if len(sites) > near.shape[1]:
+        sites, queries = _nudged(sites), queries - sites[0]
+        shuffled = np.random.default_rng(0).permutation(len(sites))
+        radius = np.linalg.norm(sites[near[:, -1]] - queries, axis=1)
+        for ring, thinning in zip(rings, _THINNING, strict=True):
+            kept = shuffled[::thinning]
+            tree, asked = KDTree(sites[kept]), min(len(kept), near.shape[1] + count)
+            for rows in _batches(np.arange(len(queries)), asked):
+                found = kept[_query(tree, queries[rows], asked)]
+                distances = np.linalg.norm(sites[found] - queries[rows, None], axis=2)
+                places = np.cumsum(is_beyond := distances > radius[rows, None], axis=1)
+                i, j = np.nonzero(is_beyond & (places <= count))
+                ring[rows[i], places[i, j] - 1] = found[i, j]
+                np.maximum.at(radius, rows[i], distances[i, j])
+    return np.hstack(list(rings))
 
 
 def nearest_earlier(sites: Sites, count: int) -> Int[np.ndarray, "n count"]:
@@ -123,7 +147,7 @@ def _colours(sites: Sites, earlier: np.ndarray, reach: np.ndarray, count: int) -
 
 # Which rows depend on which. A program asks the host, which remembers its latest answers.
 #
-# Neighbours depend on no hyperparameter, so all the steps of a fit share one search.
+# A fit holds the scales of the sites, so its steps share one search.
 
 
 _KEPT_BYTES, _KEPT_ANSWERS = 2**27, 256  # beyond the latest answer
@@ -131,7 +155,7 @@ _lock, _answers = threading.Lock(), dict[Any, tuple[np.ndarray, ...]]()
 
 
 def _remembered(fn: Callable[..., Any], options: tuple, *arrays: Any) -> tuple[np.ndarray, ...]:
-    arrays = tuple(map(np.ascontiguousarray, arrays))
+    arrays = tuple(np.asarray(array, order="C") for array in arrays)
     key = fn, options, *((a.shape, a.dtype, hashlib.sha256(a.data).digest()) for a in arrays)
     with _lock:
         if key not in _answers:
@@ -146,16 +170,10 @@ def _remembered(fn: Callable[..., Any], options: tuple, *arrays: Any) -> tuple[n
     return found
 
 
-def _ask_host(fn: Callable[..., Any], options: tuple, shapes: list[tuple], *arrays: Array) -> Any:
+def from_host(fn: Callable[..., Any], options: tuple, shapes: list[tuple], *arrays: Array) -> Any:
     """`fn(*arrays, *options)`, which returns integer arrays of these shapes."""
     types = tuple(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes)
     return ask_host(functools.partial(_remembered, fn, options), types, *arrays)
-
-
-def sites_of(kernel: Kernel, X: Array) -> Float[Array, "n d"]:
-    """The rows, in the coordinates that the kernel reads."""
-    columns = kernel._coordinates(X, tuple(range(X.shape[1]))).values()
-    return jnp.stack(list(columns) or [0 * X[:, 0]], axis=1).astype(float_dtype(X))
 
 
 def _order(sites: np.ndarray, ordering: str) -> np.ndarray:
@@ -182,33 +200,47 @@ def families(
     sites: Array, informative: Bool[Array, " n"], count: int, ordering: str
 ) -> Int[Array, "n count+1"]:
     """In order, each informative row's nearest earlier ones, and then that row. The rest is −1."""
-    return _ask_host(_families, (count, ordering), [(len(sites), count + 1)], sites, informative)[0]
+    return from_host(_families, (count, ordering), [(len(sites), count + 1)], sites, informative)[0]
 
 
 class Graph(NamedTuple):
     """How new rows depend on the data and on each other. All but `order` are in that order."""
 
     order: Int[Array, " m"]
-    observed: Int[Array, "m j"]  # the nearest rows of the data
+    observed: Int[Array, "m j"]  # rows of the data
     earlier: Int[Array, "m k"]  # the places of the nearest new rows that come before
     colours: Int[Array, " m"]
+    levels: Int[Array, " m"]  # which rise, and are higher than those of the `earlier` rows
+
+
+def _levels(earlier: np.ndarray) -> np.ndarray:
+    found = np.zeros(len(earlier) + 1, np.int32)  # the last is for no neighbour
+    for i, parents in enumerate(earlier):
+        found[i] = found[parents].max() + 1
+    return found[:-1]
 
 
 def _graph(
-    new: Any, sites: Any, informative: Any, j: int, k: int, ordering: str, colours: int
+    new: Any, sites: Any, informative: Any, j: int, k: int, ring: int, ordering: str, colours: int
 ) -> Any:
     order, (rows,) = _order(new, ordering), np.nonzero(informative)
     new, rows = new[order], rows[np.lexsort(sites[rows].T)]
-    observed = _renumbered(nearest(sites[rows], new, j), rows)
-    earlier = nearest_earlier(new, k)
+    near = nearest(sites[rows], new, j)
+    near = np.hstack([near, further(sites[rows], new, near, ring)]) if ring else near
+    observed, earlier = _renumbered(near, rows), nearest_earlier(new, k)
     reach = np.linalg.norm(new - sites[observed[:, 0]], axis=1)
-    return order.astype(np.int32), observed, earlier, _colours(new, earlier, reach, colours)
+    coloured, levels = _colours(new, earlier, reach, colours), _levels(earlier)
+    ranked = np.argsort(levels, kind="stable")
+    earlier = _renumbered(earlier, np.argsort(ranked))
+    return tuple(a[ranked] for a in (order.astype(np.int32), observed, earlier, coloured, levels))
 
 
 def graph(
-    new: Array, sites: Array, informative: Array, count: int, ordering: str, colours: int
+    new: Array, sites: Array, informative: Array, count: int, ordering: str, colours: int, far: bool
 ) -> Graph:
-    """Up to `count` neighbours of each kind for the `new` sites."""
+    """Up to `count` neighbours of each kind for the `new` sites, and if `far`, `further` ones."""
     m, j, k = len(new), min(count, len(sites)), min(count, max(len(new) - 1, 1))
-    shapes = [(m,), (m, j), (m, k), (m,)]
-    return Graph(*_ask_host(_graph, (j, k, ordering, colours), shapes, new, sites, informative))
+    ring = far * -(-j // 3)
+    shapes = [(m,), (m, j + len(_THINNING) * ring), (m, k), (m,), (m,)]
+    options = j, k, ring, ordering, colours
+    return Graph(*from_host(_graph, options, shapes, new, sites, informative))
