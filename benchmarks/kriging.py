@@ -140,9 +140,7 @@ def labels(n):
 
 def our_labels(n):
     jk, (X, y, X_new, f), began = _jaxkern()[1], labels(n), time.perf_counter()
-    result = jk.fit(
-        jk.LatentGP(jk.Matern32(1.0), jk.Bernoulli("logit"), inference=jk.Vecchia(30)), X, y
-    )
+    result = jk.fit(jk.LatentGP(jk.Matern32(1.0), jk.Bernoulli(), inference=jk.Vecchia(30)), X, y)
     found = {"fit": time.perf_counter() - began}
     prediction = jk.predict(jk.condition(result.model, X, y), X_new)
     found |= scores(f, np.asarray(prediction.mean), np.asarray(prediction.variance))

@@ -187,7 +187,8 @@ GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     "LatentGP": _UNNAMED | {"inference": lambda old: Laplace()},
     "MultiOutputGP": _UNNAMED,
     "Observations": _UNNAMED,
-    "Neighboured": dict.fromkeys(("scales", "landmarks", "weights"), lambda old: None),
+    "Neighboured": dict.fromkeys(("scales", "landmarks", "weights"), lambda old: None)
+    | {"kept": lambda old: ()},
     "Posterior": _OF_RESULTS | {"_slots": lambda old: (), "_trend": lambda old: None},
     "Solution": {"violation": lambda old: None, "multipliers": lambda old: None},
     "Solved": {"factor": lambda old: None},

@@ -60,7 +60,7 @@ SOME = X[10:22]
 def test_the_likelihood_and_every_gradient_are_those_of_the_definition(count, rank):
     gp = both(neighbors=count, rank=rank, ordering="given")[0]
     plan = gp.inference._prepare(KERNEL, SOME)._held
-    sites, chosen = SOME * 2 ** (plan.scales / 2), cdist(plan.landmarks, SOME).argmin(axis=1)
+    sites, chosen = SOME * 2 ** (plan.scales / 2), cdist(plan.landmarks[:, :2], SOME).argmin(axis=1)
 
     def ours(gp, X, y, known):
         return jk.log_marginal_likelihood(gp, X, y, y_variance=known)

@@ -63,7 +63,7 @@ class Blocks(NamedTuple):
         L = jax.vmap(lower_factor)(eye + s * R * s.mT)
         whitener = solve_triangular(L, s * eye, lower=True)
         A = matmul(whitener, basis)
-        flat, U = A.reshape(members.size, -1), jnp.eye(A.shape[2], dtype=A.dtype)
+        flat, U = A.reshape(members.size, A.shape[2]), jnp.eye(A.shape[2], dtype=A.dtype)
         if A.size:
             U = inverse_root(cholesky(U + matmul(flat.T, flat)))
 
@@ -76,14 +76,14 @@ class Blocks(NamedTuple):
             alpha = matmul(whitener.mT, w - matmul(A, beta))
             return by_row(matmul(basis, beta) + matmul(R, alpha)), by_row(alpha)
 
-        def of_block(basis: Array, R: Array, whitener: Array, A: Array) -> Array:
-            w = matmul(R, whitener.T)
-            shared = matmul(basis - matmul(w, A), U)
-            return jnp.diagonal(R) - jnp.sum(w**2, axis=1) + jnp.sum(shared**2, axis=1)
+        def of_blocks(chosen: Array) -> Array:
+            w = matmul(R[chosen], whitener[chosen].mT)
+            shared = matmul(basis[chosen] - matmul(w, A[chosen]), U)
+            own = jnp.diagonal(R[chosen], axis1=1, axis2=2)
+            return own - jnp.sum(w**2, axis=2) + jnp.sum(shared**2, axis=2)
 
         def variance() -> Array:
-            parts = basis, R, whitener, A
-            return by_row(map_rows(lambda tile: jax.vmap(of_block)(*tile), parts, _tile_length()))
+            return by_row(map_rows(of_blocks, jnp.arange(len(R)), _tile_length()))
 
         def log_det() -> Array:
             pivots = jnp.diagonal(L, axis1=1, axis2=2)
@@ -116,14 +116,13 @@ class OnSites(Inference):
         """That for rows at these sites, with a low-rank part through the landmarks Z."""
         size = math.ceil(len(X) / (count := math.ceil(len(X) / _BLOCK)))
         members, places = from_host(_partition, (count, size), [(count, size), (len(X),)], sites)
-        F, basis = kernel._features(X), Basis.of(kernel, Z)
+        F, basis = kernel._features(X), Basis.of(kernel, Z).at(kernel, X)
 
-        def block(rows: Array) -> tuple[Array, Array]:
-            own, K = basis.at(kernel, X[rows]), kernel._block(*[take(F, rows)] * 2)
-            return own, remainder(K, own, rows >= 0)
+        def block(rows: Array) -> Array:
+            return remainder(kernel._block(*[take(F, rows)] * 2), basis[rows], rows >= 0)
 
-        found = map_rows(jax.vmap(block), members, _tile_length())
-        return cls(method, Blocks(members, places, *found))
+        R = map_rows(jax.vmap(block), members, _tile_length())
+        return cls(method, Blocks(members, places, basis[members], R))
 
     def _smoother(self, kernel: Kernel, X: Array, noise: Array) -> Smoother:
         if self.blocks is None:

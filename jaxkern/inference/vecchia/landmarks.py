@@ -1,22 +1,29 @@
 """The low-rank part, Φβ with standard normal β: what the values at some landmarks explain of f.
 
 What remains has the covariance K − ΦΦᵀ, which is short in range, and is left to the neighbours.
+Under a sum of kernels, a landmark is the value of one part: a value of the whole would hide a
+station's lasting level, or a season, behind the weather of its day.
 """
 
-from typing import NamedTuple, Self
+import functools
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxkern.core.parameters import replace
 from jaxkern.core.precision import matmul
-from jaxkern.covariance.matrices import dense, diagonal, rows_per_tile
+from jaxkern.covariance.matrices import diagonal, rows_per_tile
+from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.cholesky import add_diagonal, lower_factor
+from jaxkern.observe.kernels import Observed
 from jaxkern.runtime.tiles import map_rows, take
 
 _POOL = 3  # candidates of each kind, for each landmark
+_SPENT = 1e-3  # a part's largest remaining variance, as a share of any part's
 
 
 def _noise(variance: Array) -> Array:
@@ -24,57 +31,82 @@ def _noise(variance: Array) -> Array:
     return jnp.where(variance == 0, 1, jnp.finfo(variance.dtype).eps ** 0.5 * variance)
 
 
-def choose_landmarks(
-    kernel: Kernel, X: Array, order: Int[Array, " n"], rank: int
-) -> Int[Array, " rank"]:
-    """Rows of which, in turn, those before explain little: a pivoted Cholesky factorisation.
+def parts_of(kernel: Kernel) -> tuple[Kernel, ...]:
+    """The independent processes that f is a sum of."""
+    if isinstance(kernel, Observed):
+        return tuple(replace(kernel, kernel=part) for part in parts_of(kernel.kernel))
+    return kernel.kernels if isinstance(kernel, Sum) else (kernel,)
 
-    The candidates are the first rows of the `order`, which ends in −1 for each gap, and others
-    from all along it. Each pivot is the first that is near the best, so rounding seldom moves it.
+
+def choose_landmarks(kernel: Kernel, X: Array, order: Int[Array, " n"], rank: int) -> Array:
+    """Rows, each followed by the number of a part, by a pivoted Cholesky factorisation of each.
+
+    The parts take turns, for as long as they have variance left. The candidates are the first rows
+    of the `order`, which ends in −1 for each gap, and others from all along it. Each pivot is the
+    first that is near the best, so rounding seldom moves it.
     """
     if not rank:
-        return jnp.zeros(0, jnp.int32)
-    kernel, X = jax.lax.stop_gradient((kernel, X))
+        return X[:0]
     places, count = jnp.arange(_POOL * rank), jnp.maximum(jnp.sum(order >= 0), 1)
     along = (places * (count / len(places))).astype(places.dtype)
-    pool = order[jnp.append(places % count, along)]
-    F, prior = kernel._features(X[pool]), diagonal(kernel, X[pool])
+    pool = X[order[jnp.append(places % count, along)]]
+    parts, rows = jax.lax.stop_gradient((parts_of(kernel), pool))
+    features = [part._features(rows) for part in parts]
+    prior = jnp.stack([part._diagonal(F) for part, F in zip(parts, features, strict=True)])
 
-    def pivot(state: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
-        factor, left = state
-        best = jnp.argmax(left >= 0.7 * jnp.max(left))
-        column = kernel._block(take(F, best[None]), F)[0] - matmul(factor[:, best], factor)
-        column *= jax.lax.rsqrt(jnp.maximum(left[best], 0) + _noise(prior[best]))
-        return (factor.at[i].set(column), left - column**2), pool[best]
+    def pivot(state: tuple[Array, Array, Array], i: Array) -> tuple[Any, tuple[Array, Array]]:
+        factor, left, owners = state
+        turns = jnp.sum(owners[:, None] == jnp.arange(len(parts)), axis=0)
+        is_spent = jnp.max(left, axis=1) < _SPENT * jnp.max(left)
+        owner = jnp.argmin(jnp.where(is_spent, rank, turns))
+        best = jnp.argmax(left[owner] >= 0.7 * jnp.max(left[owner]))
+        each = [k._block(take(F, best[None]), F)[0] for k, F in zip(parts, features, strict=True)]
+        column = jnp.stack(each)[owner] - matmul(factor[:, best] * (owners == owner), factor)
+        column *= jax.lax.rsqrt(jnp.maximum(left[owner, best], 0) + _noise(prior[owner, best]))
+        state = factor.at[i].set(column), left.at[owner].add(-(column**2)), owners.at[i].set(owner)
+        return state, (best, owner)
 
-    blank = jnp.zeros((rank, len(pool)), prior.dtype)
-    return jax.lax.scan(pivot, (blank, prior), jnp.arange(rank))[1]
+    first = jnp.zeros((rank, len(pool)), prior.dtype), prior, jnp.full(rank, -1, int)
+    chosen, owners = jax.lax.scan(pivot, first, jnp.arange(rank))[1]
+    return jnp.column_stack([pool[chosen], owners.astype(pool.dtype)])
 
 
 class Basis(NamedTuple):
-    """The landmarks, and the factor of their covariance."""
+    """The landmarks, the part that each is a value of, and the factor of their covariance."""
 
     Z: Array
+    owners: Array
     L: Float[Array, "r r"]
 
     @classmethod
-    def of(cls, kernel: Kernel, Z: Array) -> Self:
+    def of(cls, kernel: Kernel, landmarks: Array) -> Self:
         """That of the kernel which the data have."""
-        if not len(Z):
-            return cls(Z, jnp.zeros((0, 0)))
-        K = dense(kernel, Z)
-        return cls(Z, lower_factor(add_diagonal(K, _noise(jnp.diagonal(K)))))
+        Z, owners, K = landmarks[:, :-1], landmarks[:, -1], jnp.zeros((0, 0))
+        if len(Z):
+            K = _cross(dict(enumerate(parts_of(kernel))), Z, Z, owners) * (
+                owners[:, None] == owners
+            )
+            K = lower_factor(add_diagonal(K, _noise(jnp.diagonal(K))))
+        return cls(Z, owners, K)
 
-    def at(self, kernel: Kernel, X: Array) -> Float[Array, "n r"]:
-        """Φ, for that kernel or for one part of its sum."""
+    def at(self, kernel: Kernel, X: Array, kept: tuple[int, ...] = ()) -> Float[Array, "n r"]:
+        """Φ, for that kernel, or for the one that has `kept` some of its parts."""
         if not len(self.Z):
             return diagonal(kernel, X)[:, None][:, :0]
-        G = kernel._features(self.Z)
+        parts = (kernel,) if len(kept) == 1 else parts_of(kernel)
+        numbered = dict(zip(kept or range(len(parts)), parts, strict=True))
 
-        def tile(F: Array) -> Array:
-            return solve_triangular(self.L, kernel._block(F, G).T, lower=True).T
+        def tile(X: Array) -> Array:
+            cross = _cross(numbered, X, self.Z, self.owners)
+            return solve_triangular(self.L, cross.T, lower=True).T
 
-        return map_rows(tile, kernel._features(X), rows_per_tile(len(self.Z)))
+        return map_rows(tile, X, rows_per_tile(len(self.Z)))
+
+
+def _cross(parts: dict[int, Kernel], X: Array, Z: Array, owners: Array) -> Float[Array, "n r"]:
+    """The covariance of the sum of these numbered parts with the landmarks."""
+    blocks = ((owners == i) * k._block(k._features(X), k._features(Z)) for i, k in parts.items())
+    return functools.reduce(jnp.add, blocks)
 
 
 def remainder(

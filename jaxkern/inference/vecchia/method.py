@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxkern.core.arrays import on_host, to_device, to_host
 from jaxkern.core.errors import or_impossible, unless
 from jaxkern.core.inputs import as_count, float_dtype
-from jaxkern.core.parameters import cast, replace
+from jaxkern.core.parameters import Role, cast, declare, replace
 from jaxkern.core.precision import matmul
 from jaxkern.covariance.matrices import diagonal
 from jaxkern.covariance.nystrom import nugget
@@ -39,7 +39,7 @@ _SKETCHED = 3000  # terms
 _MOST_NEIGHBORS = 1000
 _USUAL_RANK, _HIGH_RANK = 256, 768
 _ENTRIES = 2**26  # of the low-rank part, at the most that the method chooses
-_DENSE = 4096  # rows, up to which `Exact` costs no more than the high rank
+_DENSE = 4096  # rows, up to which `Exact` costs no more than further neighbours
 
 _TOO_FAR = (
     "Vecchia is too far from exact on these rows. With {size.neighbors} neighbours and a rank of "
@@ -103,7 +103,7 @@ class Vecchia(Inference):
     rank: int | None = eqx.field(static=True, default=None, kw_only=True, converter=_as_rank)
     # The `Size` that was chosen for the data at hand. Without one, a program chooses for itself.
     _chosen: tuple[int, ...] = eqx.field(static=True, default=(), init=False, repr=False)
-    _held: Plan | None = eqx.field(default=None, init=False, repr=False)
+    _held: Plan | None = declare(Role(fixed=True), default=None, init=False, repr=False)
 
     def _sizes(self, n: int) -> list[Size]:
         """Those to try for n rows, in turn."""
@@ -111,8 +111,9 @@ class Vecchia(Inference):
             return [Size(self.neighbors, _USUAL_RANK if self.rank is None else self.rank)]
         most, count = max(32, _ENTRIES // n), self.neighbors
         more = max(count, min(2 * max(count, 30), _MOST_NEIGHBORS))
-        last = Size(more, _DENSE if n <= _DENSE else min(_HIGH_RANK, most))
-        return [Size(count, 0), Size(count, min(_USUAL_RANK, most)), last]
+        usual, high = min(_USUAL_RANK, most), min(_HIGH_RANK, most)
+        last = [Size(more, _DENSE)] if n <= _DENSE else [Size(more, usual), Size(more, high)]
+        return [Size(count, 0), Size(count, usual), *last]
 
     def _size(self, n: int) -> Size:
         return Size(*self._chosen) if self._is_chosen(n) else self._sizes(n)[:2][-1]
@@ -142,7 +143,7 @@ class Vecchia(Inference):
         (count, rank), held = self._size(len(X)), self._held
         scales = scales_of(kernel, X, informative, self.neighbors) if held is None else held.scales
         members = families(sites_of(kernel, X, scales), informative, count, self.ordering)
-        return held or Plan(scales, X[choose_landmarks(kernel, X, members[:, -1], rank)]), members
+        return held or Plan(scales, choose_landmarks(kernel, X, members[:, -1], rank)), members
 
     def _terms(self, members: Array, dtype: Any) -> Terms:
         return Terms(members, (members[:, -1] >= 0).astype(dtype))
@@ -167,7 +168,8 @@ class Vecchia(Inference):
         for size in method._sizes(len(X))[predicts:]:
             if (method := self._with(size))._covers(X):
                 return method
-            if (found := to_host(_reviewed(method, *problem))).is_close(predicts):
+            found, is_costly = to_host(_reviewed(method, *problem)), size.neighbors > self.neighbors
+            if found.is_usable(predicts) if is_costly else found.is_close(predicts):
                 break
         if throw and not found.is_usable(predicts):
             raise ValueError(_TOO_FAR.format(size=size, found=found))

@@ -1,7 +1,8 @@
 """The posterior of `Vecchia`: the data, and what they say of the low-rank part."""
 
-from typing import Any
+from typing import Any, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,14 +10,16 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxkern.core.arrays import is_traced
 from jaxkern.core.errors import about_precision
+from jaxkern.core.parameters import replace
 from jaxkern.covariance.matrices import diagonal
 from jaxkern.inference.base import NOT_POSITIVE, AtRows, Conditioned, is_informative
 from jaxkern.inference.exact import Exact
 from jaxkern.inference.trend import Coefficients
 from jaxkern.inference.vecchia.joint import Seen, count_colours, joint
-from jaxkern.inference.vecchia.landmarks import Basis
+from jaxkern.inference.vecchia.landmarks import Basis, parts_of
 from jaxkern.inference.vecchia.neighbours import graph
 from jaxkern.inference.vecchia.scales import sites_of
+from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.cholesky import jitter_cap
 from jaxkern.runtime.tiles import take
@@ -33,8 +36,9 @@ class Neighboured(Conditioned):
 
     Attributes:
         scales: Those of the coordinates in which the neighbours are found.
-        landmarks: The rows that the low-rank part goes through, if there is one.
+        landmarks: Those of the low-rank part, if there is one.
         weights: The posterior of that part's β.
+        kept: For a component, the numbers of its parts among those of `kernel`.
     """
 
     kernel: Kernel
@@ -43,6 +47,12 @@ class Neighboured(Conditioned):
     scales: Int[Array, " d"] | None = None
     landmarks: Array | None = None
     weights: Coefficients | None = None
+    kept: tuple[int, ...] = eqx.field(static=True, default=())
+
+    def restricted(self, kernel: Sum, indices: tuple[int, ...]) -> Self:
+        if len(self.kept) == 1 or len(parts_of(self.kernel)) == 1:
+            return self
+        return replace(self, kept=tuple(self.kept[i] for i in indices) if self.kept else indices)
 
     def _at(self, kernel: Kernel, X: Array) -> AtRows:
         centers, targets, noise = self.centers, self.coefficients, self.noise + self.jitter
@@ -58,7 +68,7 @@ class Neighboured(Conditioned):
             places = jnp.arange(observed.size, dtype=observed.dtype).reshape(observed.shape)
             found = found._replace(observed=jnp.where(observed < 0, -1, places))
         seen, p = Seen(centers, basis.at(self.kernel, centers), noise, targets), targets.shape[1]
-        f = joint(kernel, X, H := basis.at(kernel, X), found, self.kernel, seen)
+        f = joint(kernel, X, H := basis.at(kernel, X, self.kept), found, self.kernel, seen)
         if u is None:
             return f.at_rows(p)
         # The low-rank part is a trend whose coefficients have a prior.

@@ -58,9 +58,12 @@ def _moves(columns: np.ndarray, informative: np.ndarray) -> tuple[np.ndarray, ..
 
 def _curve(distances: np.ndarray, losses: np.ndarray, within: np.ndarray) -> np.ndarray:
     """In logarithms, the moves at which the loss of correlation rises: it, they and `within`."""
-    distance, loss = distances.mean(axis=1), losses.mean(axis=1)
-    rises = (distance > 0) & (loss > 1.05 * np.maximum.accumulate(np.append(0, loss))[:-1])
-    return np.log([loss[rises], distance[rises], within[rises]])
+    # The loss is near a power of the distance, so means of logarithms stay on the curve.
+    pairs = np.stack([losses, distances])
+    counts = (is_felt := (pairs > 0).all(axis=0)).sum(axis=1)
+    means = np.log(np.where(is_felt, pairs, 1)).sum(axis=2) / np.maximum(counts, 1)
+    curve = np.vstack([means, np.log(within)])[:, counts > 0]
+    return curve[:, curve[0] > np.maximum.accumulate(np.append(-np.inf, curve[0]))[:-1] + 0.05]
 
 
 def _length(curve: np.ndarray, level: float) -> float:
