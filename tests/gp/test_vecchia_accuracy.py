@@ -87,14 +87,6 @@ def test_a_layout_has_the_dense_answer(name, rank):
         jk.log_marginal_likelihood(gp, X, y),
         jk.predict(jk.condition(gp, X, y), new),
     )
-    print(
-        "FIG",
-        name,
-        rank,
-        value - found,
-        np.sqrt(np.mean((prediction.mean - mean) ** 2 / variance)),
-        np.median(prediction.variance / variance),
-    )
     assert found == pytest.approx(value, abs=10)
     assert_near(prediction, mean, variance)
 
@@ -106,7 +98,6 @@ def test_a_site_is_predicted_alike_alone_and_in_a_grid(name):
     posterior, rows = jk.condition(model(name), X, y), np.arange(0, M, 11)
     each = [jk.predict(posterior, new[i : i + 1]) for i in rows]
     alone, grid = jax.tree.map(lambda *a: np.concatenate(a), *each), jk.predict(posterior, new)
-    print("FIG alone", name, np.max(abs(alone.mean - grid.mean[rows]) / variance[rows] ** 0.5))
     assert_near(alone, mean[rows], variance[rows])
     assert_allclose((alone.mean - grid.mean[rows]) / np.sqrt(variance[rows]), 0, atol=0.25)
 
@@ -121,7 +112,8 @@ def test_a_site_is_predicted_alike_alone_and_in_a_grid(name):
 )
 def test_the_scales_are_those_of_the_lengthscales(kernel, X, lengths):
     found = jax.jit(scales.scales_of, static_argnums=3)(kernel, X, np.ones(N, bool), 30)
-    assert_array_equal(found, np.round(2 * np.log2(np.min(lengths) / np.array(lengths))))
+    assert_allclose(found, 2 * np.log2(np.min(lengths) / np.array(lengths)), atol=1)  # one step
+    assert_array_equal(found[:, None] == found, np.equal.outer(lengths, lengths))
 
 
 @pytest.mark.slow
@@ -265,13 +257,6 @@ def test_labels_and_counts_have_the_dense_answer(likelihood, approximation):
         return value, slopes.kernel.lengthscale * 0.1, jk.predict(jk.condition(gp, X, y), new)
 
     found, expected = answers(jk.Vecchia(rank=50)), answers(jk.Exact())
-    print(
-        "FIG",
-        likelihood,
-        found[:2],
-        expected[:2],
-        np.sqrt(np.mean((found[2].mean - expected[2].mean) ** 2 / expected[2].variance)),
-    )
     assert found[0] == pytest.approx(float(expected[0]), abs=2)
     assert_allclose(found[1], expected[1], atol=2)
     assert_near(found[2], expected[2].mean, expected[2].variance)
@@ -300,7 +285,6 @@ def test_an_accelerator_takes_few_large_steps(monkeypatch, rank):
     X, y, new = (jax.ShapeDtypeStruct(s, jnp.float64) for s in ((10**6, 2), (10**6,), (10**5, 2)))
     gradient = jax.make_jaxpr(jax.grad(jk.log_marginal_likelihood))(gp, X, y)
     prediction = jax.make_jaxpr(jk.predict)(jax.eval_shape(jk.condition, gp, X, y), new)
-    print("FIG", steps(gradient.jaxpr), steps(prediction.jaxpr))
     assert (steps(gradient.jaxpr) <= [300, 0]).all() and (steps(prediction.jaxpr) <= [300, 4]).all()
 
 

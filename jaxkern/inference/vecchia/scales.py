@@ -92,7 +92,10 @@ def _scales(
     level = levels[enough.argmax() if enough.any() else -1]
     lengths = {column: _length(curve, level) for column, curve in curves.items()}
     each = np.array([np.mean([lengths[c] for c in own if c in lengths] or np.inf) for own in reads])
-    return (np.maximum(np.round((each.min() - each) / np.log(2**0.5)), _FAINTEST).astype(np.int32),)
+    powers = np.maximum((each.min() - each) / np.log(2**0.5), _FAINTEST)
+    # Lengths that are all but equal must not round apart.
+    powers = np.where(abs(powers[:, None] - powers) < 0.4, powers, _FAINTEST).max(axis=1)
+    return (powers.round().astype(np.int32),)
 
 
 def scales_of(
