@@ -3,12 +3,12 @@ PYTHON ?= python3
 DEV := .venv/bin
 TESTS ?= not slow and not release
 BENCHMARKS := first_call exact observations constrained research ridge iterative sparse \
-	variational kriging state_space svm_pca bayesopt laboratory
+	variational sites kriging state_space svm_pca bayesopt laboratory
 
 # Installing compiles no bytecode: Python compiles and keeps the few modules that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-release test-oldest lint docs bench bench-all bench-device
+.PHONY: demo test test-sample test-release test-oldest lint docs bench bench-all bench-device
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/forecast_co2.py
@@ -18,6 +18,14 @@ PYTEST = OPENBLAS_NUM_THREADS=1 $(DEV)/pytest -n auto --maxprocesses 4 --dist wo
 
 test: .venv/ready
 	$(PYTEST) -m "$(TESTS)"
+
+# What differs most between versions of JAX, on the newest that Python 3.11 can have.
+SAMPLE := as_users precision interface format_1 format_2 format_3 callables names gp/sites \
+	numerics/hoisting rkhs/min_norm
+test-sample: DEV := .venv-3.11/bin
+test-sample: .venv-3.11/ready
+	$(PYTEST) -m "not slow and not release" \
+		$(foreach name,$(SAMPLE),tests/$(dir $(name))test_$(notdir $(name)).py)
 
 test-release: .venv/ready test-oldest
 	JAXKERN_PLAIN_XLA=1 $(PYTEST) -m release
@@ -45,8 +53,9 @@ bench-device: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.devices
 
 # The lower bounds of pyproject.toml, which are the versions of hosted notebooks.
-.venv-oldest/ready: PINS = $(shell sed -nE 's/^ *(sklearn = \[)?"([a-z-]+)>=([0-9.]+)".*/\2==\3/p' pyproject.toml)
-.venv/ready .venv-oldest/ready: EXTRA := dev
+.venv-oldest/ready: PINS = $(shell sed -nE 's/^ *(sklearn = \[)?"([a-z-]+)>=([0-9.]+)[",].*/\2==\3/p' pyproject.toml)
+.venv-3.11/ready .venv-oldest/ready: override PYTHON := python3.11
+.venv/ready .venv-3.11/ready .venv-oldest/ready: EXTRA := dev
 .venv-demo/ready: EXTRA := examples
 .venv-bench/ready: EXTRA := bench
 %/ready: pyproject.toml

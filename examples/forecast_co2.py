@@ -1,13 +1,10 @@
 """Forecast the carbon dioxide at Mauna Loa (Keeling and Whorf) with a composite kernel."""
 
-import jax
 import numpy as np
 from statsmodels.datasets import co2
 
 import jaxkern as jk
 from jaxkern import plot
-
-jax.config.update("jax_enable_x64", True)
 
 monthly = co2.load_pandas().data.co2.resample("MS").mean().dropna()
 t, y = np.asarray(monthly.index.year + (monthly.index.month - 0.5) / 12), monthly.to_numpy()

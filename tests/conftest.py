@@ -67,6 +67,7 @@ def dataset():
     | rectangles | row, col, height, width, label, test | after Larochelle et al. |
     | meuse_grid | x, y, dist, ... | Pebesma, as in R's sp |
     | jura | x, y, Cd, Ni, Zn, test, ... | Atteia et al.; Goovaerts, as in R's gstat |
+    | births | date, births, holiday | the National Vital Statistics System, as in R's mosaicData |
     | heaton_modis | lon, lat, temp, test | NASA's MODIS; Heaton et al. |
     | ames | twelve inputs, Sale_Price, test | De Cock, as in R's modeldata |
     """

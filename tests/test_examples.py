@@ -61,8 +61,9 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 )
 def test_every_code_block_of_a_page_runs(page):
     blocks, namespace = re.findall(r"```python\n(.*?)```", page.read_text(), re.S), {}
-    for block in blocks:
-        exec(compile(block, page.name, "exec"), namespace)
+    with jax.enable_x64(any("jax_enable_x64" in block for block in blocks)):  # as a reader has it
+        for block in blocks:
+            exec(compile(block, page.name, "exec"), namespace)
     assert namespace["jk"] is jk
 
 

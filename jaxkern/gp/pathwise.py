@@ -92,7 +92,9 @@ class FunctionDraws(Result):
         rows = np.arange(len(self))
         index = index if is_traced(index) else rows[index]
         own = self._coefficients, self._paths
-        coefficients, paths = jax.tree.map(lambda leaf: leaf.at[index].get(mode="fill"), own)
+        coefficients, paths = jax.tree.map(
+            lambda leaf: jnp.asarray(leaf).at[index].get(mode="fill"), own
+        )
         return replace(self, _coefficients=coefficients, _paths=paths)
 
     def __repr__(self) -> str:

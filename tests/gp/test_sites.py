@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 import scipy.optimize
 import scipy.special
@@ -278,20 +277,10 @@ def test_a_kernel_that_guesses_twice_is_fitted_among_several_latent_functions():
     assert_allclose(jk.predict(posterior, [2.0, 4.0], noisy=True).mean, [4, 8], atol=0.1)
 
 
-def births_model():
-    kernel = jk.Matern32(1000.0) + jk.Periodic(period=365.25) + jk.Periodic(period=7.0)
-    trend = jk.Trend(lambda x: jnp.array([1.0, x[1]]))
-    return jk.LatentGP(
-        jk.Columns(kernel, [0]), jk.NegativeBinomial(), trend, inference=jk.StateSpace()
-    )
-
-
 @pytest.mark.release
 def test_births_are_forecast_a_year_ahead(dataset):
-    table = dataset("births").assign(date=lambda t: pd.to_datetime(t.date))
-    X, y, past = table[["date", "holiday"]], table.births, table.date < "1988"
-    gp = jk.fit(births_model(), X[past], y[past], frozen=PERIODS).model
-    forecast = jk.predict(jk.condition(gp, X[past], y[past]), X[~past], noisy=True)
-    (lower, upper), truth = forecast.interval(0.95), y[~past].to_numpy()
-    assert np.sqrt(np.mean(np.log(forecast.mean / truth) ** 2)) <= 0.033
-    assert 0.92 <= np.mean((lower <= truth) & (truth <= upper)) <= 0.98
+    from benchmarks.sites import births
+
+    dataset("births")
+    found = births()
+    assert found["RMSE of the logarithm"] <= 0.033 and 0.92 <= found["coverage"] <= 0.98

@@ -260,3 +260,32 @@ def test_brownian_motion_is_exact_on_both_sides_of_zero_and_on_one_column_of_two
         return jk.log_marginal_likelihood(gp, X, Y), prediction
 
     assert_same(answers, kernel, 1e-8)
+
+
+def test_a_sharp_season_gets_its_harmonics_and_keeps_them_under_jit():
+    ours, exact = both(jk.Periodic(0.2, period=1.5))
+    found = jax.jit(jk.log_marginal_likelihood)(ours, T, Y)
+    assert_allclose(found, jk.log_marginal_likelihood(exact, T, Y), rtol=1e-6)
+    with pytest.raises(ValueError, match="harmonics is 100000, but at most 512"):
+        jk.StateSpace(harmonics=10**5)
+
+
+@pytest.mark.slow
+def test_a_fit_is_not_stopped_by_its_harmonics():
+    t = np.sort(np.random.default_rng(0).uniform(0, 4, 150))
+    y = np.exp(-200 * np.sin(np.pi * t) ** 2) + 0.02 * np.random.default_rng(1).normal(size=150)
+    ours, exact = (jk.fit(gp, t, y, frozen="kernel.period") for gp in both(jk.Periodic()))
+    assert ours.converged and exact.model.kernel.lengthscale < 0.25
+    assert_allclose(ours.losses[-1], exact.losses[-1], atol=1e-2)
+
+
+@pytest.mark.release
+def test_three_years_of_births_reach_the_exact_optimum(dataset):
+    y = np.log(dataset("births").births[:1096])
+    kernel = jk.Matern32() + jk.Periodic(period=365.25) + jk.Periodic(period=7)
+    periods = ["kernel.kernels[1].period", "kernel.kernels[2].period"]
+    ours, exact = (
+        jk.fit(gp, np.arange(1096), y, frozen=periods)
+        for gp in both(kernel, mean=jk.ConstantMean())
+    )
+    assert ours.converged and ours.losses[-1] < exact.losses[-1] + 0.05

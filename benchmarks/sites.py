@@ -1,0 +1,122 @@
+"""Labels and counts by sites: `python -m benchmarks.sites [first] [series] [births]`.
+
+`--released PATH` adds the default of another checkout of jaxkern to the first call.
+"""
+
+import argparse
+import os
+import time
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.first_call import compare, import_all
+from benchmarks.harness import dataset, isolated, measure, report
+
+
+def first_labels(method, checkout=None):
+    import_all(["jaxkern"], checkout)
+    import jaxkern as jk
+
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-3, 3, (200, 2))
+    y = rng.random(200) < 1 / (1 + np.exp(-3 * np.sin(X.sum(axis=1))))
+
+    def job():
+        gp = jk.LatentGP(jk.RBF(1.0), jk.Bernoulli(), inference=getattr(jk, method)())
+        posterior = jk.condition(jk.fit(gp, X, y, progress=False).model, X, y)
+        return np.asarray(jk.predict(posterior, X[:50] + 0.1, noisy=True).mean)
+
+    return {"seconds": measure(job, 0)["first"]}
+
+
+def series(n):
+    rng = np.random.default_rng(0)
+    t = np.sort(rng.uniform(0, n / 10, n))
+    return t, rng.poisson(np.exp(1 + np.sin(t / 3))).astype(float)
+
+
+def counts(n):
+    """The bound and its gradient, from the sites of a lengthscale a tenth away, as in `fit`."""
+    import_all(["jaxkern"], None)
+    import jax
+
+    import jaxkern as jk
+    from jaxkern.gp.model import Data
+
+    def bound(p, data, sites):
+        gp = jk.LatentGP(
+            jk.Matern32(*p[:2]), jk.Poisson(), jk.ConstantMean(p[2]), inference=jk.StateSpace()
+        )
+        evidence = gp._evidence(data, sites)
+        return evidence.value, evidence._hint()
+
+    step, data = jax.jit(jax.value_and_grad(bound, has_aux=True)), Data(*jax.device_put(series(n)))
+    data = data._replace(X=data.X[:, None])
+    sites, lengthscales = np.full((2, n, 1), np.nan), iter(5 * 1.1 ** np.arange(9))
+
+    def run():
+        nonlocal sites
+        (value, sites), _ = jax.block_until_ready(
+            step(np.array([next(lengthscales), 1, 1]), data, sites)
+        )
+        assert np.isfinite(value)
+
+    return measure(run)
+
+
+def gaussian(n):
+    import_all(["jaxkern"], None)
+    import jax
+
+    import jaxkern as jk
+
+    gp = jk.GP(jk.Matern32(5.0, 1.0), jk.ConstantMean(1.0), 0.5, jk.StateSpace())
+    step, data = jax.jit(jax.value_and_grad(jk.log_marginal_likelihood)), jax.device_put(series(n))
+    return measure(lambda: jax.block_until_ready(step(gp, *data)) and None)
+
+
+def births():
+    """Daily births in the USA before 1988, and a forecast of that year."""
+    import jaxkern as jk
+
+    table = dataset("births").assign(date=lambda table: pd.to_datetime(table.date))
+    past, future = table[table.date < "1988"], table[table.date >= "1988"]
+    began = time.perf_counter()
+    year, week = jk.Periodic(period=365.25), jk.Matern12() * jk.Periodic(period=7)
+    kernel = jk.Columns(jk.Matern32() + jk.Matern12() + year + week, ["date"])
+    gp = jk.LatentGP(
+        kernel, jk.NegativeBinomial(), jk.Trend(["holiday"]), inference=jk.StateSpace()
+    )
+    periods = ["kernel.kernel.kernels[2].period", "kernel.kernel.kernels[3].kernels[1].period"]
+    result = jk.fit(gp, past, past.births, frozen=periods, progress=False)
+    forecast = jk.predict(jk.condition(result.model, past, past.births), future, noisy=True)
+    (lower, upper), truth = forecast.interval(0.95), future.births.to_numpy()
+    return {
+        "seconds": time.perf_counter() - began,
+        "likelihood": -float(result.losses[-1]),
+        "RMSE of the logarithm": np.sqrt(np.mean(np.log(forecast.mean / truth) ** 2)),
+        "coverage": np.mean((lower <= truth) & (truth <= upper)),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["first", "series", "births"])
+    parser.add_argument("--released")
+    options = parser.parse_args()
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    if "first" in options.workloads:
+        sides = {method: (first_labels, method) for method in ("Variational", "Laplace")}
+        if options.released:
+            sides["Laplace at PATH"] = first_labels, "Laplace", options.released
+        compare("fit, condition and predict on 200 labels", sides, 3)
+    if "series" in options.workloads:
+        sides = {"Gaussian": isolated(gaussian, 10**6), "Poisson": isolated(counts, 10**6)}
+        report("Matern32 under StateSpace on 1,000,000 rows, with the gradient", sides)
+    if "births" in options.workloads:
+        report("The whole job on births", {"jaxkern": isolated(births)})
+
+
+if __name__ == "__main__":
+    main()
