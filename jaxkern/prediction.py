@@ -12,10 +12,12 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
 from jaxkern.core.arrays import is_traced, namespace, to_device, to_host
+from jaxkern.core.frames import Schema
 from jaxkern.core.inputs import as_floats, require
-from jaxkern.core.parameters import Module
+from jaxkern.core.parameters import Module, replace
 from jaxkern.core.precision import safe_sqrt
 from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.pinning import schema_field
 
 
 class Prediction(Module):
@@ -31,6 +33,7 @@ class Prediction(Module):
     mean: Float[Array, "m *p"]
     variance: Float[Array, "m *p"]
     covariance: Float[Array, "m m"] | None = None
+    _schema: Schema = schema_field()  # the outputs' names
 
     _holds_data: ClassVar[bool] = True
     _is_answer: ClassVar[bool] = True
@@ -57,7 +60,7 @@ class Prediction(Module):
     @follows_data(rounds=False)
     def log_density(self, y: Any) -> Float[Array, "m *p"]:
         """The log density of each entry of `y` under its own marginal, shaped like `y`."""
-        y = as_floats(y, "y", self.mean.dtype)
+        y = as_floats(self._schema.targets(y, "y"), "y", self.mean.dtype)
         rows = len(self.mean)
         if y.shape != self.mean.shape and not {y.shape, self.mean.shape} <= {(rows,), (rows, 1)}:
             raise ValueError(
@@ -69,6 +72,10 @@ class Prediction(Module):
     def _known(self) -> "Prediction":
         """A prediction of the same rows that has its moments."""
         return self
+
+    def _named_as(self, source: Any) -> Self:
+        """The prediction, with the names that a model or a posterior has for its outputs."""
+        return replace(self, _schema=Schema(outputs=source._schema.outputs))
 
     def _map_rows(self, fn: Callable[..., Array], *others: Self) -> Self:
         """`jax.tree.map` over the arrays that have a row for each point."""

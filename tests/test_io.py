@@ -86,7 +86,7 @@ def test_a_foreign_file_is_refused(path):
 @pytest.mark.parametrize(
     ("manifest", "message"),
     [
-        ({"format": 3}, "has format 3.*Upgrade"),
+        ({"format": 99}, "has format 99.*Upgrade"),
         ({"format": 1, "object": {"class": "Popen", "own": True, "fields": {}}}, "damaged"),
         ({"format": 1, "object": {"class": "RBF", "own": True, "fields": {}}}, "fields"),
         ({"format": 1, "object": {"array": 0}}, "damaged.*allow_pickle"),

@@ -94,6 +94,8 @@ def test_outputs_and_their_gaps_are_read_by_name(frame):
     expected = jk.condition(gp, AREA, Y, where=kept), jk.update(posterior, AGE, Y)
     for pair in zip(found, expected, strict=True):
         assert_allclose(*(jk.predict(each, AREA).mean for each in pair))
+    for prediction in (jk.predict(posterior, AREA), jk.leave_one_out(posterior.model, AREA, y)):
+        assert_array_equal(prediction.log_density(y), prediction.log_density(Y))
 
 
 @pytest.mark.parametrize("name", ["y", "where", "y_variance"])

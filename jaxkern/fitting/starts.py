@@ -63,7 +63,7 @@ def _from_data(problem: Problem, coordinates: Coordinates) -> Any:
     model = pinned_to(cast(problem.model, problem.dtype), problem.traces)
     X, y = rough_data(problem)
 
-    def one(length: Array, noise: Array, attempt: Array) -> Array:
+    def one(length: Any, noise: Any, attempt: Any) -> Array:
         scales = Scales(X, y, length, spread(y) ** 2, noise, attempt)
         found = (
             model._start_on(problem.data, scales)
@@ -76,7 +76,7 @@ def _from_data(problem: Problem, coordinates: Coordinates) -> Any:
     (lengths, noises), xp = np.array(_STARTS[:count], problem.dtype).T, namespace(y)
     steps = np.arange(1, PROBES + 1, dtype=problem.dtype) / PROBES
     finer = lengths[2] * (_finest(X.astype(problem.dtype)) / lengths[2]) ** steps
-    each = (
+    each: tuple[Any, ...] = (
         xp.concatenate([lengths, finer]),
         np.concatenate([noises, np.full_like(steps, 0.3)]),
         np.r_[:count, [2] * PROBES],
@@ -137,7 +137,7 @@ def starting_points(
     xp, usual, second, probes = namespace(found), found[:3], found[3:-PROBES], found[-PROBES:]
     if mean_step is not None:
         second = (
-            jax.lax.map(mean_step, second) if xp is jnp else np.stack(list(map(mean_step, second)))
+            jax.lax.map(mean_step, second) if xp is jnp else xp.stack([*map(mean_step, second)])
         )
     rows = [coordinates.vector(coordinates.template), usual, second]
     if key is not None:
@@ -192,5 +192,5 @@ def with_column_lengthscales(model: Any, paths: set[str], columns: int) -> Any:
             ):
                 visit(child, columns)
 
-    visit(structure.unflatten(range(len(leaves))), columns)
-    return structure.unflatten(leaves)
+    visit(jax.tree.unflatten(structure, range(len(leaves))), columns)
+    return jax.tree.unflatten(structure, leaves)

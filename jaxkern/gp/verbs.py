@@ -203,7 +203,8 @@ def predict(
     prediction = cropped_rows(_predict(*arguments, **options), len(X))
     if prediction._known is not prediction:
         return prediction
-    return replace(prediction, variance=_checked_values(source, prediction.variance))
+    variance = _checked_values(source, prediction.variance)
+    return replace(prediction, variance=variance)._named_as(source)
 
 
 @program(mend=_TOO_MANY, reversible=False)
@@ -274,4 +275,4 @@ def leave_one_out(
                 "condition gives the cause."
             )
         )
-    return prediction
+    return prediction._named_as(gp) if gp._schema.outputs else prediction

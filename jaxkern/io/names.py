@@ -187,6 +187,7 @@ GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     "LatentGP": _UNNAMED | {"inference": lambda old: Laplace()},
     "MultiOutputGP": _UNNAMED,
     "Observations": _UNNAMED,
+    **dict.fromkeys(("Prediction", "NoisyPrediction", "DiscretePrediction"), _UNNAMED),
     "Neighboured": dict.fromkeys(("scales", "landmarks", "weights"), lambda old: None)
     | {"kept": lambda old: ()},
     "Posterior": _OF_RESULTS | {"_slots": lambda old: (), "_trend": lambda old: None},

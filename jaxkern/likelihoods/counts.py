@@ -17,7 +17,7 @@ from jaxkern.linalg.cholesky import add_diagonal
 from jaxkern.prediction import Prediction
 
 
-class _Counts(Likelihood):
+class Counts(Likelihood):
     """Counts with mean exp(f)."""
 
     _is_discrete: ClassVar[bool] = True
@@ -36,7 +36,7 @@ class _Counts(Likelihood):
         return namespace(y).log(y + 0.5)
 
 
-class Poisson(_Counts):
+class Poisson(Counts):
     """Counts 0, 1, 2, … with rate exp(f)."""
 
     _is_log_concave: ClassVar[bool] = True
@@ -68,7 +68,7 @@ class Poisson(_Counts):
         return over_rows(functools.partial(_count_ends, tail, None), latent)
 
 
-class NegativeBinomial(_Counts):
+class NegativeBinomial(Counts):
     """Counts with mean μ = exp(f) and variance μ + dispersion·μ².
 
     Attributes:

@@ -74,9 +74,6 @@ class Observed(Kernel):
 
     _is_encoded: ClassVar[bool] = True
 
-    def __call__(self, x: Array, z: Array) -> Array:
-        return self._block(self._features(x[None]), self._features(z[None]))[0, 0]
-
     def check_inputs(self, X: Any, name: str = "X") -> Array:
         """A model builds these rows from ones that it has checked."""
         return X
@@ -189,9 +186,6 @@ class Outputs(Kernel):
     def count(self) -> int:
         """p."""
         return self.matrices.shape[-1]
-
-    def __call__(self, x: Array, z: Array) -> Array:
-        return self._block(self._features(x[None]), self._features(z[None]))[0, 0]
 
     def check_inputs(self, X: Any, name: str = "X") -> Array:
         """A model builds these rows from ones that it has checked."""

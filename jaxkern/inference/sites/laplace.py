@@ -18,7 +18,7 @@ from jaxkern.inference.sites.base import Approximation, Latents, Limits, Outcome
 from jaxkern.inference.sites.search import Marginals, Regression, Sites, search
 from jaxkern.kernels.base import Kernel
 from jaxkern.likelihoods.base import Likelihood
-from jaxkern.likelihoods.counts import _Counts
+from jaxkern.likelihoods.counts import Counts
 from jaxkern.runtime import status
 from jaxkern.runtime.programs import program
 
@@ -162,7 +162,7 @@ class Laplace(Approximation):
     def _condition(self, latents: Latents, limits: Limits) -> Fitted:
         problem, mode, outcome = self._solve(latents, limits)
         fitted = problem.method._fitted(*problem.arguments(mode.sites(problem)))
-        if isinstance(latents.likelihood, _Counts):
+        if isinstance(latents.likelihood, Counts):
             reviewed = jax.lax.stop_gradient((latents, fitted, problem.mean + mode.shift))
             outcome = outcome.unless(_overshoots(*reviewed), status.RAN_AWAY)
         return outcome.spoiling(fitted)
