@@ -96,3 +96,11 @@ def test_a_loop_is_refused_before_its_first_program_runs(monkeypatch):
 def test_a_count_that_would_fill_memory_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call(np.arange(60_000.0))
+
+
+@pytest.mark.parametrize("verb", [jk.fit, jk.condition, jk.log_marginal_likelihood])
+@pytest.mark.parametrize("likelihood", [jk.Bernoulli(), jk.Softmax(3)], ids=["sites", "tiles"])
+def test_a_dense_bound_on_too_many_rows_is_refused(verb, likelihood):
+    X = np.arange(200_000.0)
+    with pytest.raises(ValueError, match="GB"):
+        verb(jk.LatentGP(jk.RBF(), likelihood), X, X % 2)

@@ -57,6 +57,12 @@ def test_answers_are_rounded_once_and_models_keep_their_digits(tmp_path):
         jax.tree.map(lambda leaf: jnp.sum(leaf) + jnp.zeros_like(leaf), copy)  # with no warning
 
 
+def test_variances_among_many_rows_are_those_of_float64():
+    x = np.linspace(0, 10, 2000)
+    posterior = jk.condition(jk.GP(jk.RBF(2.0), noise_variance=1e-3), x, np.sin(x))
+    assert_allclose(jk.predict(posterior, QUERIES).variance, dense(2, 1e-3, x, x)[4:], rtol=1e-5)
+
+
 def test_transformations_keep_float64_inside():
     slope = (dense(2.0 + 1e-3, 1e-6) - dense(2.0 - 1e-3, 1e-6)) / 2e-3
     assert_allclose(jax.jit(jax.vmap(answers))(jnp.full(2, 2.0))[1], dense(2.0, 1e-6), rtol=1e-5)
