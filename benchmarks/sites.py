@@ -1,10 +1,14 @@
 """Labels and counts by sites: `python -m benchmarks.sites [first] [series] [births]`.
 
 `--released PATH` adds the default of another checkout of jaxkern to the first call.
+`--bayesnewton PYTHON` adds that peer, which needs an environment of its own: Python 3.11 with
+jax 0.4.13, objax 1.7, tensorflow-probability 0.21, numba, pandas and psutil.
 """
 
 import argparse
+import json
 import os
+import subprocess
 import time
 
 import numpy as np
@@ -60,9 +64,40 @@ def counts(n):
         (value, sites), _ = jax.block_until_ready(
             step(np.array([next(lengthscales), 1, 1]), data, sites)
         )
-        assert np.isfinite(value)
+        return float(value)
 
     return measure(run)
+
+
+def bayesnewton(n, passes):
+    """The same, by at most so many updates of the sites, which stop when f moves by 1e-7."""
+    import bayesnewton as peer
+    import objax
+
+    (t, y), lengthscales = series(n), iter(5 * 1.1 ** np.arange(9))
+    likelihood = peer.likelihoods.Poisson(binsize=np.e)
+    model = peer.models.MarkovVariationalGP(peer.kernels.Matern32(), likelihood, t, y)
+    update = objax.Jit(lambda: model.inference(lr=1.0), model.vars())
+    gradient = objax.Jit(objax.GradValues(model.energy, model.vars()), model.vars())
+
+    def run(passes=passes):
+        model.kernel.transformed_lengthscale.assign(peer.utils.softplus_inv(next(lengthscales)))
+        for _ in range(passes):
+            before = np.asarray(model.posterior_mean.value)
+            update()
+            if np.abs(model.posterior_mean.value - before).max() < 1e-7:
+                break
+        return -float(gradient()[1][0])
+
+    run(100)
+    lengthscales = iter(5 * 1.1 ** np.arange(9))
+    return measure(run)
+
+
+def elsewhere(python, call):
+    """The result of a call in this module, by another interpreter."""
+    code = f"import json, benchmarks.sites as m; print(json.dumps(m.{call}))"
+    return json.loads(subprocess.check_output([python, "-c", code]).splitlines()[-1])
 
 
 def gaussian(n):
@@ -104,6 +139,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["first", "series", "births"])
     parser.add_argument("--released")
+    parser.add_argument("--bayesnewton")
     options = parser.parse_args()
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     if "first" in options.workloads:
@@ -114,6 +150,12 @@ def main():
     if "series" in options.workloads:
         sides = {"Gaussian": isolated(gaussian, 10**6), "Poisson": isolated(counts, 10**6)}
         report("Matern32 under StateSpace on 1,000,000 rows, with the gradient", sides)
+    if options.bayesnewton:
+        sides = {"jaxkern": isolated(counts, 10**5)} | {
+            name: elsewhere(options.bayesnewton, f"bayesnewton(10**5, {passes})")
+            for name, passes in [("BayesNewton", 100), ("BayesNewton, one update", 1)]
+        }
+        report("The same counts on 100,000 rows", sides, rtol=1e-3)
     if "births" in options.workloads:
         report("The whole job on births", {"jaxkern": isolated(births)})
 
