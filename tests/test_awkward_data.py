@@ -130,7 +130,9 @@ ON_PAIRS = {
         mean,
     ),
     "LatentGP": (
-        lambda X, y: predicted(jk.condition(jk.LatentGP(KERNEL, jk.Poisson()), X, y))[0],
+        lambda X, y: predicted(
+            jk.condition(jk.LatentGP(KERNEL, jk.Poisson(), inference=jk.Laplace()), X, y)
+        )[0],
         poisson_mode,
     ),
     "fit": (

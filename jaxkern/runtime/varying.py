@@ -19,8 +19,11 @@ _mark = Primitive("mark")
 
 
 def _type(array: Any, *, like: Any) -> Any:
+    sharding = array.sharding
+    if sharding.mesh.empty:  # a constant's
+        sharding = sharding.update(mesh=like.sharding.mesh)
     return like.update(
-        shape=array.shape, dtype=array.dtype, weak_type=array.weak_type, sharding=array.sharding
+        shape=array.shape, dtype=array.dtype, weak_type=array.weak_type, sharding=sharding
     )
 
 
