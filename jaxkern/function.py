@@ -68,6 +68,9 @@ class KernelFunction(Result):
     ):
         self.__dict__.update(vars(_built(kernel, centers, coefficients, mean)))
 
+    def _check(self) -> None:
+        self.__dict__.update(vars(remembering(_with_traces(self), self._schema)))
+
     def __repr__(self) -> str:
         kernel, mean = labelled((self.kernel, self.mean), self._schema.names)
         return describe(replace(self, kernel=kernel, mean=mean))
@@ -140,8 +143,12 @@ def _built(kernel: Kernel, centers: Any, coefficients: Any, mean: Mean) -> Kerne
         "_schema": schema,
     }
     coefficients = to_device(coefficients.astype(float_dtype(centers)))
-    f = replace(object.__new__(KernelFunction), coefficients=coefficients, **fields)
-    return remembering(stored(restored(hold(f))), schema)
+    return hold(replace(object.__new__(KernelFunction), coefficients=coefficients, **fields))
+
+
+@follows_data
+def _with_traces(f: KernelFunction) -> KernelFunction:
+    return stored(restored(f))
 
 
 def _point(f: KernelFunction, x: Any) -> Shaped[Array, " d"]:
