@@ -45,6 +45,7 @@ def objects():
         "slopes": jk.condition(jk.GP(KERNEL, noise_variance=[0.1, 0.2]), slopes, y),
         "seasonal": jk.condition(seasonal, X, y),
         "laplace": jk.condition(at_mode, X, y),
+        "vecchia": jk.condition(jk.GP(dated, inference=jk.Vecchia(2, rank=2)), FRAME, y),
         "summary": jk.summary(fitted, FRAME, y, frozen="kernel.kernels[1]", bounds=bounds),
     }
 
