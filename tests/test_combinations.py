@@ -16,7 +16,7 @@ import jaxkern as jk
 # Two rows are out of the others' reach, so four neighbours lose nothing, and yet are not all rows.
 X, NEW = np.array([0.0, 40.0, 0.7, 1.5, 80.0, 2.3]), np.array([0.4])
 y, NOISE, KEY = np.array([1.0, 3.0, 0.0, 2.0, 0.0, 1.0]), 0.5, jax.random.key(0)
-KERNEL, EYE = jk.Matern52(1.5), np.eye(6)
+KERNEL, EYE = jk.Matern52(1.5, 1.0), np.eye(6)
 METHODS = {
     "Exact": jk.Exact(),
     "Iterative": jk.Iterative(),

@@ -62,7 +62,7 @@ def test_arrays_inside_any_pytree_of_a_users_are_kept(path):
 def test_float64_keeps_its_digits_while_64_bit_mode_is_off(path):
     jk.save(path, jk.RBF(0.1))
     with jax.enable_x64(False):
-        assert float(jk.load(path).lengthscale) == 0.1
+        assert all(float(jk.load(name).lengthscale) == 0.1 for name in (path, str(path)))
 
 
 def test_a_file_cut_anywhere_or_with_a_changed_value_is_refused(path):

@@ -30,7 +30,7 @@ from jaxkern.core.arrays import is_traced
 from jaxkern.core.frames import Schema
 from jaxkern.core.statics import Static, StaticFloat, StaticInt, StaticStr
 from jaxkern.io.names import FORMAT, NAMES, current
-from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.float64 import follows_data, in_float64
 from jaxkern.runtime.memory import memory_limit
 from jaxkern.runtime.pinning import Replay, Result, Traces, retraced
 
@@ -103,12 +103,7 @@ def encode(node: Any, arrays: list[Any], code: Code) -> Any:
         return recur(node.source)
     if type(node) is Schema:
         return vars(node)
-    if (
-        isinstance(node, jax.Array)
-        and node.weak_type
-        and node.shape == ()
-        and node.dtype.kind == "f"
-    ):
+    if getattr(node, "weak_type", False) and node.shape == () and node.dtype.kind == "f":
         return {"untyped": node.item()}  # as a default that was left out is
     if eqx.is_array(node) or type(node) is complex:
         arrays.append(np.asarray(node) if type(node) is complex else node)
@@ -270,7 +265,8 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
         manifest = json.dumps({"format": FORMAT, "object": encode(obj, arrays, code)})
         # A trial, so that no file is replaced by one that will not load.
         arrays = list(map(_storable, arrays))
-        decode(json.loads(manifest)["object"], arrays.__getitem__, code, FORMAT)
+        with in_float64():
+            decode(json.loads(manifest)["object"], arrays.__getitem__, code, FORMAT)
     except (Refusal, AttributeError, LookupError, RecursionError, TypeError) as error:
         raise ValueError(f"obj could not be loaded again, and so is not saved: {error}") from error
     target = Path(path).resolve()
@@ -291,7 +287,6 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
         draft.unlink(missing_ok=True)
 
 
-@follows_data(rounds=False)
 def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     """Read what `save` wrote. No code runs from the file.
 
@@ -304,6 +299,11 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
         ValueError: The file is cut short, damaged, foreign or of a newer format; it is larger
             than memory; or `like` lacks a class or function, or has another lambda in its place.
     """
+    return _load(Path(path), like)
+
+
+@follows_data(rounds=False)  # to which a Path, unlike a string, is data that may need float64
+def _load(path: Path, like: Any) -> Any:
     code: Code = collections.defaultdict(list)
     encode(like, [], code)
     with open(path, "rb") as file:
