@@ -111,19 +111,22 @@ def gaussian(n):
     return measure(lambda: jax.block_until_ready(step(gp, *data)) and None)
 
 
-def births():
-    """Daily births in the USA before 1988, and a forecast of that year."""
+def births(trend):
+    """Daily births in the USA before 1988, and a forecast of that year, by a line or a curve."""
     import jaxkern as jk
 
     table = dataset("births").assign(date=lambda table: pd.to_datetime(table.date))
     past, future = table[table.date < "1988"], table[table.date >= "1988"]
     began = time.perf_counter()
-    year, week = jk.Periodic(period=365.25), jk.Matern12() * jk.Periodic(period=7)
-    kernel = jk.Columns(jk.Matern32() + jk.Matern12() + year + week, ["date"])
+    kernel = jk.Periodic(period=365.25) + jk.Matern12() * jk.Periodic(period=7) + jk.Matern12()
+    kernel, terms = (kernel, ["date"]) if trend == "line" else (kernel + jk.Matern32(), [])
     gp = jk.LatentGP(
-        kernel, jk.NegativeBinomial(), jk.Trend(["holiday"]), inference=jk.StateSpace()
+        jk.Columns(kernel, ["date"]),
+        jk.NegativeBinomial(),
+        jk.Trend([*terms, "holiday"]),
+        inference=jk.StateSpace(),
     )
-    periods = ["kernel.kernel.kernels[2].period", "kernel.kernel.kernels[3].kernels[1].period"]
+    periods = ["kernel.kernel.kernels[0].period", "kernel.kernel.kernels[1].kernels[1].period"]
     result = jk.fit(gp, past, past.births, frozen=periods, progress=False)
     forecast = jk.predict(jk.condition(result.model, past, past.births), future, noisy=True)
     (lower, upper), truth = forecast.interval(0.95), future.births.to_numpy()
@@ -157,7 +160,7 @@ def main():
         }
         report("The same counts on 100,000 rows", sides, rtol=1e-3)
     if "births" in options.workloads:
-        report("The whole job on births", {"jaxkern": isolated(births)})
+        report("The whole job on births", {t: isolated(births, t) for t in ("line", "curve")})
 
 
 if __name__ == "__main__":

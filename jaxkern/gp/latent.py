@@ -194,9 +194,9 @@ class LatentGP(Model):
         return self._approximation._condition(self._latents(data), self._limits)
 
     def _leave_one_out(self, data: Data) -> Prediction:
-        moments = self._approximation._leave_one_out(self._latents(data), self._limits)
+        mean, variance = self._approximation._leave_one_out(self._latents(data), self._limits)
         shape = len(data.y), *(self._shape or data.y.shape[1:])
-        return self._observe(Prediction(*(part.reshape(shape) for part in moments)))
+        return self._observe(Prediction(mean.reshape(shape), variance.reshape(shape)))
 
     def _observe(self, latent: Prediction, X: Rows = None, y_variance: Any = None) -> Prediction:
         return self.likelihood._predicted(latent)

@@ -18,14 +18,14 @@ def fitted(gp, X, y, **options):
     return jk.condition(jk.fit(gp, X, y, **options).model, X, y)
 
 
-def test_a_run_of_zeros_has_a_small_rate_and_laplace_warns():
+def test_a_run_of_zeros_has_a_small_rate_and_laplace_is_refused():
     x = np.linspace(0, 10, 60)
     y = np.where(x < 5, 0, np.random.default_rng(0).poisson(50, 60))
     parts = jk.RBF(), jk.Poisson(), jk.ConstantMean()
-    posterior = fitted(jk.LatentGP(*parts, inference=jk.Variational()), x, y)
+    posterior = fitted(jk.LatentGP(*parts), x, y)
     assert jk.predict(posterior, [0.0], noisy=True).mean[0] < 0.5
-    with pytest.warns(jk.ConvergenceWarning, match="predicts counts.*Variational"):
-        fitted(jk.LatentGP(*parts), x, y)
+    with pytest.raises(jk.ConvergenceError, match="Variational"):
+        fitted(jk.LatentGP(*parts, inference=jk.Laplace()), x, y)
 
 
 @pytest.mark.release
