@@ -132,7 +132,7 @@ def test_the_constants_of_vecchia_and_of_padding_fit_a_tpus_float64():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "rows", "exports"),
-    [(jk.Exact(), 256, True), (jk.Exact(), 257, False), (jk.Vecchia(2), 9, False)],
+    [(jk.Exact(), 256, True), (jk.Exact(), 257, False), (jk.Vecchia(2, rank=0), 9, False)],
 )
 def test_only_a_host_callback_stops_an_export_for_a_cpu(method, rows, exports):
     program = jax.jit(lambda s: jk.log_marginal_likelihood(model(s, method), X[:rows], y[:rows]))

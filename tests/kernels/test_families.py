@@ -183,7 +183,7 @@ def test_the_tiled_product_needs_linear_memory_under_grad():
         (lambda: jk.RBF() ** 0.5, "exponent is 0.5"),
         (lambda: jk.Polynomial(2, -1), "offset has -1"),
         (lambda: jk.Warped(jk.RBF(), 3), "feature_map"),
-        (lambda: jk.Columns(jk.RBF(), ["age"]), "column numbers"),
+        (lambda: jk.Columns(jk.RBF(), [0.5]), "column numbers"),
         (lambda: jk.gram(jk.Columns(jk.RBF(), [5]), X), r"\(5,\).*\(40, 5\)"),
         (lambda: jk.gram(jk.RBF([1, 2, 3]), X[:, 0]), r"\(3,\).*\(1,\)"),
         (lambda: jk.gram(jk.RBF(), X, X[:, :2]), r"\(40, 2\).*\(40, 5\)"),
