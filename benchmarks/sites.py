@@ -118,7 +118,7 @@ def births(trend):
     table = dataset("births").assign(date=lambda table: pd.to_datetime(table.date))
     past, future = table[table.date < "1988"], table[table.date >= "1988"]
     began = time.perf_counter()
-    kernel = jk.Periodic(period=365.25) + jk.Matern12() * jk.Periodic(period=7) + jk.Matern12()
+    kernel = jk.Periodic(period=365.25) + jk.Matern32() * jk.Periodic(period=7) + jk.Matern12()
     kernel, terms = (kernel, ["date"]) if trend == "line" else (kernel + jk.Matern32(), [])
     gp = jk.LatentGP(
         jk.Columns(kernel, ["date"]),

@@ -91,7 +91,7 @@ def test_an_accelerators_scans_equal_exact(accelerator):
         posterior = jk.condition(gp, t, Y[:7], y_variance=known)
         return jax.value_and_grad(likelihood, (0, 1))(gp, t), jk.predict(posterior, QUERIES)
 
-    assert "triangular_solve" in str(jax.make_jaxpr(likelihood)(both(SUM, 0)[0], t))
+    assert "argmax" in str(jax.make_jaxpr(likelihood)(both(SUM, 0)[0], t))  # the doubling pivots
     assert_same(jax.jit(everything), jk.Matern32(0.8), noise=0)
 
 
