@@ -111,19 +111,19 @@ def gaussian(n):
     return measure(lambda: jax.block_until_ready(step(gp, *data)) and None)
 
 
-def births(trend):
-    """Daily births in the USA before 1988, and a forecast of that year, by a line or a curve."""
+def births(drift):
+    """Daily births in the USA before 1988, and a forecast of that year. The week drifts."""
     import jaxkern as jk
 
     table = dataset("births").assign(date=lambda table: pd.to_datetime(table.date))
     past, future = table[table.date < "1988"], table[table.date >= "1988"]
     began = time.perf_counter()
-    kernel = jk.Periodic(period=365.25) + jk.Matern32() * jk.Periodic(period=7) + jk.Matern12()
-    kernel, terms = (kernel, ["date"]) if trend == "line" else (kernel + jk.Matern32(), [])
+    week = getattr(jk, drift)() * jk.Periodic(period=7)
+    kernel = jk.Periodic(period=365.25) + week + jk.Matern12()
     gp = jk.LatentGP(
         jk.Columns(kernel, ["date"]),
         jk.NegativeBinomial(),
-        jk.Trend([*terms, "holiday"]),
+        jk.Trend(["date", "holiday"]),
         inference=jk.StateSpace(),
     )
     periods = ["kernel.kernel.kernels[0].period", "kernel.kernel.kernels[1].kernels[1].period"]
@@ -160,7 +160,9 @@ def main():
         }
         report("The same counts on 100,000 rows", sides, rtol=1e-3)
     if "births" in options.workloads:
-        report("The whole job on births", {t: isolated(births, t) for t in ("line", "curve")})
+        report(
+            "The whole job on births", {k: isolated(births, k) for k in ("Matern12", "Matern32")}
+        )
 
 
 if __name__ == "__main__":
