@@ -162,13 +162,22 @@ def _as_one_operation(compute: Callable[[], T]) -> T:
 
     def run(*operands: Any) -> list[Any]:
         with enable_x64(True):
-            return jax.core.eval_jaxpr(jaxpr, [], *_filled(known, operands))
+            return _evaluated(jaxpr, *_filled(known, operands))
 
     given, types = tuple(operand.dtype for operand in traced), tuple(closed.out_avals)
     results = _call.bind(
         *traced, run=run, given=given, types=types, side_effects=frozenset(closed.effects)
     )
     return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), results), others)
+
+
+def _evaluated(jaxpr: Any, *values: Any) -> list[Any]:
+    """Its results. In an older JAX, a tracer of a Python number has another dtype in each mode."""
+    values = tuple(
+        a if getattr(a, "dtype", v.aval.dtype) == v.aval.dtype else a.astype(v.aval.dtype)
+        for v, a in zip(jaxpr.invars, values, strict=True)
+    )
+    return jax.core.eval_jaxpr(jaxpr, [], *values)
 
 
 def _filled(values: list[Any], others: Any) -> list[Any]:
@@ -198,10 +207,17 @@ def _jvp(primals: Any, tangents: Any, *, run: Any, given: tuple, types: tuple, *
     def floats(*moving: Any) -> Any:
         return eqx.partition(run(*_filled(held, moving)), eqx.is_inexact_array)
 
+    def linearised() -> Any:
+        found, linear, rest = jax.linearize(floats, *moving, has_aux=True)
+        # In an older JAX, `linear` holds tracers that are not among its leaves.
+        closed, shapes = jax.make_jaxpr(linear, return_shape=True)(*moving)
+        return found, rest, opened(closed), list(closed.consts), jax.tree.structure(shapes)
+
     # Two operations, so that the second is linear and can be transposed.
-    found, linear, rest = _as_one_operation(lambda: jax.linearize(floats, *moving, has_aux=True))
+    found, rest, linear, constants, structure = _as_one_operation(linearised)
     zeros = [ad.Zero(kind.to_tangent_aval()) for kind in types]
-    changes = _as_one_operation(lambda: linear(*changes))
+    changes = _as_one_operation(lambda: _evaluated(linear, *constants, *changes))
+    changes = jax.tree.unflatten(structure, changes)
     return eqx.combine(found, rest), [
         z if c is None else c for z, c in zip(zeros, changes, strict=True)
     ]
