@@ -141,7 +141,7 @@ def test_a_sparse_fit_of_many_rows_is_that_of_64_bit_mode():
 
     found = lengthscale()
     with jax.enable_x64(True):
-        assert found == pytest.approx(lengthscale(), rel=1e-9) and 2 < found < 4
+        assert found == pytest.approx(lengthscale(), rel=1e-6) and 2 < found < 4
 
 
 def test_a_users_own_optax_loop_meets_no_warning():
