@@ -32,6 +32,7 @@ from jaxkern.kernels.categorical import Categorical, Coregional
 from jaxkern.kernels.convolutional import Convolutional
 from jaxkern.kernels.dot_product import ArcCosine, Brownian, Constant, Linear, Polynomial
 from jaxkern.kernels.graph import GraphDiffusion, GraphMatern
+from jaxkern.kernels.grouped import Grouped
 from jaxkern.kernels.matern import Matern
 from jaxkern.kernels.spectral_mixture import SpectralMixture
 from jaxkern.kernels.stationary import (
@@ -86,6 +87,7 @@ __all__ = [
     "Geographic",
     "GraphDiffusion",
     "GraphMatern",
+    "Grouped",
     "Heteroscedastic",
     "Inference",
     "Iterative",

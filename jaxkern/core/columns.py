@@ -1,5 +1,6 @@
 """One column of a table: what it holds, and its numbers as a remembered column has them."""
 
+import contextlib
 import decimal
 import functools
 import itertools
@@ -15,6 +16,7 @@ from jaxkern.core.labels import DECLARE, is_number, listed, spelled_twice, unpar
 
 NUMBERS, CATEGORIES, UNREADABLE = "numbers", "categories", "cells that cannot be read"
 REAL = numbers.Real | np.bool_ | decimal.Decimal
+_UNNUMBERED = -(2**22) - 0.5  # from here down, numbers stand for text among integer labels
 
 
 class Column(NamedTuple):
@@ -27,6 +29,8 @@ class Column(NamedTuple):
         zone: That of its dates: "" if they have none, and None if that is not known.
         is_ordered: Whether the order of the categories means something.
         is_read: Whether any part reads it. If none does, it may hold anything or be missing.
+        is_group: Whether it only says which rows belong together. It may then hold any labels,
+            and new ones are new groups.
     """
 
     name: str | None
@@ -35,12 +39,17 @@ class Column(NamedTuple):
     zone: str | None = None
     is_ordered: bool = False
     is_read: bool = True
+    is_group: bool = False
 
     def extended(self, labels: Iterable[str]) -> "Column":
         """With codes for new labels after the others, unless that would spoil an order."""
-        if not self.categories or self.is_ordered:
+        if not self.categories or self.is_ordered and not self.is_group:
             return self
         return self._replace(categories=tuple(dict.fromkeys((*self.categories, *labels))))
+
+    def codes(self, labels: Sequence[str]) -> np.ndarray:
+        """`codes_of` these labels, in which each new group has a code of its own."""
+        return codes_of(labels, (self.extended(labels) if self.is_group else self).categories)
 
 
 def position(key: str | int, names: Sequence[str | None], owner: str) -> int:
@@ -78,6 +87,21 @@ def _factorised(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     distinct = [value for value in index if not is_missing(value)]
     index.update(zip(distinct, range(len(distinct)), strict=True))
     return distinct, np.fromiter(map(index.__getitem__, cells), np.int64, len(cells))
+
+
+def _are_exact(values: np.ndarray) -> bool:
+    """Whether these are numbers, which float64 keeps apart."""
+    if values.dtype.kind not in "iuO":
+        return True
+    is_odd = values.dtype == object and first_odd(values.tolist()) is not None
+    return not is_odd and not (abs(values) >= 2**53).any()
+
+
+def _as_numbered(labels: Sequence[str]) -> np.ndarray:
+    """Each label's integer, or else a number of its own that is no integer. The last is NaN."""
+    are_whole = (label.removeprefix("-").isdecimal() and len(label) < 16 for label in labels)
+    found = (float(labels[j]) if whole else _UNNUMBERED - j for j, whole in enumerate(are_whole))
+    return np.array([*found, np.nan])
 
 
 def codes_of(labels: Sequence[str], categories: Sequence[str]) -> np.ndarray:
@@ -156,16 +180,32 @@ class Cells:
         """What it holds. Categories are in their declared order, or else sorted."""
         return self._parsed[0]
 
+    def _held(self, is_group: bool) -> tuple[Column, np.ndarray]:
+        """`_parsed`. Among the labels of groups, what is no exact number counts as text."""
+        column, values = self._parsed
+        if is_group and column.kind == NUMBERS and not _are_exact(values):
+            with contextlib.suppress(TypeError):  # cells that are lists, say
+                distinct, rows = _factorised(values)
+                categories = tuple(sorted(set(labels := list(map(_label, distinct)))))
+                return Column(self.name, CATEGORIES, categories), codes_of(labels, categories)[rows]
+        return column, values
+
     def _refusal(self, what: str, mend: str, row: Any = None) -> ValueError:
         name, place = self.where
         at = "in" if row is None else f"at row {row},"
         return ValueError(f"{name} {what} {at} column {place!r}. {mend}")
 
-    def learnt(self, known: Column | None = None) -> Column:
+    def learnt(self, known: Column | None = None, is_group: bool = False) -> Column:
         """The column to remember of training rows. Labels that are new follow the known ones."""
-        column, codes = self._parsed
+        column, codes = self._held(is_group)
+        if is_group and known and known.categories:
+            # In a frame, integers are labels too.
+            labels = map(_label, _factorised(codes)[0]) if column.kind == NUMBERS else None
+            return known.extended(labels if labels and self.name else column.categories)
         if not column.categories:
             return known or column
+        if is_group:
+            return column
         counts = np.bincount(codes + 1, minlength=len(column.categories) + 1)[1:]
         if known is not None:
             if (column := known.extended(itertools.compress(column.categories, counts))) == known:
@@ -192,14 +232,17 @@ class Cells:
 
     def numbers(self, known: Column, is_known: bool = True) -> np.ndarray:
         """Finite numbers, days or the known codes. Unless `is_known`, any dates are days."""
-        column, values = self._parsed
+        column, values = self._held(known.is_group)
         if known.kind == CATEGORIES and column.kind == NUMBERS and self.name is not None:
-            if any(map(is_number, known.categories)):  # a frame holds labels, and never codes
+            # A frame holds labels, and never codes.
+            if known.is_group or any(map(is_number, known.categories)):
                 distinct, rows = _factorised(values)
                 return self._codes(list(map(_label, distinct)), rows, known)
         elif column.kind == NUMBERS:  # days and codes may stand for what they mean
             return self._finite(values)
         if column.kind == CATEGORIES and known.kind == NUMBERS:
+            if known.is_group:
+                return self._finite(_as_numbered(column.categories)[values])
             cells = np.array([*column.categories, None], object)[values]
             if self._is_categorical and all(map(is_number, column.categories)):
                 return self._finite(cells.astype(float))
@@ -230,7 +273,7 @@ class Cells:
         return values
 
     def _codes(self, labels: Sequence[str], rows: np.ndarray, known: Column) -> np.ndarray:
-        codes = codes_of(labels, known.categories)[rows]
+        codes = known.codes(labels)[rows]
         if codes.size and codes[row := codes.argmin()] < 0:
             if rows[row] < 0:
                 raise self._refusal("has a missing label", "Drop or fill that row.", row)

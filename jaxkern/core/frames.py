@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import jax
@@ -17,7 +17,6 @@ from jaxkern.core.columns import (
     UNREADABLE,
     Cells,
     Column,
-    codes_of,
     position,
     require_alike,
     values_of,
@@ -211,6 +210,23 @@ class Schema:
             found.append(values)
         return np.stack(found, axis=1)
 
+    def with_groups_of(self, X: Any, name: str) -> Self:
+        """The schema that also knows the new groups in some further training rows."""
+        columns = list(self.columns or ())
+        if not any(column.is_group for column in columns):
+            return self
+        own: Any = X._schema.columns if hasattr(X, "_read_as") else None
+        if not (table := own or self._split(X, name)):
+            return self
+        for i, j in enumerate(_places([cells.name for cells in table], columns, name)):
+            if j is None or not (known := columns[i]).is_group:
+                continue
+            if known.categories:
+                columns[i] = _learnt(own[j], known) if own else table[j].learnt(known, True)
+            elif not own:  # text among numbers could not be remembered
+                table[j].numbers(known._replace(is_group=False))
+        return self.having(columns=tuple(columns))
+
     def point(self, x: Any) -> Any:
         """`numbers` for one point: a date, a list, a dict, or a row of a frame."""
         if isinstance(x, jax.Array) or is_traced(x):
@@ -262,7 +278,7 @@ def _recoded(values: Any, column: Column, known: Column, name: str, are_points: 
     require_alike(column, known, name, column.name)
     if not are_points or known.categories[: len(column.categories)] == column.categories:
         return values
-    xp, codes = namespace(values), codes_of(column.categories, known.categories)
+    xp, codes = namespace(values), known.codes(column.categories)
     if not is_traced(values):
         for code in np.unique(np.asarray(values)).astype(int):
             if codes[code] < 0:
@@ -297,7 +313,11 @@ def _learnt(column: Column, known: Column | None) -> Column:
 
 
 def read(
-    X: Any, name: str = "X", keys: Keys = None, known: Schema = Schema()
+    X: Any,
+    name: str = "X",
+    keys: Keys = None,
+    known: Schema = Schema(),
+    with_groups: Callable[[tuple[Column, ...]], tuple[Column, ...]] = tuple,
 ) -> tuple[Any, Schema]:
     """Training inputs as numbers, and how they were read.
 
@@ -306,22 +326,24 @@ def read(
         name: The argument's, for messages.
         keys: The columns that are read.
         known: What earlier training has fixed.
+        with_groups: Says of each column whether it `is_group`.
     """
     own: Any = X._schema if hasattr(X, "_read_as") else None
     table = [] if own else known._split(X, name)
     names = own.names if own else [cells.name for cells in table]
     if not names:
-        columns = marked(known.columns, keys) if known.columns else None if own else ()
+        columns = with_groups(marked(known.columns, keys)) if known.columns else None if own else ()
         return known.numbers(X, name), known.having(columns=columns)
-    layout, columns = _layout(names, keys, known), ()
+    layout, columns = with_groups(_layout(names, keys, known)), ()
     for i, (j, column) in enumerate(zip(_places(names, layout, name), layout, strict=True)):
-        old = column if i < len(known.columns or ()) else None
+        old, is_group = column if i < len(known.columns or ()) else None, column.is_group
         with contextlib.suppress(*(() if column.is_read else (ValueError,))):
             if j is not None:
-                found = _learnt(own.columns[j], old) if own else table[j].learnt(old)
-                column = found._replace(name=column.name, is_read=column.is_read)
+                found = _learnt(own.columns[j], old) if own else table[j].learnt(old, is_group)
+                column = found._replace(name=column.name, is_read=column.is_read, is_group=is_group)
         columns += (column,)
-    if not own and not known.columns and not is_frame(X) and any(c.categories for c in columns):
+    has_text = any(column.categories and not column.is_group for column in columns)
+    if has_text and not own and not known.columns and not is_frame(X):
         return X, Schema()  # in an array or a list, text is more likely a mistake
     schema = known.having(columns=columns)
     rows = X._read_as(schema, name) if own else schema._numbers(X, table, name)

@@ -18,6 +18,7 @@ from jaxkern.gp.regression import Gaussian
 from jaxkern.gp.suiting import chooses, method_of, rough_regression, suited
 from jaxkern.gp.verbs import check_problem, evidence
 from jaxkern.inference.base import AFRESH, TOO_LARGE, Conditioned
+from jaxkern.inference.centred import Centred
 from jaxkern.inference.iterative.method import Iterative
 from jaxkern.kernels.algebra import Sum
 from jaxkern.means import Silenced, Trend, ZeroMean
@@ -39,8 +40,34 @@ def _as_indices(index: int | Sequence[int], count: int) -> tuple[int, ...]:
     )
 
 
+@program(mend=TOO_LARGE)
+def _centred(posterior: Posterior, *, indices: tuple[int, ...], include_mean: bool) -> Centred:
+    model = posterior.model
+    part, method = model._restricted(indices).kernel, method_of(model) if include_mean else None
+    return Centred.of(posterior._state, model.kernel, part, indices, method)
+
+
+def _require_centrable(posterior: Posterior) -> None:
+    if posterior._others is not None:
+        raise ValueError(
+            "posterior is a component already, so its parts cannot be centred. Take them from the "
+            "posterior of the whole sum."
+        )
+    if posterior._slots or posterior.model._shape:
+        raise ValueError(
+            "centered=True takes the posterior of one function given its values, and no "
+            "derivatives, integrals or correlated outputs. Take the component as it is."
+        )
+
+
+@follows_data
 def component(
-    posterior: Posterior, /, index: int | Sequence[int], *, include_mean: bool = False
+    posterior: Posterior,
+    /,
+    index: int | Sequence[int],
+    *,
+    include_mean: bool = False,
+    centered: bool = False,
 ) -> Posterior:
     """The posterior of one part of f = m + f₀ + f₁ + …, for a kernel k₀ + k₁ + ….
 
@@ -53,6 +80,9 @@ def component(
         index: The position of the part in `posterior.model.kernel.kernels`, or a list of
             positions for the sum of those parts.
         include_mean: Add the model's mean m to this component. It belongs to none by default.
+        centered: Take off the part's mean over the training rows, as in an additive model. Its
+            band then shows its shape, without the level that the parts trade among themselves.
+            `include_mean=True` adds every part's level too, so the means still add up to f's.
 
     Returns:
         A posterior for `predict`, `sample`, `sample_functions` and `.mean_function`.
@@ -78,10 +108,16 @@ def component(
         mean: Any = Trend(Silenced(model.mean))
     else:
         mean = model.mean if include_mean else ZeroMean()
+    if centered or isinstance(posterior._state, Centred):
+        _require_centrable(posterior)
+        found = _centred(restored(posterior), indices=indices, include_mean=bool(include_mean))
+        state: Conditioned = unpinned(found)
+    else:
+        state = posterior._state.restricted(model.kernel, indices)
     return replace(
         posterior,
         model=replace(model._restricted(indices), mean=mean),
-        _state=posterior._state.restricted(model.kernel, indices),
+        _state=state,
         _others=(*(posterior._others or ()), *(k for i, k in enumerate(parts) if i not in indices)),
     )
 
@@ -139,7 +175,8 @@ def update(
     if posterior._trend is not None:
         raise ValueError(f"update cannot move the coefficients of a Trend. {AFRESH}")
     groups_with_noise(model, X_new)
-    schema, given = posterior._schema, Arrays(X_new, y_new, y_variance, where)
+    schema = posterior._schema.with_groups_of(X_new, "X_new")
+    given = Arrays(X_new, y_new, y_variance, where)
     _, y_new, y_variance, where = read_targets(schema, given, "y_new")
     X = model._check_rows(schema.numbers(X_new, "X_new"), "X_new")
     X = conformed(X, posterior._inputs, "X_new", "the training inputs")

@@ -123,6 +123,23 @@ class Conditioned(Module):
         """The state for some parts of the sum, if the methods need more than their kernel."""
         return self
 
+    def _averaging(self, kernel: Sum, indices: tuple[int, ...]) -> Float[Array, " n"]:
+        """Weights on the centres, which give the mean of these parts over the training rows."""
+        if (noise := getattr(self, "noise", None)) is None:
+            raise ValueError(
+                "centered=True needs the training rows and their noise, which this posterior does "
+                "not keep. Condition with inference=Exact(), or take the component as it is."
+            )
+        kept = kept_rows(kernel, self.centers, noise).astype(noise.dtype)
+        return kept / kept.sum()
+
+    def _against(self, method: "Inference", kernel: Kernel, weights: Array) -> "Conditioned":
+        """A state whose mean at x is the posterior covariance of f(x) and weights·f(centers)."""
+        # That is k(x, X)(I − C⁻¹K) weights, and I − C⁻¹K = C⁻¹ diag(noise).
+        noise = self.noise + self.jitter  # type: ignore[attr-defined]
+        method = method._signed(kernel, self.centers) if getattr(self, "signed", False) else method  # type: ignore[assignment]
+        return method._condition(kernel, self.centers, (noise * weights)[:, None], noise)
+
     @property
     def converged(self) -> Bool[Array, ""]:
         """Whether the method reached its tolerance. A direct one only needs to factorise."""
@@ -231,6 +248,14 @@ class Inference(Module):
 
         It is called outside `jit`, on checked data. `noise()` gives the variances of the kept rows.
         """
+
+    def _for_inputs(self, kernel: Kernel, X: Any) -> Self:
+        """The method for a user's unchecked rows. Under `jit`, only here may they be known."""
+        return self
+
+    def _through_points(self, kernel: Kernel, d: int) -> Any:
+        """The parts of a kernel on d columns that read any inducing points."""
+        return kernel
 
     def _prepare(self, kernel: Kernel, X: Array) -> Self:
         """Work that `fit` does once, for the starting kernel: a method of the same class.
@@ -354,3 +379,8 @@ def uninformative_noise(variance: Array) -> Array:
 def is_informative(variance: Array, noise: Array) -> Bool[Array, " n"]:
     """Whether each row says anything: one that a model leaves out has a `uninformative_noise`."""
     return noise * jnp.finfo(noise.dtype).eps < variance
+
+
+def kept_rows(kernel: Kernel, X: Array, noise: Array) -> Bool[Array, " n"]:
+    """Those that a model has not left out, even if f has no variance there."""
+    return is_informative(diagonal(kernel, X) + jnp.abs(noise).min(), jnp.abs(noise))

@@ -15,12 +15,12 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 from jaxkern.core.arrays import add, along, is_traced, pull_back, to_host
 from jaxkern.core.columns import CATEGORIES, UNREADABLE
 from jaxkern.core.errors import about_precision, or_impossible, unless
-from jaxkern.core.frames import Schema, read_any
+from jaxkern.core.frames import Schema, marked, read_any
 from jaxkern.core.inputs import as_rows, concrete
 from jaxkern.core.parameters import Parameter, Role, declare, replace
 from jaxkern.core.precision import matmul
 from jaxkern.covariance.draws import as_draws, completed_draws
-from jaxkern.covariance.matrices import check_like, dense, diagonal, rows_per_tile
+from jaxkern.covariance.matrices import check_like, dense, diagonal, product, rows_per_tile
 from jaxkern.covariance.nystrom import (
     as_landmarks,
     block_size,
@@ -30,8 +30,10 @@ from jaxkern.covariance.nystrom import (
     spread_rows,
     whitener,
 )
-from jaxkern.inference.base import Conditioned, Evidence, Inference, with_noise
+from jaxkern.inference.base import Conditioned, Evidence, Inference, kept_rows, with_noise
+from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.reading import keys_read
 from jaxkern.linalg.cholesky import (
     add_diagonal,
     cholesky,
@@ -158,6 +160,19 @@ def as_inducing_points(points: Any) -> tuple[Any, Schema]:
     return as_rows(points, "inducing_points"), schema
 
 
+def ready_for(method: Any, kernel: Any, X: Any, schema: Schema) -> Any:
+    """A model's method or approximation, for the rows X that were read as `schema`."""
+    if hasattr(method, "method"):
+        inner = ready_for(method.method, kernel, X, schema)
+        method = method if inner is method.method else replace(method, method=inner)
+    elif isinstance(method, Inference):
+        method = method._for_inputs(kernel, X)
+        kernel = method._through_points(kernel, len(schema.names))
+    # Inducing points need only the columns that their kernel reads.
+    columns = marked(schema.columns, keys_read(kernel)) if schema.columns else None
+    return with_points_as(method, Schema(columns))
+
+
 def with_points_as(method: Any, schema: Schema) -> Any:
     """The method, with any inducing points that came as a frame in the training inputs' columns."""
     if hasattr(method, "method"):
@@ -274,7 +289,8 @@ class Sparse(Inference):
         problem = Problem(kernel, Z, X, residual, noise)
         value, U, _, root, v = summarise(problem, self.mesh)
         failed = jnp.isnan(value) | (_rounding(problem) > _LOST_POSTERIOR)
-        return Induced(Z, matmul(U, v), unless(failed, jnp.zeros_like(value)), U, root, v)
+        state = Induced(Z, matmul(U, v), unless(failed, jnp.zeros_like(value)), U, root, v)
+        return state.having_seen(kernel, X, kept_rows(kernel, X, noise))
 
     def _update(
         self, state: "Induced", kernel: Kernel, X: Array, residual: Array, noise: Array
@@ -286,6 +302,8 @@ class Sparse(Inference):
         L = cholesky(add_diagonal(matmul(B.T, B), 1))
         step = cho_solve((L, True), matmul(B.T, scale * (residual - matmul(A, state.values))))
         values = state.values + matmul(state.root, step)
+        if state.sums is not None:
+            state = state.having_seen(kernel, X, kept_rows(kernel, X, noise))
         return replace(
             state,
             coefficients=matmul(state.whitener, values),
@@ -315,6 +333,31 @@ class Induced(Conditioned):
     whitener: Float[Array, "m m"]
     root: Float[Array, "m m"]
     values: Float[Array, "m p"]
+    # For each part of a sum, Σ k(Z, x) over the training rows; and their number.
+    sums: Float[Array, "parts m"] | None = None
+    count: Float[Array, ""] | None = None
+
+    def having_seen(self, kernel: Kernel, X: Array, kept: Bool[Array, " n"]) -> "Induced":
+        """The state with what centring a component needs of these further rows."""
+        if not isinstance(kernel, Sum):
+            return self
+        ones = kept.astype(self.values.dtype)
+        sums = jnp.stack([product(part, self.centers, X, ones) for part in kernel.kernels])
+        if self.sums is None or self.count is None:
+            return replace(self, sums=sums, count=ones.sum())
+        return replace(self, sums=self.sums + sums, count=self.count + ones.sum())
+
+    def _averaging(self, kernel: Sum, indices: tuple[int, ...]) -> Array:
+        # Kernel quadrature, which is exact for a posterior mean.
+        if self.sums is None or self.count is None:
+            return super()._averaging(kernel, indices)
+        part = replace(kernel, kernels=tuple(kernel.kernels[i] for i in indices))
+        U = whitener(part, part._features(self.centers))
+        return matmul(U, matmul(self.sums[np.array(indices)].sum(axis=0), U)) / self.count
+
+    def _against(self, method: Inference, kernel: Kernel, weights: Array) -> "Induced":
+        a = matmul(matmul(weights, dense(kernel, self.centers)), self.whitener)
+        return replace(self, values=matmul(self.root, matmul(a, self.root))[:, None])
 
     def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
         centers = kernel._features(self.centers)

@@ -19,6 +19,7 @@ from jaxkern.gp.pathwise import FunctionDraws
 from jaxkern.gp.posterior import Posterior
 from jaxkern.gp.regression import GP
 from jaxkern.gp.tools import Diagnostics
+from jaxkern.inference.centred import Centred
 from jaxkern.inference.exact import Exact, Factorised
 from jaxkern.inference.iterative.method import Iterative, Solved
 from jaxkern.inference.kronecker import Decomposed
@@ -36,6 +37,7 @@ from jaxkern.kernels.categorical import Categorical, Coregional
 from jaxkern.kernels.convolutional import Convolutional
 from jaxkern.kernels.dot_product import ArcCosine, Brownian, Constant, Linear, Polynomial
 from jaxkern.kernels.graph import GraphDiffusion, GraphMatern
+from jaxkern.kernels.grouped import Grouped
 from jaxkern.kernels.matern import Matern
 from jaxkern.kernels.spectra import Plane, Waves
 from jaxkern.kernels.spectral_mixture import SpectralMixture
@@ -86,6 +88,7 @@ CLASSES: dict[str, type] = {
     "Geographic": Geographic,
     "GraphDiffusion": GraphDiffusion,
     "GraphMatern": GraphMatern,
+    "Grouped": Grouped,
     "Linear": Linear,
     "Matern": Matern,
     "Matern12": Matern12,
@@ -138,6 +141,7 @@ CLASSES: dict[str, type] = {
     "Solution": Solution,
     "Summary": Summary,
     # What results hold
+    "Centred": Centred,
     "Coefficients": Coefficients,
     "Covariates": Covariates,
     "Decomposed": Decomposed,
@@ -181,6 +185,7 @@ GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     },
     "FunctionDraws": _OF_RESULTS,
     "GP": _UNNAMED,
+    "Induced": dict.fromkeys(("sums", "count"), lambda old: None),
     "Iterative": {"cache": lambda old: None},
     "KernelFunction": _OF_RESULTS,
     "Laplace": {"method": lambda old: Exact()},

@@ -3,7 +3,7 @@
 import abc
 import functools
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -89,6 +89,10 @@ class Sum(_Combination):
     def _markov(self) -> list[Chain]:
         return [chain for part in self.kernels for chain in part._markov()]
 
+    def _grouped_by(self, columns: Sequence[Any]) -> list[Any]:
+        first, *others = (part._grouped_by(columns) for part in self.kernels)
+        return [column for column in first if all(column in own for own in others)]
+
     def _integrals(self, centers: Array, a: Array, b: Array) -> Array:
         return functools.reduce(jnp.add, (k._integrals(centers, a, b) for k in self.kernels))
 
@@ -116,6 +120,9 @@ class Product(_Combination):
 
     def _markov(self) -> list[Chain]:
         return multiplied([part._markov() for part in self.kernels])
+
+    def _grouped_by(self, columns: Sequence[Any]) -> list[Any]:
+        return [column for part in self.kernels for column in part._grouped_by(columns)]
 
     def _start(self, scales: Scales) -> Self:
         return super()._start(scales._replace(variance=scales.variance ** (1 / len(self.kernels))))
@@ -169,6 +176,9 @@ class _Transformed(Wrapper):
 
     def _coordinates(self, X: Array, names: tuple[Hashable, ...]) -> dict[Hashable, Array]:
         return self.kernel._coordinates(X, names)
+
+    def _grouped_by(self, columns: Sequence[Any]) -> list[Any]:
+        return self.kernel._grouped_by(columns)
 
 
 class Scaled(_Transformed):
@@ -225,6 +235,9 @@ class Exponentiated(_Transformed):
 
     def _transform(self, value: Array) -> Array:
         return jnp.exp(value)
+
+    def _grouped_by(self, columns: Sequence[Any]) -> list[Any]:
+        return []  # exp(0) ties the groups together
 
     def _start(self, scales: Scales) -> Self:
         return super()._start(scales._replace(variance=1.0))

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -33,6 +33,7 @@ _CLOSED_FORMS = (
     "_draw",
     "_markov",
     "_coordinates",
+    "_grouped_by",
     "_integrals",
     "_double_integral",
     "_without_aliases",
@@ -177,6 +178,10 @@ class Kernel(Module):
         They depend on no trained leaf. Parts that read the same one give it the same name.
         """
         return dict(zip(names, X.T, strict=True))
+
+    def _grouped_by(self, columns: Sequence[Any]) -> list[Any]:
+        """Given an entry for each column, those in which rows that differ are independent."""
+        return []
 
     def _integrals(self, centers: Float[Array, "n 1"], a: Array, b: Array) -> Float[Array, " n"]:
         """∫ₐᵇ k(t, cᵢ) dt for each centre, with the limits in either order."""

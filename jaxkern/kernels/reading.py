@@ -5,8 +5,10 @@ A part reads all the columns that it is given, as numbers, unless it says otherw
 - `_readers` names its fields that get the same rows. It reads nothing itself.
 - `_keys` gives the names or numbers that it selects, and `_selected(columns)` those columns.
 - `_bound(columns)` refuses columns that it cannot take, and returns it ready for them.
+- `_place(d)` says which of d columns holds the labels of its groups.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -16,7 +18,7 @@ import numpy as np
 from jaxkern.core.columns import Column, position
 from jaxkern.core.frames import Keys, Schema, read
 from jaxkern.core.labels import listed
-from jaxkern.core.parameters import replace
+from jaxkern.core.parameters import modules_in, replace
 from jaxkern.core.paths import PER_COLUMN, Labelled
 from jaxkern.runtime.pinning import Replay, is_users
 
@@ -85,6 +87,12 @@ def require_numbers(part: Any, columns: Sequence[Column]) -> None:
     for column in columns:
         if column.categories and getattr(part, "_reads_tokens", False):
             raise ValueError("X holds text, but the kernel takes tokens. Use encode_strings.")
+        if column.is_group and hasattr(part, "_block"):
+            raise ValueError(
+                f"The column {column.name!r} holds the labels of Grouped, but "
+                f"{type(part).__name__} would read them as numbers. Name the columns that it "
+                "reads, with Columns(kernel, names)."
+            )
         # Two categories are one apart in either order.
         if len(column.categories) > 2 and not column.is_ordered:
             raise ValueError(
@@ -104,9 +112,35 @@ def _bound(part: Any, columns: Sequence[Column]) -> Any:
     return part
 
 
+def _with_groups(part: Any, columns: tuple[Column, ...]) -> tuple[Column, ...]:
+    """The columns, each of which says whether it holds labels that no other part picks."""
+    labels, picked = set[int](), set[int]()
+
+    def visit(reader: Any, places: Sequence[int]) -> Any:
+        if _is_users(reader) or not hasattr(reader, "_keys"):
+            return reader
+        own = [columns[j] for j in places]
+        reader = reader._bound(own)
+        if hasattr(reader, "_place"):
+            labels.add(places[reader._place(len(own))])
+        elif not has_groups(reader):
+            names = [column.name for column in own]
+            picked.update(places[position(key, names, "A part")] for key in reader._keys)
+        return reader
+
+    if has_groups(part):
+        map_readers(visit, part, range(len(columns)))
+    return tuple(c._replace(is_group=j in labels - picked) for j, c in enumerate(columns))
+
+
+def has_groups(part: Any) -> bool:
+    """Whether it holds a `Grouped` kernel."""
+    return any(hasattr(module, "_place") and not _is_users(module) for module in modules_in(part))
+
+
 def read_for(part: T, X: Any, name: str = "X", known: Schema = Schema()) -> tuple[T, Any, Schema]:
     """The part, ready for the columns of training inputs; their numbers; and how they were read."""
-    X, schema = read(X, name, keys_read(part), known)
+    X, schema = read(X, name, keys_read(part), known, functools.partial(_with_groups, part))
     return map_readers(_bound, part, schema.columns) if schema.columns else part, X, schema
 
 

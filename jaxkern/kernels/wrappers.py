@@ -38,6 +38,13 @@ class Mapped(Wrapper):
     def _without_aliases(self, X: Array) -> Self:
         return replace(self, kernel=self.kernel._without_aliases(on_rows(_mapped_rows, self, X)))
 
+    def _checked(self, X: Any, name: str, inner_name: str) -> Array:
+        """The rows, once the inner kernel has checked its columns of them."""
+        inner = self.kernel.check_inputs(self._map(X), inner_name)
+        if any(jnp.issubdtype(rows.dtype, jnp.floating) for rows in (X, inner)):
+            return as_inputs(X, name)
+        return on_device(X, X.dtype)
+
 
 @program
 def _mapped_rows(kernel: Mapped, X: Array) -> Array:
@@ -104,13 +111,12 @@ class Columns(Mapped):
     def _coordinates(self, X: Array, names: tuple[Hashable, ...]) -> dict[Hashable, Array]:
         return self.kernel._coordinates(self._map(X), tuple(names[i] for i in self._positions))
 
+    def _grouped_by(self, columns: Sequence[Any]) -> list[Any]:
+        return self.kernel._grouped_by(own) if (own := self._selected(columns)) else []
+
     def check_inputs(self, X: Any, name: str = "X") -> Array:
         """The inner kernel checks its own columns, and integers stay so if it keeps them."""
-        X = as_rows(X, name)
-        inner = self.kernel.check_inputs(self._map(X), f"{name}[:, {list(self.indices)}]")
-        if any(jnp.issubdtype(rows.dtype, jnp.floating) for rows in (X, inner)):
-            return as_inputs(X, name)
-        return on_device(X, X.dtype)
+        return self._checked(as_rows(X, name), name, f"{name}[:, {list(self.indices)}]")
 
 
 class Warped(Mapped):

@@ -69,6 +69,7 @@ KERNELS = {
         jk.KernelFunction(jk.kernel_for(TABLE), TABLE).kernel,
         np.c_[CODES, POINTS[:, 0]],
     ),
+    "Grouped": (jk.Grouped(jk.Matern32([1, 2]), 0), np.c_[[7, -3, 7, 308, -3, 7], POINTS[:, :2]]),
     "Warped": (jk.Warped(jk.RBF(), jnp.tanh), POINTS),
     "FunctionKernel": (jk.FunctionKernel(weighted, np.array([1.0, 2, 3])), POINTS),
     "a user's": (Cauchy(2, 3), POINTS),
