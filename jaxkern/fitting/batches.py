@@ -10,15 +10,17 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from jaxkern.core.arrays import namespace, on_host, to_host
-from jaxkern.core.inputs import as_count, float_dtype
+from jaxkern.core.inputs import as_array, as_count, float_dtype
 from jaxkern.core.parameters import replace
 from jaxkern.fitting.descent import Optimizer, begin, in_dtype, like, traced_optimizer
 from jaxkern.fitting.objective import Problem
 from jaxkern.fitting.starts import suggested
 from jaxkern.gp.model import Data, Model
+from jaxkern.gp.reading import Arrays
 from jaxkern.gp.verbs import check_problem
 from jaxkern.inference.sites.base import Latents
 from jaxkern.inference.sites.stochastic import Estimate, Running, first_q, on_batch
+from jaxkern.likelihoods.given import Given
 from jaxkern.means import Trend
 from jaxkern.observe.functionals import Observations, sizes_of
 from jaxkern.optimise.lbfgs import Path
@@ -67,34 +69,43 @@ def taken(data: Data, rows: Array, sizes: tuple[int, ...]) -> Data:
     return batch._replace(X=replace(batch.X, _sizes=sizes)) if is_stack else batch
 
 
-def stays_on_host(X: Any, y: Any, y_variance: Any, where: Any) -> bool:
+def stays_on_host(X: Any, y: Any, y_variance: Any, where: Any, given: Given) -> bool:
     """Whether these are large NumPy arrays, whose shapes agree."""
     rows = [X, y] + [a for a in (y_variance, where) if a is not None and np.ndim(a)]
     if not all(isinstance(a, np.ndarray) and a.shape[:1] == X.shape[:1] != () for a in rows):
+        return False
+    if not on_host(given) or any(np.shape(a)[:1] not in ((), (len(X),)) for a in given.values()):
         return False
     return len(X) > _CHUNK and (
         where is None or where.ndim == 1 and where.dtype == bool and where.sum() > _CHUNK
     )
 
 
-def in_place(model: Model, X: Any, y: Any, y_variance: Any, where: Any, batch_size: int) -> Batches:
+def in_place(
+    model: Model, X: Any, y: Any, y_variance: Any, where: Any, given: Given, batch_size: int
+) -> Batches:
     """Batches of arrays that are checked a chunk at a time, and never copied whole."""
-    kept = None if where is None else np.flatnonzero(where)
+    given = {key: as_array(value, f"given[{key!r}]") for key, value in given.items()}
+    counts = np.zeros(len(X), bool)
 
-    def raw(rows: Any) -> tuple[Any, Any, Any]:
-        return X[rows], y[rows], y_variance[rows] if np.ndim(y_variance) else y_variance
+    def raw(rows: Any, where: Any) -> tuple[Any, ...]:
+        own = jax.tree.map(lambda a: a[rows] if np.ndim(a) else a, (y, y_variance, where, given))
+        return X[rows], *own
 
     for first in range(0, len(X), _CHUNK):
         rows = slice(max(0, min(first, len(X) - _CHUNK)), first + _CHUNK)
-        if where is None or where[rows].any():
+        chunk = raw(rows, where)
+        if np.any((where is None or where[rows]) & (chunk[-1].get("weight", 1) != 0)):
             try:
-                check_problem(model, *raw(rows), None if where is None else where[rows])
+                data = check_problem(model, *chunk)[1]
             except ValueError as error:
                 raise ValueError(f"With rows counted from {rows.start:,}: {error}") from error
+            counts[rows] = data.where is None or np.reshape(data.where, (_CHUNK, -1)).any(axis=1)
+    kept = None if counts.all() else np.flatnonzero(counts)
 
     def take(rows: Array) -> Data:
-        X_b, y_b, known = raw(rows if kept is None else kept[rows])
-        return model._check_targets(model._check_rows(X_b), y_b, known, None)
+        X_b, *others = raw(rows if kept is None else kept[rows], None)
+        return model._check_targets(model._check_rows(X_b), *others)
 
     return Batches(Strata.of((len(X) if kept is None else len(kept),), batch_size)[0], take)
 
@@ -258,7 +269,7 @@ def require_batches(model: Any, optimizer: Any, objective: Any, key: Any) -> Non
 
 def in_batches(
     model: Any,
-    arrays: tuple[Any, Any, Any, Any],
+    arrays: Arrays,
     problem_of: Callable[[Data], Problem],
     batch_size: int,
     optimizer: Any,
@@ -271,16 +282,16 @@ def in_batches(
 
     Args:
         model: The user's.
-        arrays: X, y, y_variance and where, unchecked.
+        arrays: The data, unchecked.
         problem_of: Makes the problem for checked data.
         batch_size: With the rest, as `fit` has them.
     """
     batch_size = as_count(batch_size, "batch_size")
 
-    if stays_on_host(*arrays) and on_host(model, key):
-        data, batches = None, in_place(model, *arrays, batch_size)
+    if stays_on_host(*arrays[:]) and on_host(model, key):
+        data, batches = None, in_place(model, *arrays[:], batch_size)
     else:
-        data = check_problem(model, *arrays)[1]
+        data = check_problem(model, *arrays[:])[1].filled()
         strata, sizes = Strata.of(sizes_of(data.X), batch_size)
         batches = Batches(strata, functools.partial(taken, to_host(data), sizes=sizes))
     problem = problem_of(batches.take(batches.strata.first))
@@ -288,6 +299,6 @@ def in_batches(
     if on_host(fixed, data):
         return problem, _on_host(fixed, batches.take, steps, progress)
     if data is None:  # a traced prior or schedule
-        data, sizes = check_problem(model, *arrays)[1], (len(batches.strata.first),)
+        data, sizes = check_problem(model, *arrays[:])[1].filled(), (len(batches.strata.first),)
         fixed = fixed._replace(strata=Strata.of((len(data.X),), sizes[0])[0])
     return problem, _traced(fixed, data, steps=steps, sizes=sizes)

@@ -36,6 +36,7 @@ from jaxkern.gp.model import Data, Model, prepared, sized
 from jaxkern.gp.reading import Arrays, read_to_fit
 from jaxkern.gp.suiting import revised, with_method
 from jaxkern.gp.verbs import check_problem
+from jaxkern.likelihoods.given import Key, as_given
 from jaxkern.optimise import lbfgs
 from jaxkern.optimise.implicit import constant
 from jaxkern.runtime.float64 import follows_data
@@ -94,8 +95,8 @@ def as_problem(model: Any, data: Data, frozen: Any, objective: Any, log_prior: A
         model, mask = ready, tuple(trained.get(path, False) for path in _by_path(ready))
 
     def on_data(model: Any, data: Data) -> Any:
-        given = {"y_variance": data.y_variance, "where": data.where}
-        extra = {name: value for name, value in given.items() if value is not None}
+        rows = {"y_variance": data.y_variance, "where": data.where, "given": data.given or None}
+        extra = {name: value for name, value in rows.items() if value is not None}
         return objective(model, data.X, data.y, **extra)
 
     shapes = abstract_in(model, data.y.dtype)
@@ -119,14 +120,15 @@ def _bounded(problem: Problem, bounds: Any) -> Problem:
     return replace(problem, boxes=tuple(itertools.compress(boxes, problem.mask)))
 
 
-def _as_data(model: Any, objective: Any, X: Any, y: Any, y_variance: Any, where: Any) -> Data:
+def _as_data(model: Any, objective: Any, rows: Arrays) -> Data:
     if objective is None or isinstance(model, Model):
-        return check_problem(model, X, y, y_variance, where)[1]
-    X = as_inputs(X)
-    where = None if where is None else as_mask(where, (len(X),))
-    y = as_targets(without_gaps(y, where), X)
-    known = None if y_variance is None else as_nonnegative(y_variance, "y_variance", y.dtype)
-    return Data(X, y, known, where)
+        return check_problem(model, rows.X, rows.y, rows.y_variance, rows.where, rows.given)[1]
+    X, known = as_inputs(rows.X), rows.y_variance
+    where = None if rows.where is None else as_mask(rows.where, (len(X),))
+    y = as_targets(without_gaps(rows.y, where), X)
+    known = None if known is None else as_nonnegative(known, "y_variance", y.dtype)
+    keys = dict.fromkeys(rows.given, Key())
+    return Data(X, y, known, where, as_given(rows.given, keys, "", len(X), y.dtype, where, False))
 
 
 def _sized(model: Any) -> Any:
@@ -170,6 +172,7 @@ def fit(
     *,
     y_variance: Any = None,
     where: Any = None,
+    given: Any = None,
     optimizer: optax.GradientTransformation | None = None,
     steps: int | None = None,
     frozen: Frozen = None,
@@ -193,6 +196,7 @@ def fit(
         y: Targets of shape `(n,)` or `(n, p)`.
         y_variance: The known noise variance of each row.
         where: Booleans that say which targets count. The others may be NaN.
+        given: The data that come with each row, as in `log_marginal_likelihood`.
         optimizer: Any optax optimizer. It takes exactly `steps` steps, on the leaves of
             `unconstrain(model)`. It starts from the values that were given, and from the data's
             scales for those that were left out.
@@ -203,7 +207,7 @@ def fit(
             on a bound has converged.
         log_prior: `log_prior(model)`, in natural units, is added to the objective.
         objective: `objective(model, X, y)` is maximised in place of the likelihood. It gets
-            `y_variance=` and `where=` when those are given.
+            `y_variance=`, `where=` and `given=` when those are passed.
         key: Adds five random starts to those of L-BFGS, or draws the batches.
         batch_size: With `Sparse` or `Variational` on inducing points, the rows that each step of
             `optimizer` sees. Large NumPy arrays and memory maps then stay where they are.
@@ -218,10 +222,37 @@ def fit(
         posterior = jk.condition(result.model, X, y)
         ```
     """
+    options: dict[str, Any] = {
+        "frozen": frozen,
+        "bounds": bounds,
+        "log_prior": log_prior,
+        "objective": objective,
+    }
+    options |= {"optimizer": optimizer, "steps": steps, "key": key, "batch_size": batch_size}
+    arrays = Arrays(X, y, y_variance, where, given)
+    return fitted_by(from_starts, model, arrays, progress=progress, **options)
+
+
+def fitted_by(
+    search: Callable[..., lbfgs.Path],
+    model: Any,
+    arrays: Arrays,
+    *,
+    optimizer: Any,
+    steps: int | None,
+    frozen: Frozen,
+    bounds: Any,
+    log_prior: Any,
+    objective: Any,
+    key: Any,
+    batch_size: int | None,
+    progress: bool | None,
+) -> FitResult:
+    """`fit`, with this search in the place of `from_starts`."""
     if key is not None:
         require_key(key)
     steps = 1000 if steps is None else as_count(steps, "steps", maximum=10**7)
-    model, arrays = read_to_fit(model, Arrays(X, y, y_variance, where), frozen)
+    model, arrays = read_to_fit(model, arrays, frozen)
     unset, model = left_out(model), _sized(checked(model))
 
     def problem_of(data: Data, method: Any = None) -> Problem:
@@ -239,13 +270,13 @@ def fit(
         )
         fitted = _at_end(model, problem, path)
     else:
-        data = _as_data(model, objective, *arrays)
+        data = _as_data(model, objective, arrays)
         options = {"rows": len(data.X), "steps": steps, "progress": progress}
         method = None
         for attempt in itertools.count():
             problem = problem_of(data, method)
             if optimizer is None:
-                path = from_starts(problem, key, resumes=attempt > 0, **options)
+                path = search(problem, key, resumes=attempt > 0, **options)
             else:
                 path = descend(problem, traced_optimizer(optimizer, problem), **options)
             fitted = _sized(found := _at_end(model, problem, path))

@@ -23,10 +23,11 @@ from jaxkern.gp.model import (
     unexplained,
 )
 from jaxkern.inference.base import Evidence, Fitted, Inference
-from jaxkern.inference.sites.base import Approximation, Latents, Limits
+from jaxkern.inference.sites.base import Approximation, Latents, Limits, Seen
 from jaxkern.inference.sites.variational import Variational, independence
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.likelihoods.base import Likelihood
+from jaxkern.likelihoods.given import Given, Key, counted
 from jaxkern.means import Mean, Trend, ZeroMean, mean_values, require_mean
 from jaxkern.observe.functionals import (
     Rows,
@@ -67,8 +68,8 @@ class LatentGP(Model):
 
     Attributes:
         kernel: The covariance of f. Several latent functions share it, or take a tuple.
-        likelihood: `Bernoulli`, `Softmax`, `Poisson`, `NegativeBinomial`, `StudentT`,
-            `Heteroscedastic`, or a `Likelihood` of your own.
+        likelihood: One from [the table](latent.md), or a `Likelihood` of your own. What it needs
+            of each row, such as `trials`, goes to the verbs in `given=`.
         mean: The mean of f: any callable pytree of one point, a tuple of them, or a `Trend`.
         tol: `Variational` stops when a step moves no marginal by this share of its width, and
             `Laplace` when it moves f by no more than this, beyond rounding. By default they are
@@ -151,7 +152,9 @@ class LatentGP(Model):
         found = [check_rows(kernel, X, name) for kernel in _parts(self.kernel)]
         return max(found, key=lambda rows: jnp.issubdtype(rows.dtype, jnp.floating))
 
-    def _check_targets(self, X: Rows, y: Any, y_variance: Any, where: Any) -> Data:
+    def _check_targets(
+        self, X: Rows, y: Any, y_variance: Any, where: Any, given: Any = None
+    ) -> Data:
         self._check_new_noise(X, y_variance)
         where = None if where is None else as_mask(where, (len(X),))
         y = as_targets(without_gaps(y, where), X)
@@ -160,13 +163,30 @@ class LatentGP(Model):
                 f"y has shape {y.shape}, but a LatentGP takes one output: shape ({len(y)},). Use "
                 "one model for each column, or for classes, their codes and Softmax."
             )
-        return Data(X, self.likelihood._checked(y), None, where)
+        given = self._check_given(X, given, where)
+        y = self.likelihood._checked(y, given, where)
+        where = counted(where, self.likelihood._parts(to_host(given)).weight, (len(X),))
+        return Data(X, y, None, where, given)
+
+    def _as_numbers(self, y: Any) -> Any:
+        return self.likelihood._as_numbers(y)
+
+    @property
+    def _keys_taken(self) -> tuple[dict[str, Key], str]:
+        return self.likelihood._keys_taken, self.likelihood._name
+
+    def _seen(self, data: Data) -> tuple[Seen, Any, Any]:
+        """What the likelihood sees of each row; and the offsets, as `(n, k)`, and the weights."""
+        data = data.filled()
+        offset, weight, read = self.likelihood._parts(data.given)
+        offset = 0 if offset is None else offset.reshape(len(offset), -1)
+        return Seen(data.y.ravel(), read), offset, 1 if weight is None else weight
 
     def _check_problem(self, data: Data) -> None:
-        approximation = self._approximation
+        approximation, seen = self._approximation, self._seen(to_host(data))[0]
         approximation._check_likelihood(self.likelihood, isinstance(self.mean, Trend))
         for kernel in self._kernels:
-            approximation._check_problem(kernel, points_of(data.X), self.likelihood, data.y)
+            approximation._check_problem(kernel, points_of(data.X), self.likelihood, seen)
         require_identified(self, data)
 
     def _check_new_noise(self, X: Rows, y_variance: Any) -> None:
@@ -177,12 +197,15 @@ class LatentGP(Model):
             )
 
     def _latents(self, data: Data) -> Latents:
-        X, y, slots = data.X, data.y.ravel(), slots_of(data.X)
+        X, (seen, offset, weight), slots = data.X, self._seen(data), slots_of(data.X)
         kernels = tuple(over(kernel, X.shape[1], slots) for kernel in self._kernels)
-        weight = jnp.ones_like(y) if data.where is None else jnp.asarray(data.where, y.dtype)
+        kept = (
+            jnp.ones_like(seen.y) if data.where is None else jnp.asarray(data.where, seen.y.dtype)
+        )
         mean, H = known_mean(self, X, (len(X), self.likelihood.n_latent)), design(self, X)
-        H = None if H is None else H * weight[:, None]
-        return Latents(kernels, laid_out(X, slots), mean, self.likelihood, y, weight, H)
+        H = None if H is None else H * kept[:, None]
+        rows = laid_out(X, slots)
+        return Latents(kernels, rows, mean + offset, self.likelihood, seen, kept * weight, H)
 
     def _evidence(self, data: Data, hint: Any = None) -> Evidence:
         return self._approximation._evidence(self._latents(data), self._limits, hint)
@@ -196,10 +219,14 @@ class LatentGP(Model):
     def _leave_one_out(self, data: Data) -> Prediction:
         mean, variance = self._approximation._leave_one_out(self._latents(data), self._limits)
         shape = len(data.y), *(self._shape or data.y.shape[1:])
-        return self._observe(Prediction(mean.reshape(shape), variance.reshape(shape)))
+        mean = mean.reshape(len(mean), -1) - self._seen(data)[1]
+        latent = Prediction(mean.reshape(shape), variance.reshape(shape))
+        return self._observe(latent, given=data.given)
 
-    def _observe(self, latent: Prediction, X: Rows = None, y_variance: Any = None) -> Prediction:
-        return self.likelihood._predicted(latent)
+    def _observe(
+        self, latent: Prediction, X: Rows = None, y_variance: Any = None, given: Given | None = None
+    ) -> Prediction:
+        return self.likelihood._predicted(latent, given or {})
 
     def _sample_prior(self, key: PRNGKeyArray, X: Rows, count: int, p: int) -> Array:
         # The latent functions are independent, so each kernel has a factor of its own.
@@ -224,8 +251,9 @@ class LatentGP(Model):
         return replace(self, inference=approximation), sample
 
     def _rough(self, data: Data) -> tuple[Array, Float[Array, "n k"]]:
-        guess = self.likelihood._guess(data.y.ravel()).reshape(len(data.y), -1)
-        return as_values(data.X, guess, data.where)
+        (y, read), offset, _ = self._seen(data)
+        guess = self.likelihood._guess(y, **read).reshape(len(y), -1)
+        return as_values(data.X, guess - offset, data.where)
 
     def _spreads(self, spreads: Float[Array, " k"]) -> Any:
         def each(given: Any) -> Any:

@@ -22,8 +22,9 @@ from jaxkern.inference.sites.base import Approximation, Latents
 from jaxkern.inference.trend import is_identified
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.reading import labelled
+from jaxkern.likelihoods.given import Given, Key, as_given, filled
 from jaxkern.means import Mean, Trend, ZeroMean, mean_values
-from jaxkern.observe.functionals import Rows, Slots, as_values, from_layout, laid_out, slots_of
+from jaxkern.observe.functionals import Rows, Slots, from_layout, laid_out, slots_of
 from jaxkern.observe.kernels import Outputs, check_rows, over
 from jaxkern.prediction import Prediction
 from jaxkern.runtime.pinning import schema_field
@@ -34,18 +35,27 @@ M = TypeVar("M", bound="Model")
 
 
 class Data(NamedTuple):
-    """Checked rows. The entries of y for which `where` is false count for nothing."""
+    """Checked rows. The entries of y for which `where` is false count for nothing.
+
+    In those rows, what is given may be NaN.
+    """
 
     X: Rows
     y: Float[Array, "n *p"]
     y_variance: Array | None = None
     where: Any = None
+    given: Given = {}
 
     @property
     def rows(self) -> int | None:
         """How many rows count, unless that is traced."""
         kept = np.ones(len(self.X), bool) if self.where is None else concrete(self.where)
         return None if kept is None else int(kept.reshape(len(kept), -1).any(axis=1).sum())
+
+    def filled(self) -> Self:
+        """The same data, in which each gap has a y and keys that go together."""
+        y, given = filled((self.y, self.given), self.where if self.given else None)
+        return self._replace(y=y, given=given)
 
 
 class Model(Module):
@@ -111,8 +121,23 @@ class Model(Module):
         return check_rows(self.kernel, X, name, groups=True)
 
     @abc.abstractmethod
-    def _check_targets(self, X: Rows, y: Any, y_variance: Any, where: Any) -> Data:
+    def _check_targets(
+        self, X: Rows, y: Any, y_variance: Any, where: Any, given: Any = None
+    ) -> Data:
         """The user's data as checked arrays, given checked rows."""
+
+    def _as_numbers(self, y: Any) -> Any:
+        """A user's y, unchecked, with codes in place of any labels that the model reads."""
+        return y
+
+    @property
+    @abc.abstractmethod
+    def _keys_taken(self) -> tuple[dict[str, Key], str]:
+        """The keys of `given=`, and the name of what reads them."""
+
+    def _check_given(self, X: Rows, given: Any, where: Any, *, is_new: bool = False) -> Given:
+        """What the user has given for these rows, or for new ones, as checked arrays."""
+        return as_given(given, *self._keys_taken, len(X), float_dtype(X), where, is_new)
 
     @abc.abstractmethod
     def _check_problem(self, data: Data) -> None:
@@ -149,7 +174,9 @@ class Model(Module):
         """The distribution of each observation, given the others."""
 
     @abc.abstractmethod
-    def _observe(self, latent: Prediction, X: Rows, y_variance: Array | None) -> Prediction:
+    def _observe(
+        self, latent: Prediction, X: Rows, y_variance: Array | None, given: Given
+    ) -> Prediction:
         """The distribution of an observation, from that of f."""
 
     def _sample_prior(self, key: PRNGKeyArray, X: Rows, count: int, p: int) -> Array:
@@ -160,9 +187,9 @@ class Model(Module):
     def _sketched(self, data: Data) -> tuple[Self, Data] | None:
         """A problem with the same leaves and about the same optima, which costs far less."""
 
+    @abc.abstractmethod
     def _rough(self, data: Data) -> tuple[Array, Float[Array, "n p"]]:
         """Plain points and rough values of f there, from which `fit` takes its scales."""
-        return as_values(data.X, data.y.reshape(len(data.y), -1), data.where)
 
     def _spreads(self, spreads: Float[Array, " p"]) -> Any:
         """For each leaf, the spreads of those columns of `_rough` that it is about."""

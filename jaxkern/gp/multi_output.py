@@ -12,7 +12,7 @@ from jaxkern.core.inputs import as_array, as_mask, as_targets, without_gaps
 from jaxkern.core.parameters import Parameter, Scales, amount, replace, start
 from jaxkern.gp.model import Data, unexplained
 from jaxkern.gp.noise import as_known_noise, noise_field, zero_in_gaps
-from jaxkern.gp.regression import Gaussian
+from jaxkern.gp.regression import Gaussian, less_offset
 from jaxkern.inference.base import Conditioned, Inference
 from jaxkern.inference.exact import Exact
 from jaxkern.inference.kronecker import Decomposed, Kronecker
@@ -95,7 +95,9 @@ class MultiOutputGP(Gaussian):
     def _matrices(self, dtype: Any) -> Array:
         return self.output_covariance
 
-    def _check_targets(self, X: Rows, y: Any, y_variance: Any, where: Any) -> Data:
+    def _check_targets(
+        self, X: Rows, y: Any, y_variance: Any, where: Any, given: Any = None
+    ) -> Data:
         shape, y = (len(X), self.n_outputs), as_array(y, "y")
         if y.shape != shape:
             raise ValueError(
@@ -112,13 +114,15 @@ class MultiOutputGP(Gaussian):
             if y_variance is not None:
                 y_variance = zero_in_gaps(y_variance, where)
         y = as_targets(without_gaps(y, where), X)
-        return Data(X, y, as_known_noise(y_variance, [shape, shape[:1]], y.dtype), where)
+        y_variance = as_known_noise(y_variance, [shape, shape[:1]], y.dtype)
+        return self._with_given(Data(X, y, y_variance, where), given)
 
     def _fixed_noise(self, noise: Any, X: Rows) -> Any:
         return amount(noise)
 
     def _method(self, data: Data) -> Inference:
         alike = data.where is None and data.y_variance is None and eqx.is_array(self.noise_variance)
+        alike = alike and "weight" not in data.given
         separable = alike and len(self.outputs) == 1 and not slots_of(data.X)
         return Kronecker() if separable and self.inference._is_exact else self.inference
 
@@ -142,9 +146,9 @@ class MultiOutputGP(Gaussian):
         if data.where is None:
             return super()._rough(data)
         # A gap gets its output's mean, and the deviations are stretched to keep their variance.
-        share = data.where.astype(data.y.dtype).mean(axis=0)
-        mean = (data.y * data.where).mean(axis=0) / share
-        return as_values(data.X, mean + (data.y - mean) * data.where / share**0.5, None)
+        y, share = less_offset(data), data.where.astype(data.y.dtype).mean(axis=0)
+        mean = (y * data.where).mean(axis=0) / share
+        return as_values(data.X, mean + (y - mean) * data.where / share**0.5, None)
 
     def _start_on(self, data: Data, scales: Scales) -> Self:
         model = replace(self, mean=start(self.mean, scales))

@@ -12,17 +12,29 @@ from jaxkern.gp.model import Model
 from jaxkern.inference.sparse import with_points_as
 from jaxkern.kernels.categorical import Coregional
 from jaxkern.kernels.reading import keys_read, map_readers, read_for
+from jaxkern.likelihoods.given import as_dict
 from jaxkern.observe.functionals import Observations, points_of
 from jaxkern.runtime.pinning import remembering
 
 
-class Arrays(NamedTuple):
+class _Arrays(NamedTuple):
     """The arguments of a verb that go by row, in the remembered order of columns but unchecked."""
 
     X: Any
     y: Any
     y_variance: Any
     where: Any
+    given: Any = None
+
+
+class Arrays(_Arrays):
+    """Unpacking gives the first four, for the callers that do not yet pass `given` on."""
+
+    def __iter__(self) -> Any:
+        return iter(self[:4])
+
+    def _replace(self, **fields: Any) -> Any:
+        return Arrays(**dict(zip(self._fields, self[:], strict=True)) | fields)
 
 
 def read_inputs(model: Model, X: Any) -> tuple[Model, Any, Schema]:
@@ -38,10 +50,11 @@ def read_inputs(model: Model, X: Any) -> tuple[Model, Any, Schema]:
     return model, rows, schema
 
 
-def read_targets(schema: Schema, given: Arrays, name: str = "y") -> Arrays:
+def read_targets(schema: Schema, rows: Arrays, name: str = "y") -> Arrays:
     """The arguments, if their rows match, with the remembered outputs in order. X stays as is."""
-    X, y, y_variance, where = given
-    require_same_rows(X=X, **{name: y}, y_variance=y_variance, where=where)
+    X, y, y_variance, where, keys = rows._replace(given=as_dict(rows.given))[:]
+    named = {f"given[{key!r}]": value for key, value in keys.items()}
+    require_same_rows(X=X, **{name: y}, y_variance=y_variance, where=where, **named)
 
     def by_output(value: Any, name: str) -> Any:
         """Columns with other names than the outputs', such as their errors', go by position."""
@@ -49,7 +62,8 @@ def read_targets(schema: Schema, given: Arrays, name: str = "y") -> Arrays:
         return schema.targets(value, name) if is_named else value
 
     y = schema.targets(y, name)
-    return Arrays(X, y, by_output(y_variance, "y_variance"), by_output(where, "where"))
+    keys = {key: by_output(value, f"given[{key!r}]") for key, value in keys.items()}
+    return Arrays(X, y, by_output(y_variance, "y_variance"), by_output(where, "where"), keys)
 
 
 def groups_with_noise(model: Model, X: Any) -> tuple[str, ...]:
@@ -74,20 +88,21 @@ def _outputs(model: Model, y: Any) -> tuple[str, ...]:
     return tuple(map(str, names)) if len(set(names)) == len(names) > 1 and all(names) else ()
 
 
-def read_data(model: Model, given: Arrays) -> tuple[Model, Arrays, Schema]:
+def read_data(model: Model, rows: Arrays) -> tuple[Model, Arrays, Schema]:
     """The model, which now remembers how these data are read; the data; and all that is known."""
-    remembered = {"groups": groups_with_noise(model, given.X), "outputs": _outputs(model, given.y)}
-    model, X, schema = read_inputs(model, given.X)
+    remembered = {"groups": groups_with_noise(model, rows.X), "outputs": _outputs(model, rows.y)}
+    model, X, schema = read_inputs(model, rows.X)
     schema = schema.having(**remembered)
     model = remembering(model, model._schema.having(**remembered))
-    return model, read_targets(schema, given)._replace(X=X), schema
+    rows = read_targets(schema, rows)
+    return model, rows._replace(X=X, y=model._as_numbers(rows.y)), schema
 
 
-def read_to_fit(model: Any, given: Arrays, frozen: Frozen) -> tuple[Any, Arrays]:
+def read_to_fit(model: Any, rows: Arrays, frozen: Frozen) -> tuple[Any, Arrays]:
     """`read_data`, for a model that is to be trained, or any pytree with an objective."""
     if not isinstance(model, Model):
-        return model, read_targets(Schema(), given)._replace(X=read(given.X)[0])
-    model, arrays, schema = read_data(model, given)
+        return model, read_targets(Schema(), rows)._replace(X=read(rows.X)[0])
+    model, arrays, schema = read_data(model, rows)
     if any(isinstance(part, Coregional) for part in modules_in(model.kernel)):
         _require_every_output(model, arrays, frozen)
     return model, arrays

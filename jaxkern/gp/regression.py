@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import xlogy
 from jaxtyping import Array, Bool, Float
 
 from jaxkern.core.arrays import namespace, to_host
@@ -35,13 +36,14 @@ from jaxkern.gp.noise import (
 )
 from jaxkern.inference.base import Conditioned, Evidence, Fitted, Inference, uninformative_noise
 from jaxkern.inference.exact import Exact
-from jaxkern.inference.sites.base import Latents
+from jaxkern.inference.sites.base import Latents, Seen
 from jaxkern.inference.sites.stochastic import KnownNoise
 from jaxkern.inference.trend import with_trend
 from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.likelihoods.given import NOT_NEGATIVE, Given, Key, counted
 from jaxkern.linalg.cholesky import add_diagonal
 from jaxkern.means import Mean, ZeroMean, require_mean
-from jaxkern.observe.functionals import Rows, Slots, points_of, slots_of
+from jaxkern.observe.functionals import Rows, Slots, as_values, points_of, slots_of
 from jaxkern.prediction import Prediction
 
 
@@ -66,6 +68,11 @@ class System(NamedTuple):
         """Those of a method's hooks."""
         return self.kernel, self.X, self.residual, self.noise
 
+    def repeated(self, times: Float[Array, " n"], kept: Bool[Array, " n"] | None) -> Self:
+        """The regression in which each row counts so many times: its density to that power."""
+        logs = xlogy(1 - times, 2 * math.pi * self.noise) - jnp.log(times)
+        return self._replace(noise=self.noise / times, offset=jnp.sum(logs, where=kept) / 2)
+
     def scaled(self, kept: Bool[Array, " n"] | None) -> Self:
         """The same regression with rows of unit variance, to which jitter and tolerances refer."""
         variance = jax.lax.stop_gradient(diagonal(self.kernel, self.X) + self.noise)
@@ -75,7 +82,7 @@ class System(NamedTuple):
             residual=self.residual * weight[:, None],
             noise=self.noise * weight**2,
             weight=weight,
-            offset=jnp.sum(jnp.log(weight), where=kept),
+            offset=self.offset + jnp.sum(jnp.log(weight), where=kept),
         )
 
     def keeping(self, kept: Bool[Array, " n"]) -> Self:
@@ -111,6 +118,16 @@ class Gaussian(Model):
     @abc.abstractmethod
     def _fixed_noise(self, noise: Any, X: Rows) -> Any:
         """A noise variance that is no function, to broadcast to `(n, _block)`."""
+
+    @property
+    def _keys_taken(self) -> tuple[dict[str, Key], str]:
+        return {"offset": Key(shape=self._shape), "weight": NOT_NEGATIVE}, type(self).__name__
+
+    def _with_given(self, data: Data, given: Any) -> Data:
+        """Checked data, with what the user has given."""
+        given = self._check_given(data.X, given, data.where)
+        where = counted(data.where, to_host(given).get("weight"), (len(data.X), *self._shape))
+        return data._replace(where=where, given=given)
 
     def _method(self, data: Data) -> Inference:
         return self.inference
@@ -151,12 +168,22 @@ class Gaussian(Model):
             noise += self._fixed_noise(self.noise_variance, X)
         return (noise if y_variance is None else noise + _by_row(y_variance)).ravel()
 
+    def _times(self, data: Data) -> Any:
+        """How many times each of a method's rows counts, if it is kept."""
+        if "weight" not in data.given:
+            return 1
+        return jnp.repeat(data.filled().given["weight"], rows_each(self))
+
     def _system(self, data: Data, slots: Slots | None = None) -> System:
         kernel, rows = view(self, data.X, slots)
-        residual = (data.y - known_mean(self, data.X, data.y.shape)).reshape(len(rows), -1)
+        residual = (less_offset(data) - known_mean(self, data.X, data.y.shape)).reshape(
+            len(rows), -1
+        )
         method, noise = self._method(data), self._noise(data.X, data.y_variance)
         system, H = System(method, kernel, rows, residual, noise), design(self, data.X)
         kept = None if data.where is None else jnp.asarray(data.where).ravel()
+        if "weight" in data.given:
+            system = system.repeated(self._times(data), kept)
         if kernel._is_encoded and method is self.inference:  # its rows differ in their units
             system = system.scaled(kept)
         if H is not None:
@@ -176,12 +203,16 @@ class Gaussian(Model):
         return evidence._affine(1, system.residual.shape[1] * system.offset)
 
     def _latents(self, data: Data) -> Latents:
-        system = self._system(data._replace(where=None))
+        system = self._system(data._replace(y=less_offset(data), where=None, given={}))
         residual, noise = system.residual, system.noise
         weight = jnp.ones_like(noise) if data.where is None else jnp.ravel(data.where) + 0 * noise
         # A row that is left out may have no noise at all.
-        y = residual, jnp.where(weight > 0, noise, 1), jnp.log(system.weight + 0 * noise)
-        likelihood = KnownNoise(residual.shape[1])
+        own = {
+            "noise": jnp.where(weight > 0, noise, 1),
+            "constant": jnp.log(system.weight + 0 * noise),
+        }
+        likelihood, y = KnownNoise(residual.shape[1]), Seen(residual, own)
+        weight *= self._times(data)
         return Latents((system.kernel,), system.X, 0 * residual, likelihood, y, weight)
 
     def _condition(self, data: Data) -> Fitted:
@@ -197,16 +228,24 @@ class Gaussian(Model):
         y, system = data.y, self._system(data)
         error, variance = system.method._leave_one_out(*system.arguments)
         error, variance = (error.T / system.weight).T, variance / system.weight**2
+        if "weight" in data.given:  # what is predicted is one observation, and not their mean
+            variance += self._noise(data.X, data.y_variance) * (1 - 1 / self._times(data))
         variance = jnp.broadcast_to(variance[:, None], error.shape)
         return Prediction(y - error.reshape(y.shape), variance.reshape(y.shape))
 
-    def _observe(self, latent: Prediction, X: Rows, y_variance: Array | None) -> Prediction:
+    def _observe(
+        self, latent: Prediction, X: Rows, y_variance: Array | None, given: Given
+    ) -> Prediction:
         noise, covariance = self._noise(X, y_variance), latent.covariance
         if covariance is not None:
             square = covariance.reshape(len(noise), len(noise))
             covariance = add_diagonal(square, noise).reshape(covariance.shape)
         variance = latent.variance.reshape(len(noise), -1) + noise[:, None]
-        return Prediction(latent.mean, variance.reshape(latent.mean.shape), covariance)
+        mean = (latent.mean.T + given["offset"].T).T if "offset" in given else latent.mean
+        return Prediction(mean, variance.reshape(mean.shape), covariance)
+
+    def _rough(self, data: Data) -> tuple[Array, Float[Array, "n p"]]:
+        return as_values(data.X, less_offset(data).reshape(len(data.y), -1), data.where)
 
     def _with_noise(self, natural: Any, scales: Scales) -> Self:
         """The start with these noise variances. A zero stays, and a function starts itself."""
@@ -217,6 +256,13 @@ class Gaussian(Model):
             )
         value = namespace(natural, noise).where((natural > 0) & (noise > 0), natural, noise)
         return replace(self, noise_variance=value.astype(noise.dtype))
+
+
+def less_offset(data: Data) -> Array:
+    if "offset" not in data.given:
+        return data.y
+    data = data.filled()
+    return (data.y.T - data.given["offset"].T).T
 
 
 def _by_row(values: Array) -> Array:
@@ -246,12 +292,16 @@ class GP(Gaussian):
     noise_variance: Parameter = noise_field()
     inference: Inference = Exact()
 
-    def _check_targets(self, X: Rows, y: Any, y_variance: Any, where: Any) -> Data:
+    def _check_targets(
+        self, X: Rows, y: Any, y_variance: Any, where: Any, given: Any = None
+    ) -> Data:
         where = None if where is None else as_mask(where, (len(X),))
         y, shapes = as_targets(without_gaps(y, where), X), [(len(X),), (len(X), 1)]
         if y_variance is not None and where is not None:
             y_variance = zero_in_gaps(y_variance, where)
-        return Data(X, y, as_known_noise(y_variance, shapes, y.dtype), where)
+        return self._with_given(
+            Data(X, y, as_known_noise(y_variance, shapes, y.dtype), where), given
+        )
 
     def _fixed_noise(self, noise: Any, X: Rows) -> Any:
         noise = by_group(noise, X)
@@ -266,6 +316,6 @@ class GP(Gaussian):
         if not is_grouped and not slots_of(data.X):
             return model._with_noise(scales.noise * residual.var(axis=0).mean(), scales)
         # Noise is in the units of the observations, and not in those of f.
-        each = group_variances(data.X, data.y.reshape(len(data.y), -1), data.where)
+        each = group_variances(data.X, less_offset(data).reshape(len(data.y), -1), data.where)
         least = namespace(each).where(each > 0, each, each.max()).min()
         return model._with_noise(scales.noise * (each if is_grouped else least), scales)

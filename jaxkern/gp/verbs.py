@@ -1,6 +1,6 @@
 """The verbs, which are the same for every model and inference method."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +16,7 @@ from jaxkern.gp.posterior import Posterior, cropped_rows, padded_data, padded_qu
 from jaxkern.gp.reading import Arrays, groups_with_noise, read_data, read_inputs, read_targets
 from jaxkern.gp.suiting import suited
 from jaxkern.inference.base import NOT_POSITIVE, TOO_LARGE, AtRows, Evidence, Fitted
+from jaxkern.likelihoods.given import Given, as_dict
 from jaxkern.linalg.cholesky import jitter_cap
 from jaxkern.observe.functionals import Rows, slots_of
 from jaxkern.prediction import Prediction, shaped
@@ -35,16 +36,20 @@ def require_model(gp: Any) -> None:
         )
 
 
-def check_problem(gp: Any, X: Any, y: Any, y_variance: Any, where: Any) -> tuple[Model, Data]:
+def check_problem(
+    gp: Any, X: Any, y: Any, y_variance: Any, where: Any, given: Any = None
+) -> tuple[Model, Data]:
     """A user's model and data, checked and pinned for a program."""
     require_model(gp)
-    return checked_problem(*read_data(gp, Arrays(X, y, y_variance, where))[:2])
+    return checked_problem(*read_data(gp, Arrays(X, y, y_variance, where, given))[:2])
 
 
 def checked_problem(gp: Model, arrays: Arrays) -> tuple[Model, Data]:
     """`check_problem`, once the tables have been read."""
     gp = checked(gp)
-    data = gp._check_targets(gp._check_rows(arrays.X), arrays.y, arrays.y_variance, arrays.where)
+    data = gp._check_targets(
+        gp._check_rows(arrays.X), arrays.y, arrays.y_variance, arrays.where, arrays.given
+    )
     gp = sized(pinned(gp, data.X))
     gp._check_problem(data)
     return gp, data
@@ -65,6 +70,29 @@ def check_queries(source: Any, X: Any) -> tuple[Any, Array]:
     return sized(pinned(source, X)), X
 
 
+class Known(NamedTuple):
+    """What is known of new observations."""
+
+    y_variance: Array | None = None
+    given: Given = {}
+
+
+def check_new(
+    source: Model | Posterior, table: Any, X: Rows, noisy: bool, y_variance: Any, given: Any
+) -> Known:
+    """What a user knows of observations at the rows of a table, which X holds as checked."""
+    if not noisy:
+        for name, value in (("y_variance", y_variance), ("given", as_dict(given) or None)):
+            if value is not None:
+                raise ValueError(f"{name} describes new observations, so it needs noisy=True.")
+        return Known()
+    model = source.model if isinstance(source, Posterior) else source
+    groups_with_noise(model, table)
+    rows = read_targets(model._schema, Arrays(table, None, y_variance, None, given))
+    noise = model._check_new_noise(X, rows.y_variance)
+    return Known(noise, model._check_given(X, rows.given, None, is_new=True))
+
+
 def _checked_values(source: Model | Posterior, values: Array) -> Array:
     return source._state.checked_values(values) if isinstance(source, Posterior) else values
 
@@ -81,7 +109,7 @@ def evidence(gp: Model, data: Data) -> Evidence:
 
 @follows_data
 def log_marginal_likelihood(
-    gp: Model, /, X: Any, y: Any, *, y_variance: Any = None, where: Any = None
+    gp: Model, /, X: Any, y: Any, *, y_variance: Any = None, where: Any = None, given: Any = None
 ) -> Float[Array, ""]:
     """log p(y | X): the total over rows and outputs, not a mean for each point.
 
@@ -96,6 +124,9 @@ def log_marginal_likelihood(
         y_variance: The known noise variance of each row, which is added to the model's.
         where: Booleans of shape `(n,)`. The result is that of dropping the other rows, whose y may
             be NaN. It may be traced, so that folds share one program under `vmap`.
+        given: A dict of data with a row each, or one number for all. Every model takes `offset`,
+            which is added to f, and `weight`, how many times the row counts. A likelihood may
+            read more, such as `trials`, `exposure` or `censored`.
 
     Example:
         ```python
@@ -104,7 +135,7 @@ def log_marginal_likelihood(
         gradient.kernel.lengthscale
         ```
     """
-    gp, data = check_problem(gp, X, y, y_variance, where)
+    gp, data = check_problem(gp, X, y, y_variance, where, given)
     return evidence(suited(gp, data), padded_data(gp, data)).checked()
 
 
@@ -127,7 +158,7 @@ def conditioned(gp: Model, data: Data) -> Posterior:
 
 @follows_data
 def condition(
-    gp: Model, /, X: Any, y: Any, *, y_variance: Any = None, where: Any = None
+    gp: Model, /, X: Any, y: Any, *, y_variance: Any = None, where: Any = None, given: Any = None
 ) -> Posterior:
     """The posterior given the data, with the hyperparameters and the mean held as they are.
 
@@ -142,7 +173,7 @@ def condition(
         ```
     """
     require_model(gp)
-    gp, arrays, schema = read_data(gp, Arrays(X, y, y_variance, where))
+    gp, arrays, schema = read_data(gp, Arrays(X, y, y_variance, where, given))
     gp, data = checked_problem(gp, arrays)
     padded = padded_data(gp, data)
     gp, fitted = _fitted(suited(gp, data, predicts=True), padded)
@@ -162,11 +193,11 @@ def _at(source: Model | Posterior, X: Rows) -> tuple[Model, AtRows]:
 
 @program(mend=_TOO_MANY)
 def _predict(
-    source: Model | Posterior, X: Rows, y_variance: Any, *, noisy: bool, full_covariance: bool
+    source: Model | Posterior, X: Rows, known: Known, *, noisy: bool, full_covariance: bool
 ) -> Prediction:
     model, f = _at(source, X)
     latent = shaped(*f.moments(), f.covariance() if full_covariance else None)
-    return model._observe(latent, X, y_variance) if noisy else latent
+    return model._observe(latent, X, *known) if noisy else latent
 
 
 @follows_data
@@ -178,6 +209,7 @@ def predict(
     noisy: bool = False,
     full_covariance: bool = False,
     y_variance: Any = None,
+    given: Any = None,
 ) -> Prediction:
     """The distribution of f at the rows of `X`, under a posterior or a model's prior.
 
@@ -187,19 +219,12 @@ def predict(
         noisy: Describe a new observation rather than f. For a `GP` that adds `noise_variance`.
         full_covariance: Also compute `.covariance`, the joint covariance of the rows.
         y_variance: With `noisy=True`, the known noise variance of each new row, which is added too.
+        given: With `noisy=True`, the data of each new row, such as its `trials` or `offset`.
     """
-    given, (source, X) = X, check_queries(gp_or_posterior, X)
-    if noisy:
-        model = source.model if isinstance(source, Posterior) else source
-        groups_with_noise(model, given)
-        y_variance = read_targets(model._schema, Arrays(given, None, y_variance, None)).y_variance
-        y_variance = model._check_new_noise(X, y_variance)
-    elif y_variance is not None:
-        raise ValueError("y_variance is the noise of new observations, so it needs noisy=True.")
+    table, (source, X) = X, check_queries(gp_or_posterior, X)
+    known = check_new(source, table, X, noisy, y_variance, given)
     options = {"noisy": bool(noisy), "full_covariance": bool(full_covariance)}
-    arguments = (
-        (source, X, y_variance) if full_covariance else padded_queries(source, X, y_variance)
-    )
+    arguments = (source, X, known) if full_covariance else padded_queries(source, X, known)
     prediction = cropped_rows(_predict(*arguments, **options), len(X))
     if prediction._known is not prediction:
         return prediction
@@ -242,22 +267,20 @@ def _leave_one_out(gp: Model, data: Data) -> Prediction:
     prediction = gp._leave_one_out(data)
     if data.where is None:
         return prediction
-    new = _predict(
-        conditioned(gp, data), data.X, data.y_variance, noisy=True, full_covariance=False
-    )
-
+    known = Known(data.y_variance, data.given)
+    new = _predict(conditioned(gp, data), data.X, known, noisy=True, full_covariance=False)
     return prediction._map_rows(lambda kept, gap: jnp.where(data.where.T, kept.T, gap.T).T, new)
 
 
 @follows_data
 def leave_one_out(
-    gp: Model, /, X: Any, y: Any, *, y_variance: Any = None, where: Any = None
+    gp: Model, /, X: Any, y: Any, *, y_variance: Any = None, where: Any = None, given: Any = None
 ) -> Prediction:
     """The distribution of each observation given all the others, noise included, in closed form.
 
     The arguments are those of `log_marginal_likelihood`, and as there no jitter is added. Rows that
     `where` leaves out are predicted from all the rows that it keeps. A row that alone determines
-    a term of a `Trend` has a NaN mean and an infinite variance.
+    a term of a `Trend` has a NaN mean and an infinite variance. A row goes with all its `weight`.
 
     Example:
         ```python
@@ -265,9 +288,9 @@ def leave_one_out(
         score = jk.leave_one_out(jk.GP(jk.RBF()), X, y).log_density(y).sum()
         ```
     """
-    gp, data = check_problem(gp, X, y, y_variance, where)
+    gp, data = check_problem(gp, X, y, y_variance, where, given)
     prediction = _leave_one_out(suited(gp, data, predicts=True), data)
-    if _has_nan(variance := prediction._known.variance):
+    if _has_nan(variance := getattr(prediction, "latent", prediction).variance):
         raise ValueError(
             about_precision(
                 f"The Gram matrix is singular in {variance.dtype}, so the leave-one-out "

@@ -171,6 +171,7 @@ RENAMED: dict[int, dict[str, str]] = {
 }
 
 _UNNAMED: Any = {"_schema": lambda old: Schema()}
+_NOTHING_GIVEN: Any = {"_given": lambda old: {}}
 _OF_RESULTS: Any = {"_traces": lambda old: None, "_schema": lambda old: Schema(())}
 
 # The fields that a class has gained, each as a function of the fields in an older file.
@@ -192,7 +193,9 @@ GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     "LatentGP": _UNNAMED | {"inference": lambda old: Laplace()},
     "MultiOutputGP": _UNNAMED,
     "Observations": _UNNAMED,
-    **dict.fromkeys(("Prediction", "NoisyPrediction", "DiscretePrediction"), _UNNAMED),
+    "Prediction": _UNNAMED,
+    **dict.fromkeys(("NoisyPrediction", "DiscretePrediction"), _UNNAMED | _NOTHING_GIVEN),
+    "Density": _NOTHING_GIVEN,
     "Neighboured": dict.fromkeys(("scales", "landmarks", "weights"), lambda old: None)
     | {"kept": lambda old: ()},
     "Posterior": _OF_RESULTS | {"_slots": lambda old: (), "_trend": lambda old: None},

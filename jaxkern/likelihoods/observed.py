@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import equinox as eqx
 import jax
@@ -13,24 +13,43 @@ from jaxtyping import Array, Float
 from jaxkern.core.arrays import in_64_bit_mode, to_host
 from jaxkern.core.errors import corner
 from jaxkern.core.inputs import as_floats, float_dtype
-from jaxkern.core.parameters import Module, cast, replace
+from jaxkern.core.parameters import Module, cast, modules_in, replace
 from jaxkern.likelihoods import mixtures
 from jaxkern.likelihoods.expectations import at_nodes, each_row, prediction_nodes
+from jaxkern.likelihoods.given import Given
 from jaxkern.prediction import Prediction
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.pinning import Replay, pinned
 from jaxkern.runtime.programs import program
+from jaxkern.runtime.tiles import take
+
+Moments: TypeAlias = tuple[Array, Array, Array | None]  # a mean, a variance and any covariance
 
 
 def over_rows(
-    fn: Callable[..., Any], latent: Prediction, *others: Array, shape: tuple[int, ...] = ()
+    fn: Callable[..., Any],
+    latent: Prediction,
+    *others: Array,
+    given: Given | None = None,
+    shape: tuple[int, ...] = (),
 ) -> Any:
-    """`fn(*others, mean, variance, std)` in each row, in which f has this shape."""
+    """`fn(*others, mean, variance, std, **given)` in each row, in which f has this shape."""
     rows = latent.mean.shape[: latent.mean.ndim - len(shape)]
     moments = (a.reshape(-1, *shape) for a in (latent.mean, latent.variance, latent.std))
     nodes = prediction_nodes(*shape)[0].size if shape else 512
-    found = each_row(fn, *map(jnp.ravel, others), *moments, nodes=nodes)
+    own, others = jax.tree.map(jnp.ravel, (given or {}, others))
+    found = each_row(lambda own, *row: fn(*row, **own), own, *others, *moments, nodes=nodes)
     return jax.tree.map(lambda leaf: leaf.reshape(*rows, *leaf.shape[1:]), found)
+
+
+def with_offset(likelihood: Any, latent: Prediction, given: Given) -> tuple[Prediction, Given]:
+    """The prediction of f plus its offset, and the keys that the likelihood's hooks get."""
+    offset, _, read = likelihood._parts(given)
+    read = {key: value.astype(latent.mean.dtype) for key, value in read.items()}
+    if offset is None:
+        return latent, read
+    offset = offset.astype(latent.mean.dtype).reshape(latent.mean.shape)
+    return replace(latent, mean=latent.mean + offset), read
 
 
 def refuse_covariance(likelihood: Any, latent: Prediction) -> None:
@@ -49,90 +68,105 @@ def _lacks(likelihood: Any, what: str, hook: str) -> NoReturn:
     )
 
 
-def moments_by_quadrature(likelihood: Any, latent: Prediction) -> tuple[Array, Array, None] | None:
+def _any_row(likelihood: Any, latent: Prediction, given: Given) -> tuple[Array, Given]:
+    """An f and what is given for one row, with which to see whether a hook is defined."""
+    return jnp.zeros(likelihood._shape, latent.mean.dtype), take(given, 0)
+
+
+def moments_by_quadrature(likelihood: Any, latent: Prediction, given: Given) -> Moments | None:
     """The mean and variance of the observations, if the likelihood has them given f."""
     refuse_covariance(likelihood, latent)
-    if likelihood._conditional_moments(jnp.zeros(likelihood._shape, latent.mean.dtype)) is None:
+    f, row = _any_row(likelihood, latent, given)
+    if likelihood._conditional_moments(f, **row) is None:
         return None
     nodes, weights = prediction_nodes(likelihood.n_latent)
 
-    def given(f: Array) -> Array:
-        return jnp.stack(jnp.broadcast_arrays(*likelihood._conditional_moments(f)), -1)
+    def one(mean: Array, variance: Array, _: Array, **row: Any) -> tuple[Array, Array]:
+        def both(f: Array) -> Array:
+            return jnp.stack(jnp.broadcast_arrays(*likelihood._conditional_moments(f, **row)), -1)
 
-    def one(mean: Array, variance: Array, _: Array) -> tuple[Array, Array]:
-        found = jnp.moveaxis(at_nodes(given, mean, variance, nodes), (-1, 0), (0, -1))
+        found = jnp.moveaxis(at_nodes(both, mean, variance, nodes), (-1, 0), (0, -1))
         (means, variances), w = found.astype(mean.dtype), weights.astype(mean.dtype)
         centre = means @ w
         return centre, (variances + (means - centre[..., None]) ** 2) @ w
 
-    mean, variance = over_rows(one, latent, shape=likelihood._shape)
+    mean, variance = over_rows(one, latent, given=given, shape=likelihood._shape)
     return mean, variance, None
 
 
-def ends_by_bisection(likelihood: Any, latent: Prediction, tail: Array) -> tuple[Array, Array]:
+def ends_by_bisection(
+    likelihood: Any, latent: Prediction, tail: Array, given: Given
+) -> tuple[Array, Array]:
     """The quantiles `tail` and 1 − `tail` of the observations, from the likelihood's cdf."""
-    if likelihood._cdf(tail, jnp.zeros(likelihood._shape, tail.dtype)) is None:
+    f, row = _any_row(likelihood, latent, given)
+    if likelihood._cdf(tail, f, **row) is None:
         _lacks(likelihood, "intervals", "_cdf(y, f)")
     nodes, weights = prediction_nodes(likelihood.n_latent)
 
-    def one(mean: Array, variance: Array, std: Array) -> tuple[Array, Array]:
+    def one(mean: Array, variance: Array, std: Array, **row: Any) -> tuple[Array, Array]:
         def cdf(y: Array) -> Array:
-            given = functools.partial(likelihood._cdf, y)
+            at_f = functools.partial(likelihood._cdf, y, **row)
             if likelihood.n_latent == 1:
-                return mixtures.average_cdf(given, mean, std)
-            return weights.astype(y.dtype) @ at_nodes(given, mean, variance, nodes)
+                return mixtures.average_cdf(at_f, mean, std)
+            return weights.astype(y.dtype) @ at_nodes(at_f, mean, variance, nodes)
 
         ends = jax.vmap(functools.partial(mixtures.quantile, cdf))(jnp.stack([tail, 1 - tail]))
         lower, upper = ends + corner(1, jnp.sum(mean + variance), jnp.asarray(True))
         return lower, upper
 
-    return over_rows(one, latent, shape=likelihood._shape)
+    return over_rows(one, latent, given=given, shape=likelihood._shape)
 
 
 @program
-def _ends(likelihood: Any, latent: Prediction, level: Array) -> tuple[Array, Array]:
-    return cast(likelihood, level.dtype)._ends(latent, (1 - level) / 2)
+def _ends(likelihood: Any, latent: Prediction, given: Given, level: Array) -> tuple[Array, Array]:
+    latent, read = with_offset(likelihood, latent, given)
+    return cast(likelihood, level.dtype)._ends(latent, (1 - level) / 2, **read)
 
 
 @program
-def _log_marginal(likelihood: Any, latent: Prediction, y: Array) -> Array:
+def _log_marginal(likelihood: Any, latent: Prediction, given: Given, y: Array) -> Array:
+    latent, read = with_offset(likelihood, latent, given)
     log_average = cast(likelihood, y.dtype)._log_average
-    return over_rows(log_average, latent, y, shape=likelihood._shape).reshape(y.shape)
+    return over_rows(log_average, latent, y, given=read, shape=likelihood._shape).reshape(y.shape)
 
 
 @follows_data
-def _in_precision(compute: Callable[[Prediction], Any], latent: Prediction, like: Any) -> Any:
-    return compute(cast(to_host(latent), float_dtype(like)))
+def _in_precision(compute: Callable[..., Any], latent: Prediction, given: Given, like: Any) -> Any:
+    return compute(*cast(to_host((latent, given)), float_dtype(like)))
 
 
 class _Observed:
     """What follows from the prediction of f and the likelihood."""
 
-    def _computed(self: Any, compute: Callable[[Prediction], Any]) -> Any:
-        """`compute(latent)`, in the precision that the prediction had before it was rounded."""
+    def _computed(self: Any, compute: Callable[[Prediction, Given], Any]) -> Any:
+        """`compute(latent, given)`, in the prediction's precision before it was rounded."""
         dtype = self.latent.mean.dtype if in_64_bit_mode() else np.float64
-        dtype = self.likelihood.traces.dtype if isinstance(self.likelihood, Replay) else dtype
-        return _in_precision(compute, self.latent, np.zeros((), dtype))
+        for part in modules_in(self.likelihood):
+            dtype = part.traces.dtype if isinstance(part, Replay) else dtype
+        return _in_precision(compute, self.latent, self._given, np.zeros((), dtype))
 
     def log_density(self: Any, y: Any) -> Float[Array, " m"]:
         """The log density or probability of each entry of `y`, shaped like `y`."""
 
-        def compute(latent: Prediction) -> Array:
-            seen, rows = as_floats(y, "y", latent.mean.dtype), len(latent.mean)
+        def compute(latent: Prediction, given: Given) -> Array:
+            seen = as_floats(self.likelihood._as_numbers(y), "y", latent.mean.dtype)
+            rows = len(latent.mean)
             if seen.shape not in ((rows,), (rows, 1)):
                 raise ValueError(
                     f"y has shape {seen.shape}, but must have a row for each, ({rows},)."
                 )
             likelihood = pinned(self.likelihood, seen)
-            return _log_marginal(likelihood, latent, likelihood._checked(seen))
+            return _log_marginal(likelihood, latent, given, likelihood._checked(seen, given))
 
         return self._computed(compute)
 
     def interval(self: Any, level: Any = 0.95) -> tuple[Array, Array]:
         """The lower and upper ends of the central interval with probability `level`."""
-        return self._computed(
-            lambda latent: _ends(pinned(self.likelihood, latent.mean), latent, latent._level(level))
-        )
+
+        def compute(latent: Prediction, given: Given) -> tuple[Array, Array]:
+            return _ends(pinned(self.likelihood, latent.mean), latent, given, latent._level(level))
+
+        return self._computed(compute)
 
     def _map_rows(self: Any, fn: Callable[..., Array], *others: Any) -> Any:
         bare = (replace(each, likelihood=None) for each in (self, *others))
@@ -143,13 +177,14 @@ class NoisyPrediction(_Observed, Prediction):
     """The distribution of a `LatentGP`'s observations, with the uncertainty of f integrated out.
 
     Attributes:
-        latent: The prediction of f. The inverse link of its interval is a band for the
-            probability or the rate itself.
+        latent: The prediction of f, without any offset. The inverse link of its interval is a band
+            for the probability or the rate itself.
         likelihood: How an observation depends on f.
     """
 
     latent: Prediction = eqx.field(kw_only=True)
     likelihood: Any = eqx.field(kw_only=True)
+    _given: Given = eqx.field(kw_only=True, default_factory=dict, repr=False)
 
 
 class DiscretePrediction(NoisyPrediction):
@@ -165,6 +200,7 @@ class Density(_Observed, Module):
 
     latent: Prediction
     likelihood: Any
+    _given: Given = eqx.field(default_factory=dict, repr=False)
 
     _holds_data: ClassVar[bool] = True
     _is_answer: ClassVar[bool] = True

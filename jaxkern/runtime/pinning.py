@@ -28,7 +28,10 @@ T = TypeVar("T")
 
 
 class _Signature(NamedTuple):
-    """A call of a piece's method. The structure and the types are those of `(piece, args)`."""
+    """A call of a piece's method. The structure and the types are those of `(piece, args)`.
+
+    `args` is a pair: the keywords, and then the others.
+    """
 
     method: str
     structure: Any
@@ -43,7 +46,7 @@ def _signature(piece: Any, method: str, args: tuple) -> _Signature:
 
 def _trace(piece: Any, method: str, args: tuple) -> Traced:
     def run(piece: Any, args: tuple) -> Any:
-        return getattr(piece, method)(*args)
+        return getattr(piece, method)(*args[1], **args[0])
 
     # A kernel's shortcuts, and a guess for any number of rows, run as they are. Their constants
     # are built in, so that new values compile again.
@@ -58,11 +61,12 @@ class Traces(eqx.Module):
     signatures: tuple[_Signature, ...] = eqx.field(static=True)
     traced: tuple[Traced, ...]
 
-    def call(self, piece: Any, *args: Any, method: str = "__call__") -> Any:
+    def call(self, piece: Any, *args: Any, method: str = "__call__", keywords: Any = ()) -> Any:
         """`piece(*args)`, or another of its methods, as it was."""
-        if (signature := _signature(piece, method, args)) not in self.signatures:
-            return getattr(piece, method)(*args)
-        return self.traced[self.signatures.index(signature)](piece, args)
+        both = dict(keywords), args
+        if (signature := _signature(piece, method, both)) not in self.signatures:
+            return getattr(piece, method)(*args, **both[0])
+        return self.traced[self.signatures.index(signature)](piece, both)
 
     @property
     def dtype(self) -> Any:
@@ -94,9 +98,10 @@ class _Recorder:
     def __init__(self) -> None:
         self.found: dict[_Signature, tuple[Any, Traced]] = {}
 
-    def call(self, piece: Any, *args: Any, method: str = "__call__") -> Any:
-        if (signature := _signature(piece, method, args)) not in self.found:
-            self.found[signature] = weak_structure(piece), _trace(piece, method, args)
+    def call(self, piece: Any, *args: Any, method: str = "__call__", keywords: Any = ()) -> Any:
+        both = dict(keywords), args
+        if (signature := _signature(piece, method, both)) not in self.found:
+            self.found[signature] = weak_structure(piece), _trace(piece, method, both)
         shapes = self.found[signature][1].shapes
         return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
 

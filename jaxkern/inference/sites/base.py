@@ -5,6 +5,7 @@ of its own. Any method solves that regression, and its marginals say what the si
 """
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import equinox as eqx
@@ -25,15 +26,26 @@ from jaxkern.runtime.status import Report
 T = TypeVar("T")
 
 
+class Seen(NamedTuple):
+    """What a likelihood's hooks get of each row: a y that it allows, and the keys that it reads."""
+
+    y: Array
+    given: dict[str, Array]
+
+    def each(self, hook: Callable[..., Array], *rows: Array) -> Array:
+        """`hook(y, *rows, **given)` in each row."""
+        return jax.vmap(hook)(self.y, *rows, **self.given)
+
+
 class Latents(NamedTuple):
     """k independent latent functions, and what is seen of them.
 
     Attributes:
         kernels: One that they share, or one for each.
         X: The rows, as the kernels read them.
-        mean: The prior mean at each.
+        mean: The prior mean at each, with any offset.
         likelihood: How y depends on f.
-        y: A value that the likelihood allows, in every row.
+        y: What is seen in each row.
         weight: How many times each row counts: zero in a gap, and more than one in a batch.
         H: The basis of a `Trend`, or None.
     """
@@ -42,12 +54,12 @@ class Latents(NamedTuple):
     X: Shaped[Array, "n d"]
     mean: Float[Array, "n k"]
     likelihood: Any
-    y: Any
+    y: Seen
     weight: Float[Array, " n"]
     H: Float[Array, "n q"] | None = None
 
     @property
-    def seen(self) -> tuple[Any, Any, Array]:
+    def seen(self) -> tuple[Any, Seen, Array]:
         """The likelihood, y and the weights."""
         return self.likelihood, self.y, self.weight
 
@@ -137,7 +149,7 @@ class Approximation(Module):
     def _check_likelihood(self, likelihood: Likelihood, has_trend: bool) -> None:
         """Refuse a kind of model that this cannot serve."""
 
-    def _check_problem(self, kernel: Kernel, X: Array, likelihood: Likelihood, y: Array) -> None:
+    def _check_problem(self, kernel: Kernel, X: Array, likelihood: Likelihood, y: Seen) -> None:
         """Refuse checked data, given a kernel of the model's own and its points."""
         self._regression._check_problem(kernel, X, lambda: 1.0)
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxkern.core.precision import matmul
 from jaxkern.covariance.nystrom import whitener
-from jaxkern.inference.sites.base import Latents
+from jaxkern.inference.sites.base import Latents, Seen
 from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.cholesky import cholesky, inverse_root, squared_lengths, symmetric_product
 from jaxkern.runtime.tiles import map_rows, on_cpu
@@ -125,11 +125,11 @@ def with_prior(inner: Float[Array, "k m m"]) -> Float[Array, "k m m"]:
     return inner + jnp.eye(inner.shape[-1], dtype=inner.dtype)
 
 
-def _terms(likelihood: Any, y: Any, weight: Array, mean: Array, variance: Array) -> Array:
+def _terms(likelihood: Any, y: Seen, weight: Array, mean: Array, variance: Array) -> Array:
     # A gap's moments might overflow, and would spoil the derivative even with no weight.
     kept, shape = weight[:, None] > 0, (len(mean), *likelihood._shape)
     mean, variance = (jnp.where(kept, a, 0).reshape(shape) for a in (mean, variance))
-    values = jax.vmap(likelihood._expected)(y, mean, jnp.where(variance < 0, 0, variance))
+    values = y.each(likelihood._expected, mean, jnp.where(variance < 0, 0, variance))
     return jnp.where(weight > 0, weight * values, 0)
 
 
@@ -139,17 +139,17 @@ def _in_cache(fn: Callable[..., Any], likelihood: Any, *rows: Any) -> Any:
     return map_rows(lambda rows: fn(likelihood, *rows), rows, 32 if k > 2 and on_cpu() else b)
 
 
-def expected(likelihood: Any, y: Any, weight: Array, mean: Array, variance: Array) -> Array:
+def expected(likelihood: Any, y: Seen, weight: Array, mean: Array, variance: Array) -> Array:
     """Each row's weight times E log p(y | f), for moments of shape `(b, k)`."""
     return _in_cache(_terms, likelihood, y, weight, mean, variance)
 
 
 def slopes(
-    likelihood: Any, y: Any, weight: Array, mean: Array, variance: Array
+    likelihood: Any, y: Seen, weight: Array, mean: Array, variance: Array
 ) -> tuple[Float[Array, " b"], Float[Array, "b k"], Float[Array, "b k"]]:
     """`expected`, its slope in the mean, and the precision that each site would ideally have."""
 
-    def some(likelihood: Any, y: Any, weight: Array, *moments: Array) -> tuple[Array, ...]:
+    def some(likelihood: Any, y: Seen, weight: Array, *moments: Array) -> tuple[Array, ...]:
         values, back = jax.vjp(lambda *f: _terms(likelihood, y, weight, *f), *moments)
         in_mean, in_variance = back(jnp.ones_like(values))
         return values, in_mean, -2 * in_variance
@@ -160,5 +160,5 @@ def slopes(
 def first_sites(latents: Latents) -> tuple[Float[Array, "n k"], Float[Array, "n k"]]:
     """The centres and precisions of a regression on rough values of f, from which q starts."""
     likelihood, y, weight = jax.lax.stop_gradient(latents.seen)
-    centre, precision = likelihood._sites(y)
+    centre, precision = likelihood._sites(y.y, **y.given)
     return centre, weight[:, None] * precision

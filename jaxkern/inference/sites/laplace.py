@@ -14,7 +14,7 @@ from jaxkern.core.errors import unless
 from jaxkern.core.parameters import cast
 from jaxkern.covariance.nystrom import spread_rows
 from jaxkern.inference.base import Fitted
-from jaxkern.inference.sites.base import Approximation, Latents, Limits, Outcome, Searched
+from jaxkern.inference.sites.base import Approximation, Latents, Limits, Outcome, Searched, Seen
 from jaxkern.inference.sites.search import Marginals, Regression, Sites, search
 from jaxkern.kernels.base import Kernel
 from jaxkern.likelihoods.base import Likelihood
@@ -91,14 +91,13 @@ def _following_jvp(primals: Any, tangents: Any) -> Any:
 
 
 @program
-def _curves_downwards(likelihood: Likelihood, y: Array) -> Bool[Array, ""]:
+def _curves_downwards(likelihood: Likelihood, y: Seen) -> Bool[Array, ""]:
     """Whether log p is concave in f, and not straight, near each observation and far from it."""
-    likelihood = cast(likelihood, y.dtype)
-    y = y.ravel()
-    guess = likelihood._guess(y)
-    steps = np.outer([-1, 1], np.geomspace(1e-3, 4, 16)).ravel().astype(y.dtype)
+    likelihood = cast(likelihood, y.y.dtype)
+    guess = likelihood._guess(y.y, **y.given)
+    steps = np.outer([-1, 1], np.geomspace(1e-3, 4, 16)).ravel().astype(y.y.dtype)
     f = guess[:, None] + jnp.hstack([0, steps, jnp.std(guess) * steps])
-    W = -jax.vmap(jax.vmap(jax.grad(likelihood._slope, 1), (None, 0)))(y, f)
+    W = -jax.vmap(lambda f: y.each(jax.grad(likelihood._slope, 1), f), 1, 1)(f)
     W = jnp.where(jnp.isfinite(W), W, 0)
     return (jnp.min(W, axis=1) >= -1e-3 * jnp.max(W, axis=1)).all() & (W > 0).any()
 
@@ -111,7 +110,7 @@ def _overshoots(latents: Latents, fitted: Fitted, f: Array) -> Bool[Array, ""]:
         at_rows = fitted.trend.added_to(at_rows, latents.H[rows])
     f, kept = f[rows], latents.weight[rows] > 0
     predicted = jnp.sum(jnp.exp(f + at_rows.moments()[1] / 2), where=kept)
-    return predicted > 2 * jnp.sum(jnp.maximum(latents.y[rows], jnp.exp(f)), where=kept) + 10
+    return predicted > 2 * jnp.sum(jnp.maximum(latents.y.y[rows], jnp.exp(f)), where=kept) + 10
 
 
 class Laplace(Approximation):
@@ -133,7 +132,7 @@ class Laplace(Approximation):
         if likelihood._is_log_concave is False:
             _refuse(likelihood, "whose logarithm is not concave in f")
 
-    def _check_problem(self, kernel: Kernel, X: Array, likelihood: Likelihood, y: Array) -> None:
+    def _check_problem(self, kernel: Kernel, X: Array, likelihood: Likelihood, y: Seen) -> None:
         super()._check_problem(kernel, X, likelihood, y)
         is_unknown = likelihood._is_log_concave is None
         if is_unknown and on_host(likelihood, y) and not _curves_downwards(likelihood, y):

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 
 from jaxkern.covariance.matrices import diagonal
 from jaxkern.inference.base import Inference, Smoother, uninformative_noise
-from jaxkern.inference.sites.base import Latents
+from jaxkern.inference.sites.base import Latents, Seen
 from jaxkern.inference.sites.bound import first_sites, slopes
 from jaxkern.inference.trend import with_trend
 from jaxkern.kernels.base import Kernel
@@ -50,7 +50,7 @@ class Regression(eqx.Module):
     kernel: Kernel
     X: Array
     mean: Float[Array, " n"]
-    seen: tuple[Any, Any, Array]
+    seen: tuple[Any, Seen, Array]
     first: Sites  # of rough values of f
     prior: Float[Array, " n"]  # f's variance
     at_mode: bool = eqx.field(static=True)  # whether the likelihood is read at the mean alone
@@ -86,9 +86,7 @@ class Regression(eqx.Module):
             values, slope, curvature = slopes(*self.seen, f.mean[:, None], f.variance[:, None])
             return values, slope[:, 0], curvature[:, 0]
         hooks = likelihood.log_density, likelihood._slope, likelihood._log_curvature
-        values, slope, logs = (
-            jax.vmap(hook)(y, jnp.where(weight > 0, f.mean, 0)) for hook in hooks
-        )
+        values, slope, logs = (y.each(hook, jnp.where(weight > 0, f.mean, 0)) for hook in hooks)
         return jax.tree.map(
             lambda a: jnp.where(weight > 0, weight * a, 0), (values, slope, jnp.exp(logs))
         )

@@ -28,7 +28,7 @@ _ROWS_PER_POINT = 8  # the fewest that q averages over, for each inducing point
 
 
 class KnownNoise(eqx.Module):
-    """The likelihood of a regression with p outputs. A row's y is (residual, noise, constant)."""
+    """The likelihood of a regression with p outputs. A row's y is its residuals."""
 
     outputs: int = eqx.field(static=True)
 
@@ -38,13 +38,14 @@ class KnownNoise(eqx.Module):
     def _shape(self) -> tuple[int, ...]:
         return (self.outputs,)
 
-    def _expected(self, y: Any, mean: Array, variance: Array) -> Array:
-        residual, noise, constant = y
-        errors = ((residual - mean) ** 2 + variance) / noise
+    def _expected(
+        self, y: Array, mean: Array, variance: Array, noise: Array, constant: Array
+    ) -> Array:
+        errors = ((y - mean) ** 2 + variance) / noise
         return jnp.sum(constant - (errors + jnp.log(2 * math.pi * noise)) / 2)
 
-    def _sites(self, y: Any) -> tuple[Array, Array]:
-        return y[0], jnp.broadcast_to(1 / y[1][:, None], y[0].shape)
+    def _sites(self, y: Array, noise: Array, constant: Array) -> tuple[Array, Array]:
+        return y, jnp.broadcast_to(1 / noise[:, None], y.shape)
 
 
 class Estimate(NamedTuple):

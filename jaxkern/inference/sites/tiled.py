@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxkern.covariance.nystrom import block_size
-from jaxkern.inference.sites.base import Latents, following
+from jaxkern.inference.sites.base import Latents, Seen, following
 from jaxkern.inference.sites.bound import (
     Basis,
     Gaussians,
@@ -35,7 +35,7 @@ class _Tile(NamedTuple):
     features: Any  # or the `Projection`, where that is stored
     mean: Float[Array, "b k"]
     centre: Float[Array, "b k"]
-    y: Float[Array, " b"]
+    y: Seen
     weight: Float[Array, " b"]
 
 

@@ -31,6 +31,7 @@ from jaxkern.inference.sites.base import (
     Limits,
     Outcome,
     Searched,
+    Seen,
     following,
 )
 from jaxkern.inference.sites.bound import Basis, expected
@@ -334,11 +335,11 @@ class Variational(Approximation):
                 "ConstantMean or LinearMean in place of any Trend."
             )
 
-    def _check_problem(self, kernel: Kernel, X: Array, likelihood: Likelihood, y: Array) -> None:
+    def _check_problem(self, kernel: Kernel, X: Array, likelihood: Likelihood, y: Seen) -> None:
         super()._check_problem(kernel, X, likelihood, y)
         require_automatic(X, self.mesh)
         if self._regression._is_exact:  # such a problem would take long even to trace
-            needed = 2 * likelihood.n_latent * len(X) ** 2 * y.dtype.itemsize
+            needed = 2 * likelihood.n_latent * len(X) ** 2 * y.y.dtype.itemsize
             require_memory(needed, (len(X), len(X)), TOO_LARGE)
 
     def _first_hint(self, likelihood: Likelihood, y: Array) -> Any:
