@@ -88,7 +88,7 @@ def _by_path(tree: Any) -> dict[Any, Any]:
 
 def as_problem(model: Any, data: Data, frozen: Any, objective: Any, log_prior: Any) -> Problem:
     """What to minimise, for a checked model and data."""
-    mask = trainable(model, frozen)
+    mask = model._trained(frozen, data) if isinstance(model, Model) else trainable(model, frozen)
     if isinstance(model, Model) and (ready := prepared(model, data.X)) is not model:
         # Whatever the method has added is held.
         trained = dict(zip(_by_path(model), mask, strict=True))

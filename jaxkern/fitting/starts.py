@@ -24,6 +24,7 @@ from jaxkern.fitting.objective import Coordinates, Problem, rough_data, spread
 from jaxkern.gp.model import Model
 from jaxkern.kernels.algebra import Exponentiated, Power, Product, Scaled, Sum
 from jaxkern.kernels.dot_product import Linear, Polynomial
+from jaxkern.kernels.grouped import Grouped
 from jaxkern.kernels.stationary import Radial
 from jaxkern.kernels.wrappers import Columns
 from jaxkern.optimise.implicit import constant
@@ -185,6 +186,8 @@ def with_column_lengthscales(model: Any, paths: set[str], columns: int) -> Any:
             leaves[i] = jnp.broadcast_to(leaves[i], columns)
         elif isinstance(node, Columns):
             visit(node.kernel, len(node.indices))
+        elif isinstance(node, Grouped):
+            visit(node.kernel, columns - 1)
         elif isinstance(node, Model | Sum | Product | Scaled | Power | Exponentiated):
             # Any other wrapper changes what the columns mean.
             for child in jax.tree.leaves(

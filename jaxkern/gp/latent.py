@@ -26,6 +26,7 @@ from jaxkern.inference.base import Evidence, Fitted, Inference
 from jaxkern.inference.sites.base import Approximation, Latents, Limits, Seen
 from jaxkern.inference.sites.variational import Variational, independence
 from jaxkern.kernels.base import Kernel, require_kernel
+from jaxkern.kernels.reading import has_groups
 from jaxkern.likelihoods.base import Likelihood
 from jaxkern.likelihoods.given import Given, Key, counted
 from jaxkern.means import Mean, Trend, ZeroMean, mean_values, require_mean
@@ -243,7 +244,8 @@ class LatentGP(Model):
 
     def _sketched(self, data: Data) -> tuple[Self, Data] | None:
         found = self._approximation._sketch(self.likelihood, len(data.y))
-        if found is None or slots_of(data.X):
+        # A sample of single rows would break groups up.
+        if found is None or slots_of(data.X) or has_groups(self.kernel):
             return None
         approximation, rows = found[0], spread_rows(len(data.y), found[1], 0)
         rows = np.union1d(rows, determining_rows(self, data))

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxkern.core.arrays import namespace, on_host, to_host
 from jaxkern.core.frames import Schema
 from jaxkern.core.inputs import concrete, float_dtype, require
-from jaxkern.core.parameters import Module, Scales, cast, hold, replace
+from jaxkern.core.parameters import Frozen, Module, Scales, cast, hold, replace, trainable
 from jaxkern.core.paths import describe
 from jaxkern.covariance.matrices import dense, diagonal
 from jaxkern.inference.base import AtRows, Evidence, Fitted, Inference
@@ -190,6 +190,10 @@ class Model(Module):
     @abc.abstractmethod
     def _rough(self, data: Data) -> tuple[Array, Float[Array, "n p"]]:
         """Plain points and rough values of f there, from which `fit` takes its scales."""
+
+    def _trained(self, frozen: Frozen, data: Data) -> tuple[bool, ...]:
+        """For each leaf, whether `fit` moves it."""
+        return trainable(self, frozen)
 
     def _spreads(self, spreads: Float[Array, " p"]) -> Any:
         """For each leaf, the spreads of those columns of `_rough` that it is about."""

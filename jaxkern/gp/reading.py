@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxkern.core.frames import Schema, is_frame, marked, read, require_same_rows, split
+from jaxkern.core.frames import Schema, is_frame, read, require_same_rows, split
 from jaxkern.core.inputs import as_array, as_rows, concrete
 from jaxkern.core.parameters import Frozen, checked, modules_in, replace, trainable
 from jaxkern.gp.model import Model
-from jaxkern.inference.sparse import with_points_as
+from jaxkern.inference.sparse import ready_for
 from jaxkern.kernels.categorical import Coregional
-from jaxkern.kernels.reading import keys_read, map_readers, read_for
+from jaxkern.kernels.reading import map_readers, read_for
 from jaxkern.likelihoods.given import as_dict
 from jaxkern.observe.functionals import Observations, points_of
 from jaxkern.runtime.pinning import remembering
@@ -40,9 +40,7 @@ class Arrays(_Arrays):
 def read_inputs(model: Model, X: Any) -> tuple[Model, Any, Schema]:
     """The model, ready for the columns of X; the numbers of X; and how they were read."""
     model, rows, schema = read_for(model, X, known=model._schema)
-    # Inducing points need only the columns that the kernel reads.
-    columns = marked(schema.columns, keys_read(model.kernel)) if schema.columns else None
-    if (inference := with_points_as(model.inference, Schema(columns))) is not model.inference:
+    if (inference := ready_for(model.inference, model.kernel, rows, schema)) is not model.inference:
         model = replace(model, inference=inference)
     # Arrays of days and codes read the same whatever is remembered, and change no structure.
     if any(column.name or column.categories or column.zone for column in schema.columns or ()):

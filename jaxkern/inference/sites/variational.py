@@ -244,7 +244,8 @@ class _ByTiles(NamedTuple):
             jnp.zeros((), U.dtype),
         )
         if len(values) == 1:
-            return Fitted(Induced(self.Z, weights, jitter, U[0], root[0], values.T))
+            state, latents = Induced(self.Z, weights, jitter, U[0], root[0], values.T), self.latents
+            return Fitted(state.having_seen(latents.kernels[0], latents.X, latents.weight > 0))
         kernels = self.latents.kernels
         centers = Outputs(kernels, independence(len(kernels), len(values), U.dtype)).each_output(
             self.Z
