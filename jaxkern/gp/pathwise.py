@@ -15,6 +15,7 @@ from jaxkern.core.inputs import as_count, as_numbers, float_dtype, require_key
 from jaxkern.core.parameters import cast, checked, replace
 from jaxkern.covariance.draws import draw_paths, path_values
 from jaxkern.covariance.matrices import check_like, product
+from jaxkern.gp.mixture import refuse_mixture
 from jaxkern.gp.model import Model
 from jaxkern.gp.posterior import Posterior, require_posterior
 from jaxkern.inference.base import Conditioned
@@ -199,6 +200,7 @@ def sample_functions(
     require_key(key)
     n, size = as_count(n, "n"), as_count(num_features, "num_features")
     d = None if num_columns is None else as_count(num_columns, "num_columns")
+    refuse_mixture(posterior, "sample_functions")
     require_harmonics(posterior)
     owner = posterior.model if isinstance(posterior, Posterior) else posterior
     if isinstance(owner, Model) and (owner._shape or isinstance(owner.mean, Trend)):

@@ -1,5 +1,6 @@
 """A model together with what it has learnt from data."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -71,6 +72,14 @@ class Posterior(Result):
 
     def _pinned_at(self) -> tuple[Any, Any]:
         return (self.model, *(self._others or ())), self._inputs
+
+    def _padded(self, size: int) -> "Posterior":
+        """On the host, with further rows that say nothing, if the state `_pads`."""
+        return replace(self, _state=self._state._padded(size))  # type: ignore[attr-defined]
+
+    def _predicted(self, one: Callable[["Posterior"], Prediction]) -> Prediction:
+        """The prediction, given how to get it from a posterior with one set of hyperparameters."""
+        return one(self)
 
     def _at(self, X: Rows) -> AtRows:
         """The distribution of f at the rows. Its variances have a row for each of `view`'s."""
@@ -172,11 +181,10 @@ def padded_data(model: Model, data: Data) -> Data:
 def padded_queries(source: Any, X: Rows, y_variance: Any) -> tuple[Any, ...]:
     """A prior or a posterior that predicts the same, and the queries with further rows."""
     if isinstance(source, Posterior):
-        n = len(source._state.centers)
+        n = source._inputs.shape[-2]
         if n > SMALL or not source._state._pads or source.model._shape or not on_host(source, X):
             return source, X, y_variance
-        state: Any = source._state
-        source = replace(source, _state=state._padded(shared_size(n)))
+        source = source._padded(shared_size(n))
     if not _is_small(X, source, y_variance):
         return source, X, y_variance
     return source, *_padded((X, y_variance), shared_size(len(X)))

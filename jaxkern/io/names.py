@@ -14,6 +14,7 @@ from jaxkern.fitting.fit import FitResult
 from jaxkern.fitting.summary import Summary
 from jaxkern.function import KernelFunction
 from jaxkern.gp.latent import LatentGP, Stacked
+from jaxkern.gp.mixture import Mixture
 from jaxkern.gp.multi_output import MultiOutputGP
 from jaxkern.gp.pathwise import FunctionDraws
 from jaxkern.gp.posterior import Posterior
@@ -56,6 +57,7 @@ from jaxkern.likelihoods.continuous import Heteroscedastic, StudentT
 from jaxkern.likelihoods.counts import NegativeBinomial, Poisson
 from jaxkern.likelihoods.labels import Bernoulli, Softmax
 from jaxkern.likelihoods.observed import Density, DiscretePrediction, NoisyPrediction
+from jaxkern.likelihoods.pooled import MixedDensity, MixedObservations
 from jaxkern.means import (
     ConstantMean,
     Covariates,
@@ -67,7 +69,7 @@ from jaxkern.means import (
 )
 from jaxkern.observe.functionals import Observations
 from jaxkern.observe.kernels import Observed, Outputs
-from jaxkern.prediction import Prediction
+from jaxkern.prediction import MixedPrediction, Prediction
 from jaxkern.rkhs.statement import Solution
 from jaxkern.runtime.loops import int32
 from jaxkern.runtime.status import CONVERGED, OUT_OF_STEPS, Report
@@ -135,6 +137,10 @@ CLASSES: dict[str, type] = {
     "FitResult": FitResult,
     "FunctionDraws": FunctionDraws,
     "KernelFunction": KernelFunction,
+    "MixedDensity": MixedDensity,
+    "MixedObservations": MixedObservations,
+    "MixedPrediction": MixedPrediction,
+    "Mixture": Mixture,
     "NoisyPrediction": NoisyPrediction,
     "Posterior": Posterior,
     "Prediction": Prediction,

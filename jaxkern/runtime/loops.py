@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array
 from tqdm import tqdm
 
-from jaxkern.core.arrays import is_traced
+from jaxkern.core.arrays import is_traced, namespace, to_host
 
 T = TypeVar("T")
 
@@ -61,6 +61,14 @@ def repeat_for(count: int, step: Callable[[T], T], state: T) -> T:
     for _ in range(count):
         state = step(state)
     return state
+
+
+def stacked_for(count: int, one: Callable[[Any], T], inputs: Any) -> T:
+    """`one(i)` for each i, stacked. If the inputs that it reads are traced, it is compiled once."""
+    if count > 1 and is_traced(inputs):
+        return jax.lax.map(one, jnp.arange(count))
+    found = to_host([one(i) for i in range(count)])
+    return jax.tree.map(lambda *leaves: namespace(*leaves).stack(leaves), *found)
 
 
 # The progress bar of long loops.
