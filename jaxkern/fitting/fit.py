@@ -30,11 +30,11 @@ from jaxkern.fitting.batches import in_batches, require_batches
 from jaxkern.fitting.bounds import as_boxes
 from jaxkern.fitting.descent import descend, traced_optimizer
 from jaxkern.fitting.objective import Coordinates, Problem
-from jaxkern.fitting.search import from_starts
+from jaxkern.fitting.search import from_starts, sketched
 from jaxkern.fitting.starts import filled_in, left_out, with_column_lengthscales
 from jaxkern.gp.model import Data, Model, prepared, sized
 from jaxkern.gp.reading import Arrays, read_to_fit
-from jaxkern.gp.suiting import revised, with_method
+from jaxkern.gp.suiting import chooses, method_of, revised, with_method
 from jaxkern.gp.verbs import check_problem
 from jaxkern.likelihoods.given import Key, as_given
 from jaxkern.optimise import lbfgs
@@ -275,12 +275,15 @@ def fitted_by(
         method = None
         for attempt in itertools.count():
             problem = problem_of(data, method)
+            # A method that chooses how much to spend does so at the optimum of its sketch.
+            roughly = not attempt and not optimizer and chooses(model) and bool(sketched(problem))
             if optimizer is None:
-                path = search(problem, key, resumes=attempt > 0, **options)
+                path = search(problem, key, resumes=attempt > 0, roughly=roughly, **options)
             else:
                 path = descend(problem, traced_optimizer(optimizer, problem), **options)
             fitted = _sized(found := _at_end(model, problem, path))
             method = revised(problem.model, fitted, data, attempt)
+            method = method or (method_of(problem.model) if roughly else None)
             if method is None and (fitted is found or path.converged):
                 break
             # The method no longer suits the search. An optimizer's steps are counted afresh.

@@ -17,6 +17,7 @@ from jaxkern.core.parameters import cast, modules_in, replace
 from jaxkern.fitting.objective import Coordinates, Problem
 from jaxkern.fitting.starts import PROBES, starting_points
 from jaxkern.gp.model import sized
+from jaxkern.gp.suiting import chooses
 from jaxkern.gp.verbs import evidence
 from jaxkern.inference.base import TOO_LARGE, Evidence
 from jaxkern.inference.sparse import Sparse
@@ -24,7 +25,7 @@ from jaxkern.kernels.base import Kernel
 from jaxkern.observe.functionals import points_of, slots_of
 from jaxkern.optimise import lbfgs
 from jaxkern.optimise.implicit import Optimum, constant, differentiable
-from jaxkern.runtime.loops import watching
+from jaxkern.runtime.loops import TRUE, watching
 from jaxkern.runtime.pinning import pinned_to, unpinned
 from jaxkern.runtime.programs import driver, for_loop, program
 
@@ -108,6 +109,7 @@ def resuming(problem: Problem, coordinates: Coordinates) -> lbfgs.Loss | None:
 
 
 _MOST = 64  # coordinates, past which their curvature is not worth its evaluations
+_ENOUGH = 1e-6  # nats for each row: far less than a sketch, or `Vecchia`, is off by
 _STEP = 0.01  # of differences: long, since a gradient may rest on an inner search
 
 
@@ -124,15 +126,21 @@ def _axes(sketch: lbfgs.Loss, x: Array) -> tuple[Any, Any]:
 
 def from_sketch(
     sketch: lbfgs.Loss,
-    loss_near: Callable[[Array], lbfgs.Loss],
+    loss_near: Callable[[Array], lbfgs.Loss] | None,
+    enough: Array,
     starts: Array,
     steps: int,
     limits: lbfgs.Limits,
     watch: Any,
     **further: Any,
 ) -> lbfgs.Path:
-    """`lbfgs.minimise` on the host, with the starts compared on the sketch alone."""
-    rough = lbfgs.minimise(sketch, starts, steps, limits, watch, **further)
+    """`lbfgs.minimise` on the host, with the starts compared on the sketch alone.
+
+    That search ends where a gain is not `enough`. Without `loss_near`, its path is the result.
+    """
+    rough = lbfgs.minimise(sketch, starts, steps, limits._replace(enough=enough), watch, **further)
+    if loss_near is None:
+        return rough
     loss = loss_near(rough.x)
     if math.isfinite(rough.value) and rough.x.size:
         vectors, sizes = _axes(sketch, rough.x)
@@ -141,7 +149,7 @@ def from_sketch(
             value, error, gradient = loss(rough.x + vectors @ (z / sizes))
             return value, error, gradient @ vectors / sizes
 
-        own = lbfgs.Limits(3 * sizes, limits.retreat @ vectors * sizes)
+        own = lbfgs.Limits(3 * sizes, limits.retreat @ vectors * sizes, limits.enough, TRUE)
         path = lbfgs.minimise(whitened, 0 * starts[:1], steps, own, watch)
         if math.isfinite(path.value):
             return path._replace(x=rough.x + vectors @ (path.x / sizes))
@@ -158,7 +166,8 @@ def loss_and_gradient(
     return value, error, gradient
 
 
-def _loss(problem: Problem, coordinates: Coordinates) -> lbfgs.Loss:
+def loss_of(problem: Problem, coordinates: Coordinates) -> lbfgs.Loss:
+    """The loss for a loop."""
     return resuming(problem, coordinates) or for_loop(loss_and_gradient, problem, coordinates)
 
 
@@ -167,18 +176,22 @@ def _sized_loss(problem: Problem, coordinates: Coordinates, x: Array) -> lbfgs.L
     found = sized(to_host(problem).model_at(coordinates.raw(x)))
     if not jax.tree.leaves(found.inference):
         problem = replace(problem, model=replace(problem.model, inference=found.inference))
-    return _loss(problem, Coordinates.of(to_host(problem)))
+    return loss_of(problem, Coordinates.of(to_host(problem)))
+
+
+def sketched(problem: Problem) -> tuple[Any, Any] | None:
+    """A model's cheap likeness and its data, if it has one, for a loop on the host."""
+    if problem.objective is not None or not on_host(problem):
+        return None
+    return pinned_to(problem.model, problem.traces)._sketched(problem.data)
 
 
 def _sketch(problem: Problem) -> lbfgs.Loss | None:
-    """The loss of a model's cheap likeness, if it has one, for a loop on the host."""
-    if problem.objective is not None or not on_host(problem):
-        return None
-    if (found := pinned_to(problem.model, problem.traces)._sketched(problem.data)) is None:
+    if (found := sketched(problem)) is None:
         return None
     model, data = unpinned(found[0]), found[1]
     coordinates = Coordinates.of(to_host(replace(problem, model=model)))
-    loss = _loss(replace(problem, model=model, data=data), coordinates)
+    loss = loss_of(replace(problem, model=model, data=data), coordinates)
     weight = len(problem.data.y) / len(data.y)
     return lambda x: tuple(weight * part for part in loss(x))  # type: ignore[return-value]
 
@@ -243,21 +256,27 @@ def from_starts(
     resumes: bool,
     steps: int,
     progress: bool | None,
+    roughly: bool = False,
+    tilted: Callable[[lbfgs.Loss], lbfgs.Loss] = lambda loss: loss,
 ) -> lbfgs.Path:
     """The best path from any start. It ends at the trained leaves, in natural units.
 
-    One that `resumes` an earlier search starts from the given values alone.
+    One that `resumes` an earlier search starts from the given values alone, and one that goes
+    `roughly` ends on the sketch. On the host, each loss may be `tilted`, as by a prior.
     """
     # The loss reads the data where they are. Only the starts and the result are the host's.
     padded, problem = constant(problem).padded(), to_host(problem)
     held = constant(problem)
     coordinates = Coordinates.of(held)
+    enough = problem.dtype.type(_ENOUGH * len(problem.data.y))
     limits = lbfgs.Limits(
         coordinates.each(lambda _, role: 3 if role.positive else np.inf),
         # Shorter lengthscales take a Gram matrix away from being singular.
         coordinates.each(lambda _, role: -1 if role.positive and role.units == "x" else 0),
+        enough * (problem.objective is None and chooses(problem.model)),
     )
-    loss, sketch = _loss(padded, coordinates), _sketch(padded)
+    sketch = _sketch(padded)
+    loss, sketch = tilted(loss_of(padded, coordinates)), sketch and tilted(sketch)
     if resumes:
         starts, further = coordinates.vector(coordinates.template)[None], dict[str, Any]()
     else:
@@ -265,13 +284,14 @@ def from_starts(
         further = {"probes": PROBES, "again": again}
     search = functools.partial(lbfgs.minimise, loss)
     if sketch is not None:
-        search = functools.partial(
-            from_sketch, sketch, functools.partial(_sized_loss, padded, coordinates)
-        )
+        near = None if roughly else lambda x: tilted(_sized_loss(padded, coordinates, x))
+        search = functools.partial(from_sketch, sketch, near, enough)
     with watching("fit", None, progress, starts) as watch:
         path = search(starts, steps, limits, watch, **further)
     # An optimum counts for little if a line through the data could not even be tried.
     path = path._replace(converged=path.converged & (starts == starts).all())
+    if roughly:
+        return path._replace(x=problem.natural(coordinates.raw(path.x)))
     if problem.dtype == np.float32:
         stopped = _is_rounding(loss, path, problem.data.y.size)
         if problem.objective is None and isinstance(held.model.inference, Sparse):

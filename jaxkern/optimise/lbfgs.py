@@ -61,10 +61,14 @@ class Limits(NamedTuple):
     Attributes:
         reach: How far each coordinate may go in one step.
         retreat: What to add, again and again, to a start at which the loss is not finite.
+        enough: A gain that is not worth having, for a loss that is itself approximate.
+        is_whitened: Whether the Hessian is near the identity, so that the gradient is a fair step.
     """
 
     reach: Float[Array, " k"]
     retreat: Float[Array, " k"]
+    enough: Any = np.float32(0)
+    is_whitened: Any = FALSE
 
 
 class Search(NamedTuple):
@@ -114,7 +118,9 @@ def _turn(search: Search, origin: Trial, forget: Array, limits: Limits) -> Searc
     memory = select(forget, _no_memory(len(x), x.dtype), search.memory)
     scaled, memory = _scale(x, gradient, memory)
     norm = (gradient @ gradient) ** 0.5
-    step = select(forget, gradient / select(norm == 0, 1, norm), to_host(scaled))
+    step = select(
+        forget, gradient / select(limits.is_whitened | (norm == 0), 1, norm), to_host(scaled)
+    )
     line = Line.along(origin, -step[: len(origin.x)], limits.reach)
     return search._replace(line=line, memory=memory, steepest=forget)
 
@@ -127,11 +133,11 @@ class _Resolution(NamedTuple):
     roundoff: Array  # a difference of values that says nothing
 
 
-def _resolution(path: Path, trial: Trial, error: Array) -> _Resolution:
+def _resolution(path: Path, trial: Trial, error: Array, enough: Array) -> _Resolution:
     path = branch(path.steps == 0, lambda: path.to(trial.x, trial.value), lambda: path)
     eps, error = np.finfo(trial.x.dtype).eps, select(~trial.finite, 0, error)
     unit, size = path.unit, abs(path.value)
-    negligible = 1e-6 * unit + 10 * eps * size + 1e-3 * error
+    negligible = 1e-6 * unit + 10 * eps * size + 1e-3 * error + enough
     # An ill-conditioned Gram matrix costs the value more digits than it costs the gradient.
     roundoff = 5e-4 * unit + eps**0.5 * size + error
     return _Resolution(negligible, 1e-3 * unit + 10 * negligible, roundoff)
@@ -174,11 +180,12 @@ def _ended_if(converged: Array, search: Search) -> Search:
     return search._replace(path=path, done=search.done | converged)
 
 
-def _settled(search: Search, resolution: _Resolution) -> Search:
+def _settled(search: Search, resolution: _Resolution, enough: Array) -> Search:
     """End a search whose gradient, or the gain that it promises, is too small to matter."""
     steepest, unit = abs(search.line.origin.gradient).max(initial=0), search.path.unit
     level = (search.level_lines + 1) * (-search.line.slope <= resolution.negligible)
     is_flat = (level >= 3) & (steepest**2 <= 100 * unit * resolution.negligible) | (level >= 10)
+    is_flat |= (level >= 1) & (steepest**2 < enough)
     return _ended_if((steepest <= 1e-5 * unit) | is_flat, search._replace(level_lines=level))
 
 
@@ -187,7 +194,7 @@ def advance(loss: Loss, limits: Limits, search: Search) -> Search:
     x, begun = search.line.point, search.path.steps > 0
     value, error, gradient = loss(x)
     trial = Trial(x, value, gradient)
-    resolution = _resolution(search.path, trial, error)
+    resolution = _resolution(search.path, trial, error, limits.enough)
 
     accepted, line = search.line.judge(trial, resolution.roundoff)
     failed = begun & ~accepted & _is_spent(line, resolution)
@@ -197,7 +204,7 @@ def advance(loss: Loss, limits: Limits, search: Search) -> Search:
 
     search = branch(
         accepted | failed,
-        lambda: _settled(_next_line(search, trial, accepted, limits), resolution),
+        lambda: _settled(_next_line(search, trial, accepted, limits), resolution, limits.enough),
         lambda: _same_line(search, limits),
     )
     return _ended_if(at_rounding, search)

@@ -274,7 +274,7 @@ def test_other_features_are_close_to_exact(case):
 
 @pytest.mark.slow
 def test_a_large_fit_searches_a_sketch_from_each_start_and_the_whole_from_one(monkeypatch):
-    gp = both(jk.Matern12(), jk.ConstantMean(), 1.0, neighbors=5)[0]
+    gp = both(jk.Matern12(1.0), jk.ConstantMean(), 1.0, neighbors=5)[0]  # so the neighbours stay
     sites, y = 1e3 * X, 50 + 10 * Y[:, 0] + 3 * np.random.default_rng(0).normal(size=150)
     expected = jk.fit(gp, sites, y)
     monkeypatch.setattr(method, "_SKETCHED", 45)
