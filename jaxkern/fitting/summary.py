@@ -1,14 +1,15 @@
-"""`summary`: a fitted model's estimates and their standard errors, as a table."""
+"""`summary`: a fitted model's estimates, standard errors and intervals, as a regression table."""
 
 import html
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxkern.core.arrays import is_traced, namespace, to_device, to_host
 from jaxkern.core.frames import Schema
@@ -16,111 +17,65 @@ from jaxkern.core.parameters import Frozen, Module, checked, map_roles, replace,
 from jaxkern.core.paths import Labelled, describe, leaf_paths, shown
 from jaxkern.fitting.bounds import as_boxes
 from jaxkern.fitting.fit import as_problem
-from jaxkern.fitting.objective import Coordinates, Problem, ravel
-from jaxkern.fitting.search import loss_and_gradient
+from jaxkern.fitting.information import Information, information
+from jaxkern.fitting.objective import Problem, ravel
 from jaxkern.gp.model import Model
 from jaxkern.gp.reading import Arrays, read_data
 from jaxkern.gp.suiting import suited
 from jaxkern.gp.verbs import checked_problem, condition, require_model
-from jaxkern.inference.base import TOO_LARGE
+from jaxkern.kernels.algebra import Power, Product, Sum
 from jaxkern.kernels.reading import labelled
 from jaxkern.means import Trend
 from jaxkern.optimise.implicit import constant
-from jaxkern.optimise.lbfgs import Loss
-from jaxkern.prediction import Prediction
+from jaxkern.prediction import Prediction, shaped
 from jaxkern.runtime.float64 import follows_data
-from jaxkern.runtime.loops import repeat_while, select
 from jaxkern.runtime.pinning import remembering, schema_field
-from jaxkern.runtime.programs import driver, for_loop
-
-# Standard errors from the observed information, which is found from differences of gradients.
-#
-# So it needs no program but the fit's own, and no second derivative of any inference method.
-
-
-def _each(fn: Any, rows: Array) -> Any:
-    return jax.lax.map(fn, rows) if namespace(rows) is jnp else np.array(list(map(fn, rows)))
-
-
-def _curvature(loss: Loss, x: Array, longest: Array, direction: Array) -> Float[Array, " k"]:
-    """A column of the Hessian. The step shrinks until it is well within a standard error."""
-
-    def shorter(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        h = state[0] / 8
-        ahead, behind = _each(
-            lambda point: loss(point)[2], x + h * direction * np.array([[1], [-1]], x.dtype)
-        )
-        return h, (ahead - behind) / (2 * h)
-
-    def too_long(state: tuple[Array, Array]) -> Array:
-        h, column = state
-        return ~(h**2 * abs(column @ direction) < 20 * longest) & (h > 1e-4 * longest)
-
-    return repeat_while(too_long, shorter, (8 * longest, x * np.nan))[1]
-
-
-def _inverse(H: Array, flat: Bool[Array, " k"], h: Array) -> tuple[Array, Array]:
-    """Roots of the inverse where the curvature is clearly positive, and of the other directions."""
-    xp = namespace(H)
-    scale = xp.where(flat, 1, H.diagonal()) ** -0.5
-    S = xp.where(flat | flat[:, None] | ~xp.isfinite(H), 0, scale * H * scale[:, None])
-    values, vectors = xp.linalg.eigh((S + S.T) / 2)
-    # The asymmetry shows the rounding error of the differences, and h² their truncation error.
-    clear = values > 2 * abs(S - S.T).max() + 2 * h**2
-    vectors = scale[:, None] * vectors
-    return vectors * clear / xp.sqrt(xp.where(clear, values, 1)), vectors * ~clear
-
-
-@driver(mend=TOO_LARGE)
-def standard_errors(problem: Problem, on_bounds: Any) -> tuple[Array, Any, Array]:
-    """The loss, the trained leaves' standard errors, and what a Newton step promises to gain.
-
-    The entries that `on_bounds` marks are held.
-    """
-    padded, problem = problem.padded(), to_host(problem)
-    coordinates = Coordinates.of(problem)
-    loss, x = (
-        for_loop(loss_and_gradient, padded, coordinates),
-        coordinates.vector(coordinates.template),
-    )
-    (value, error, gradient), xp = loss(x), namespace(x)
-    if not len(x):
-        return value, coordinates.template, 0 * error
-    identity, number = xp.eye(len(x), dtype=x.dtype), x.dtype.type
-    h = select((error > 0) | (x.dtype == np.float32), number(0.02), number(1e-3))
-    H = _each(lambda direction: _curvature(loss, x, h, direction), identity)
-    # A logarithm that may be ten more or less says nothing, as for a variance that goes to zero.
-    least = coordinates.each(lambda _, role: 0.01 if role.positive else 1e-10)
-    held = ravel(to_host(on_bounds), x) > 0
-    root, rest = _inverse(H, held | ~(H.diagonal() > least), h)
-    rest = xp.where(held[:, None], 0, rest)
-    origin = ravel(coordinates.raw(0 * x), x)
-    J = _each(lambda direction: ravel(coordinates.raw(direction), x) - origin, identity).T
-    known, unknown = (((J @ part) ** 2).sum(axis=1) for part in (root, rest))
-    errors = coordinates.unravel(
-        xp.where(~held & (unknown < 10 * h**2 * known), xp.sqrt(known), np.nan)
-    )
-    sizes = map_roles(lambda v, role: v if role.positive else 1, problem.trained(problem.model))
-    return (
-        value,
-        jax.tree.map(lambda a, b: a * b, errors, sizes),
-        ((gradient @ root) ** 2).sum() / 2,
-    )
-
 
 _MOST = 500  # numbers to estimate: each costs two gradients
 _SHOWN = 24  # entries of one array
-_HEAD = "parameter", "estimate", "standard error"
+_HEAD = "parameter", "estimate", "standard error", "2.5%", "97.5%"
+_QUANTILE = 1.959963984540054
+
+Entry: TypeAlias = tuple[int, int]
+"""One number of a model: that of its leaf, and its place there."""
 
 
-class _Array(NamedTuple):
-    """Some rows of the table."""
+class _Row(NamedTuple):
+    """One of the table. `cause` says why it has no standard error, should it have none."""
 
-    path: str
-    values: Any
-    errors: Any  # None if it is held
-    names: Sequence[str]  # along its first axis, if there are any
-    on_bound: Any = False
+    name: str
+    estimate: float
+    error: float
+    is_positive: bool = False
+    cause: str = "not identified"
+    array: str = ""  # the path of a large array that it is an entry of
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wald's, which for a positive parameter is taken in logarithms."""
+        half = _QUANTILE * self.error
+        if self.is_positive and self.estimate > 0:
+            with np.errstate(over="ignore"):
+                factor = float(np.exp(half / self.estimate))
+            return self.estimate / factor, self.estimate * factor
+        return self.estimate - half, self.estimate + half
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        """Its text."""
+        if math.isnan(self.error):
+            return self.name, f"{self.estimate:.6g}", self.cause, "", ""
+        ends = (f"{end:.4g}" for end in self.interval)
+        return self.name, f"{self.estimate:.6g}", f"{self.error:.3g}", *ends
+
+
+def _product_of(factors: list[_Row], relative_error: float) -> _Row:
+    """One row for some variances, under the path that they share."""
+    steps = zip(*(row.name.split(".")[:-1] for row in factors), strict=False)
+    shared = ".".join(same[0] for same in itertools.takewhile(lambda s: len(set(s)) == 1, steps))
+    names = " × ".join(row.name.removeprefix(f"{shared}.") for row in factors)
+    value = math.prod(row.estimate for row in factors)
+    return _Row(f"{shared}: {names}" if shared else names, value, value * relative_error, True)
 
 
 class Summary(Module):
@@ -141,39 +96,64 @@ class Summary(Module):
     _gain: Float[Array, ""]  # in nats, that a Newton step promises
     _trained: tuple[bool, ...] = eqx.field(static=True)
     _on_bounds: Any = None  # booleans like the model, if there were bounds
+    # The variances that multiply, and the standard error of each product's logarithm.
+    _products: tuple[tuple[Entry, ...], ...] = eqx.field(static=True, default=())
+    _product_errors: Float[Array, " products"] | None = None
     _schema: Schema = schema_field()
 
-    def _arrays(self) -> Iterator[_Array]:
-        model, columns = self.estimates, self._schema.columns
-        bounded = jax.tree.leaves(self._on_bounds) or [False] * len(self._trained)
-        for path, value, error, role, trained, on_bound in zip(
-            leaf_paths(model),
-            jax.tree.leaves(labelled(model, self._schema.names)),
-            jax.tree.leaves(self.standard_errors),
-            roles(model),
-            self._trained,
-            bounded,
-            strict=True,
-        ):
-            if not role.fixed and not path.startswith("inference"):
-                value, names = (
-                    (value.values, value.names) if type(value) is Labelled else (value, ())
-                )
-                yield _Array(path, value, error if trained else None, names, on_bound)
+    def _terms(self) -> Iterator[_Row]:
         if self.trend is not None:
-            yield _Array("trend", self.trend.mean, self.trend.std, model.mean._names(columns))
+            names = self.estimates.mean._names(self._schema.columns)
+            yield from _entries("trend", self.trend.mean, self.trend.std, names)
 
-    def _table(self) -> Iterator[tuple[str, str, str]]:
-        for path, values, errors, names, on_bound in self._arrays():
-            if values.size > _SHOWN and not names:
-                yield path, shown(values), "held" if errors is None else shown(errors)
+    def _parameters(self) -> dict[Entry, _Row]:
+        model, found = self.estimates, {}
+        values = jax.tree.leaves(labelled(model, self._schema.names))
+        errors, bounded = jax.tree.leaves(self.standard_errors), jax.tree.leaves(self._on_bounds)
+        for i, (path, role) in enumerate(zip(leaf_paths(model), roles(model), strict=True)):
+            if role.fixed or path.startswith("inference"):
                 continue
-            for index, value in np.ndenumerate(np.asarray(values)):
-                label = f"{path}{list(index) or ''}" + (f" ({names[index[0]]})" if names else "")
-                error = "held" if errors is None else f"{np.asarray(errors)[index]:.3g}"
-                is_bounded = np.broadcast_to(on_bound, values.shape)[index]
-                cause = "on a bound" if is_bounded else "not identified"
-                yield label, f"{value:.6g}", error.replace("nan", cause)
+            value = values[i]
+            value, names = (value.values, value.names) if type(value) is Labelled else (value, ())
+            for j, row in enumerate(_entries(path, value, errors[i], names)):
+                cause = "on a bound" if bounded and np.ravel(bounded[i])[j] else row.cause
+                cause = cause if self._trained[i] else "held"
+                found[i, j] = row._replace(is_positive=role.positive, cause=cause)
+        return found
+
+    def _rows(self) -> Iterator[_Row]:
+        """The trend and then the parameters, with products in the place of factors that trade."""
+        yield from self._terms()
+        rows, merged = self._parameters(), dict[Entry, list[_Row]]()
+        for k, entries in enumerate(self._products):
+            factors = [rows[entry] for entry in entries]
+            lost = {
+                entry
+                for entry, row in zip(entries, factors, strict=True)
+                if math.isnan(row.error) and row.cause == "not identified"
+            }
+            if len(lost) > 1:
+                merged |= {entry: [] for entry in lost - merged.keys()}
+                error = float(np.asarray(self._product_errors)[k])
+                merged[max(lost)].append(_product_of(factors, error))
+        for entry, row in rows.items():
+            yield from merged.get(entry, [row])
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """The table's columns, for `pandas.DataFrame` or `polars.DataFrame`. A blank is NaN."""
+        if not self._is_one:
+            raise ValueError("to_dict needs the summary of one model, outside jit and vmap.")
+        rows = [(row.name, row.estimate, row.error, *row.interval) for row in self._rows()]
+        return {name: [row[j] for row in rows] for j, name in enumerate(_HEAD)}
+
+    def _table(self) -> Iterator[tuple[str, ...]]:
+        for array, group in itertools.groupby(self._rows(), lambda row: row.array):
+            rows = list(group)
+            if not array:
+                yield from (row.cells for row in rows)
+                continue
+            values, errors = (shown(column) for column in np.array([row[1:3] for row in rows]).T)
+            yield array, values, "held" if rows[0].cause == "held" else errors, "", ""
 
     def _notes(self) -> Iterator[str]:
         rows = "" if self._schema.rows is None else f" on {self._schema.rows:,} rows"
@@ -193,9 +173,9 @@ class Summary(Module):
         if not self._is_one:
             return describe(self)
         rows = [_HEAD, *self._table()]
-        a, b, c = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = (f"{name:<{a}}  {value:>{b}}  {error:>{c}}" for name, value, error in rows)
-        return "\n".join([*self._notes(), *lines])
+        first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = ([name.ljust(first), *map(str.rjust, cells, others)] for name, *cells in rows)
+        return "\n".join([*self._notes(), *("  ".join(line).rstrip() for line in lines)])
 
     def _repr_html_(self) -> str | None:
         if not self._is_one:
@@ -209,6 +189,61 @@ class Summary(Module):
         return f"{notes}<table><thead>{row(_HEAD, 'th')}</thead><tbody>{body}</tbody></table>"
 
 
+def _entries(path: str, values: Any, errors: Any, names: Any) -> Iterator[_Row]:
+    """The rows of an array, which may have names along its first axis."""
+    values, errors = np.asarray(values), np.asarray(errors)
+    array = path if values.size > _SHOWN and not names else ""
+    for index, value in np.ndenumerate(values):
+        name = f"{path}{list(index) or ''}" + (f" ({names[index[0]]})" if names else "")
+        yield _Row(name, float(value), float(errors[index]), array=array)
+
+
+def _products(model: Model) -> list[tuple[Entry, ...]]:
+    """For each term of the kernel, when it is multiplied out, the variances that scale it."""
+    leaves, structure = jax.tree.flatten(model)
+
+    def times(*factors: list[tuple[Entry, ...]]) -> list[tuple[Entry, ...]]:
+        return [tuple(sorted(sum(each, ()))) for each in itertools.product(*factors)]
+
+    def terms(node: Any) -> list[tuple[Entry, ...]]:
+        if isinstance(node, tuple | Sum):
+            return [term for part in getattr(node, "kernels", node) for term in terms(part)]
+        fields = vars(node)
+        parts = node.kernels if isinstance(node, Product) else [fields.get("kernel")]
+        factors = [terms(part) for part in parts if isinstance(part, Module)]
+        if type(i := fields.get("variance")) is int:
+            factors.append([((i, j),) for j in range(leaves[i].size)])
+        return times(*factors * (node.exponent if isinstance(node, Power) else 1))
+
+    numbered = jax.tree.unflatten(structure, range(len(leaves)))
+    if (outputs := getattr(numbered, "outputs", None)) is None:
+        return list(dict.fromkeys(terms(numbered.kernel)))
+    pairs = zip(numbered._kernels, outputs, strict=True)
+    return list(dict.fromkeys(term for pair in pairs for term in times(*map(terms, pair))))
+
+
+def _with_likelihood(
+    trend_of: Callable[[Model], Prediction], model: Any, problem: Problem, found: Information
+) -> Prediction:
+    """The trend, with what the likelihood's own parameters, such as cuts, add to its covariance."""
+    trend, raw = trend_of(model), to_host(problem.raw(problem.model))
+    leaves, structure = jax.tree.flatten(raw)
+    paths = np.repeat(leaf_paths(raw), [leaf.size for leaf in leaves]).astype(str)
+    if not len(places := np.flatnonzero(np.strings.startswith(paths, "likelihood"))):
+        return trend
+    xp, root, slopes = namespace(found.root, trend.mean), found.root[places], []
+    for place, error in zip(places, (root**2).sum(axis=1) ** 0.5, strict=True):
+        step = xp.clip(error / 10, 1e-3, 0.1)
+        x = ravel(raw, step[None]) + step * (np.arange(len(paths)) == place)
+        parts = xp.split(x, np.cumsum([leaf.size for leaf in leaves])[:-1])
+        moved = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
+        likelihood = problem.model_at(jax.tree.unflatten(structure, moved)).likelihood
+        slopes.append((trend_of(replace(model, likelihood=likelihood)).mean - trend.mean) / step)
+    extra = xp.stack(slopes).reshape(len(places), -1).T @ root
+    covariance = trend.covariance + extra @ extra.T
+    return shaped(trend.mean, covariance.diagonal(), covariance)
+
+
 def _on_bounds(model: Model, bounds: Any) -> Any:
     """For each entry of each leaf, whether it has reached a bound."""
     leaves, structure = jax.tree.flatten(to_host(model))
@@ -220,6 +255,31 @@ def _on_bounds(model: Model, bounds: Any) -> Any:
     return jax.tree.unflatten(structure, found)
 
 
+def _errors(model: Model, problem: Problem, found: Information) -> tuple[Any, tuple, Array]:
+    """Standard errors like the model; the products of trained variances; and their logarithms'."""
+    trained = to_host(problem.trained(problem.model))
+    sizes = map_roles(lambda v, role: v if role.positive else np.ones(v.shape, v.dtype), trained)
+    sizes = dict(zip(leaf_paths(sizes), jax.tree.leaves(sizes), strict=True))
+    eye = np.eye(len(found.root), dtype=found.root.dtype)
+    ends = np.cumsum([size.size for size in sizes.values()], dtype=int)
+    units = dict(zip(sizes, np.split(eye, ends), strict=False))  # for each entry of each leaf
+
+    def of_leaf(path: str, leaf: Any) -> Array:
+        if path not in units:
+            return np.full(leaf.shape, np.nan, eye.dtype)  # type: ignore[return-value]
+        return found.errors(units[path]).reshape(leaf.shape) * sizes[path]
+
+    paths, (leaves, structure) = leaf_paths(model), jax.tree.flatten(model)
+    products = {
+        entries: sum(units[paths[i]][j] for i, j in entries if paths[i] in units)
+        for entries in _products(model)
+        if len({i for i, _ in entries if paths[i] in units}) > 1
+    }
+    sums = np.array([*products.values()], eye.dtype).reshape(len(products), len(eye))
+    errors = jax.tree.unflatten(structure, map(of_leaf, paths, leaves))
+    return errors, tuple(products), found.errors(sums)
+
+
 @follows_data
 def summary(
     model: Model,
@@ -229,14 +289,18 @@ def summary(
     *,
     y_variance: Any = None,
     where: Any = None,
+    given: Any = None,
     frozen: Frozen = None,
     bounds: Mapping[str, tuple[Any, Any]] | None = None,
 ) -> Summary:
-    """A fitted model's parameters, with standard errors from the observed information.
+    """A fitted model's regression table: estimates, standard errors and 95% intervals.
 
-    That is the Hessian of −log p(y | X), with positive parameters in logarithms and then the delta
-    method. A parameter is not identified if it trades off exactly with others, or has run off
-    towards zero or infinity. The arguments are those of `fit`. Inducing points are held, and so
+    A `Trend`'s terms come first, by name. The other errors are from the Hessian of −log p(y | X),
+    with positive parameters in logarithms and then the delta method. A parameter is not identified
+    if it trades off exactly with others, or has run off towards zero or infinity. Variances that
+    only their product identifies share one row.
+
+    The arguments are those of `fit`. Inducing points are held, and so
     is a parameter that ended on one of the `bounds`.
 
     Example:
@@ -247,7 +311,7 @@ def summary(
         ```
     """
     require_model(model)
-    model, arrays, schema = read_data(model, Arrays(X, y, y_variance, where))
+    model, arrays, schema = read_data(model, Arrays(X, y, y_variance, where, given))
     data = checked_problem(model, arrays)[1]
     model = checked(model)
     problem = as_problem(suited(model, data), data, frozen, None, None)
@@ -264,15 +328,18 @@ def summary(
             "some, such as a network's weights, with frozen=."
         )
     held = problem.trained(_on_bounds(constant(problem.model), bounds))
-    loss, errors, gain = standard_errors(constant(problem), held, rows=len(data.X))
-    found = dict(zip(leaf_paths(errors), jax.tree.leaves(errors), strict=True))
-    leaves = dict(zip(leaf_paths(model), jax.tree.leaves(model), strict=True))
-    errors = [found.get(path, np.full(v.shape, np.nan, loss.dtype)) for path, v in leaves.items()]
-    trend = None
-    if isinstance(model.mean, Trend):
-        trend = condition(model, X, y, y_variance=y_variance, where=where).trend
-    parts = jax.tree.unflatten(jax.tree.structure(model), errors), -loss, trend, gain
-    trained = tuple(path in found for path in leaves)
+    found = information(constant(problem), held, rows=len(data.X))
+    errors, products, product_errors = _errors(model, problem, found)
+
+    def trend_of(model: Model) -> Prediction:
+        return to_host(
+            condition(model, X, y, y_variance=y_variance, where=where, given=given).trend
+        )
+
+    has_trend = isinstance(model.mean, Trend)
+    trend = _with_likelihood(trend_of, model, problem, found) if has_trend else None
+    trained = tuple(path in itertools.compress(paths, mask) for path in leaf_paths(model))
     on_bounds = None if bounds is None else _on_bounds(model, bounds)
-    table = Summary(model, *to_device(parts), trained, on_bounds)
+    parts = to_device((errors, -found.loss, trend, found.gain))
+    table = Summary(model, *parts, trained, on_bounds, products, to_device(product_errors))
     return remembering(table, schema.having(rows=data.rows))

@@ -131,7 +131,10 @@ def test_what_is_not_identified_or_is_held_is_nan_and_the_rest_is_unchanged():
     found = jk.summary(twice, X, Y, frozen="mean")
     expected = [plain.kernel.lengthscale, np.nan, np.nan, np.nan, plain.noise_variance]
     assert_allclose(numbers(found.standard_errors), expected, 0.01)
-    assert str(found).count("not identified") == 2 and str(found).count("held") == 1
+    assert "not identified" not in str(found) and str(found).count("held") == 1
+    table = pd.DataFrame(found.to_dict()).set_index("parameter")
+    row = table.loc["kernel: kernel.variance × variance"]
+    assert_allclose(row["standard error"], plain.kernel.variance, 0.01)
 
 
 @pytest.mark.slow
