@@ -10,6 +10,7 @@ nav:
   - fitting.md
   - observations.md
   - latent.md
+  - groups.md
   - kriging.md
   - scaling.md
   - combinations.md

@@ -19,6 +19,7 @@ from jaxkern.inference.base import Conditioned, Evidence, Inference
 from jaxkern.inference.exact import Exact
 from jaxkern.inference.inducing import select_inducing_points, select_patches
 from jaxkern.inference.iterative.method import Iterative
+from jaxkern.inference.panel.method import Panel
 from jaxkern.inference.sites.laplace import Laplace
 from jaxkern.inference.sites.variational import Variational
 from jaxkern.inference.sparse import Sparse
@@ -106,6 +107,7 @@ __all__ = [
     "MultiOutputGP",
     "NegativeBinomial",
     "NoisyPrediction",
+    "Panel",
     "Periodic",
     "Poisson",
     "Polynomial",

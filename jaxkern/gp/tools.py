@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxkern.core.arrays import is_traced
+from jaxkern.core.arrays import is_traced, namespace, to_host
 from jaxkern.core.inputs import as_array, without_gaps
 from jaxkern.core.parameters import Module, replace
 from jaxkern.covariance.matrices import conformed
+from jaxkern.gp.mixture import Mixture, refuse_mixture
 from jaxkern.gp.model import Data, rows_each, unviewed, view
 from jaxkern.gp.posterior import Posterior, require_posterior
 from jaxkern.gp.reading import Arrays, groups_with_noise, read_targets
@@ -20,9 +21,10 @@ from jaxkern.gp.verbs import check_problem, evidence
 from jaxkern.inference.base import AFRESH, TOO_LARGE, Conditioned
 from jaxkern.inference.centred import Centred
 from jaxkern.inference.iterative.method import Iterative
+from jaxkern.inference.panel.method import Panel
 from jaxkern.kernels.algebra import Sum
 from jaxkern.means import Silenced, Trend, ZeroMean
-from jaxkern.observe.functionals import Slots, joined, slots_of
+from jaxkern.observe.functionals import Slots, joined, points_of, slots_of
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.pinning import restored, unpinned
 from jaxkern.runtime.programs import program
@@ -76,7 +78,7 @@ def component(
     variances do not add up, because the data tie the parts together. Nothing is factorised again.
 
     Args:
-        posterior: The result of `condition`, under any inference method.
+        posterior: The result of `condition` or `infer`, under any inference method.
         index: The position of the part in `posterior.model.kernel.kernels`, or a list of
             positions for the sum of those parts.
         include_mean: Add the model's mean m to this component. It belongs to none by default.
@@ -96,6 +98,9 @@ def component(
         ```
     """
     require_posterior(posterior)
+    if isinstance(posterior, Mixture):
+        options = {"include_mean": include_mean, "centered": centered}
+        return posterior._mapped(lambda member: component(member, index, **options))
     model = posterior.model
     if not isinstance(model.kernel, Sum):
         raise ValueError(
@@ -139,13 +144,20 @@ def _update(posterior: Any, data: Data, *, slots: Slots) -> Conditioned:
 
 @follows_data
 def update(
-    posterior: Posterior, /, X_new: Any, y_new: Any, *, y_variance: Any = None, where: Any = None
+    posterior: Posterior,
+    /,
+    X_new: Any,
+    y_new: Any,
+    *,
+    y_variance: Any = None,
+    where: Any = None,
+    given: Any = None,
 ) -> Posterior:
     """The posterior given further rows too. It equals `condition` on all the rows.
 
     With `Exact` it extends the Cholesky factor, in O(n²) for each new row, and factorises afresh
     only if the new rows call for more jitter. With `Sparse` it costs O(m³) and needs none of the
-    old rows, and with `StateSpace` it filters again in O(n). The hyperparameters are held.
+    old rows, and `StateSpace` and `Panel` start again, in O(n). The hyperparameters are held.
 
     Args:
         posterior: The result of `condition` or `update`, for a `GP` or a `MultiOutputGP`.
@@ -153,6 +165,7 @@ def update(
         y_new: The new targets, with as many outputs as before.
         y_variance: The known noise variance of each new row, which is added to the model's.
         where: Which of the new targets count.
+        given: The `offset` and `weight` of each new row.
 
     Example:
         ```python
@@ -161,6 +174,7 @@ def update(
         ```
     """
     require_posterior(posterior)
+    refuse_mixture(posterior, "update")
     model = posterior.model
     if posterior._others is not None:
         raise ValueError(
@@ -176,19 +190,23 @@ def update(
         raise ValueError(f"update cannot move the coefficients of a Trend. {AFRESH}")
     groups_with_noise(model, X_new)
     schema = posterior._schema.with_groups_of(X_new, "X_new")
-    given = Arrays(X_new, y_new, y_variance, where)
-    _, y_new, y_variance, where = read_targets(schema, given, "y_new")
+    rows = read_targets(schema, Arrays(X_new, y_new, y_variance, where, given), "y_new")
     X = model._check_rows(schema.numbers(X_new, "X_new"), "X_new")
     X = conformed(X, posterior._inputs, "X_new", "the training inputs")
-    y, shape = as_array(y_new, "y_new"), (len(X), *posterior._output_shape)
+    y, shape = as_array(rows.y, "y_new"), (len(X), *posterior._output_shape)
     if y.shape[:1] != shape[:1] or y.size != math.prod(shape):
         raise ValueError(
             f"y_new has shape {y.shape} and X_new has shape {X.shape}, but y_new must have those "
             f"rows, and the outputs that were conditioned on: shape {shape}."
         )
-    if where is None:
+    if rows.where is None:
         without_gaps(y, None, "y_new")
-    pinned, data = restored(posterior), model._check_targets(X, y, y_variance, where)
+    if isinstance(model.inference, Panel):  # which counts the groups of all the rows
+        both = to_host((posterior._state.centers, points_of(X)))
+        method = model.inference._for_inputs(model.kernel, namespace(*both).vstack(both))
+        posterior = replace(posterior, model=replace(model, inference=method))
+    pinned = restored(posterior)
+    data = model._check_targets(X, y, rows.y_variance, rows.where, rows.given)
     pinned.model._check_problem(data)
     slots = joined(posterior._slots, slots_of(X))
     state = _update(pinned, data, slots=slots)
@@ -236,6 +254,7 @@ def diagnose(
     *,
     y_variance: Any = None,
     where: Any = None,
+    given: Any = None,
 ) -> Diagnostics:
     """The accuracy of a likelihood or a posterior under `Iterative` or `Vecchia`.
 
@@ -251,6 +270,8 @@ def diagnose(
         found.value, found.standard_error, found.residual, found.converged
         ```
     """
+    if isinstance(gp_or_posterior, Mixture):  # that of its most probable member
+        gp_or_posterior = gp_or_posterior._member(0)
     source, is_posterior = gp_or_posterior, isinstance(gp_or_posterior, Posterior)
     method = getattr(model := source.model if is_posterior else source, "inference", source)
     if not chooses(model) and (method is source or not isinstance(method, Iterative)):
@@ -267,14 +288,14 @@ def diagnose(
         state = restored(source)._state
         return Diagnostics(**method_of(model)._accuracy(state.kernel, state.centers, state.noise))
     if chooses(model):
-        model, data = check_problem(model, X, y, y_variance, where)
+        model, data = check_problem(model, X, y, y_variance, where, given)
         model = suited(model, data, throw=False)
         fields = method_of(model)._accuracy(*rough_regression(model, data))
         return Diagnostics(**fields, value=evidence(model, data).value)
     if is_posterior:
         report = source._state.report
         return Diagnostics(report.converged, report.residual, report.steps)
-    found = evidence(*check_problem(source, X, y, y_variance, where))
+    found = evidence(*check_problem(source, X, y, y_variance, where, given))
     report = found.report
     return Diagnostics(
         report.converged, report.residual, report.steps, found.value, found.standard_error

@@ -285,6 +285,10 @@ class Inference(Module):
         """With `_suited`: the fields of `Diagnostics` that tell whether it has spent enough."""
         raise NotImplementedError
 
+    def _holding(self, kernel: Kernel, X: Array, noise: Array) -> Self:
+        """Inside a program, the method with the work that several calls on these would share."""
+        return self
+
     def _for_sites(self, kernel: Kernel, X: Array, noise: Array) -> "Inference":
         """The method for a likelihood's sites. Another one's smoother may only be near its own."""
         return self
@@ -334,8 +338,8 @@ class Inference(Module):
     ) -> Conditioned:
         """`_condition` on all the rows, given its `state` for the earlier ones and the new rows."""
         raise ValueError(
-            "update extends the factorisation of Exact, Sparse, StateSpace or Vecchia, but this "
-            f"posterior's inference method keeps none: {type(self).__name__} has no _update. "
+            "update extends the factorisation of Exact, Panel, Sparse, StateSpace or Vecchia, but "
+            f"this posterior's inference method keeps none: {type(self).__name__} has no _update. "
             + AFRESH
         )
 
@@ -350,9 +354,9 @@ class Inference(Module):
     ) -> tuple[Float[Array, "n p"], Float[Array, " n"]]:
         """For each row, its error and variance when it is predicted from all the others."""
         raise ValueError(
-            f"leave_one_out has a closed form for Exact, StateSpace and Vecchia, but this model "
-            f"has {type(self).__name__}, which defines no _leave_one_out for its own _evidence and "
-            "_condition. Use one of those methods, on a subset of the rows if need be."
+            f"leave_one_out has a closed form for Exact, Panel, StateSpace and Vecchia, but this "
+            f"model has {type(self).__name__}, which defines no _leave_one_out for its own "
+            "_evidence and _condition. Use one of those, on a subset of the rows if need be."
         )
 
 

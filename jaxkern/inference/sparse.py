@@ -167,7 +167,7 @@ def ready_for(method: Any, kernel: Any, X: Any, schema: Schema) -> Any:
         method = method if inner is method.method else replace(method, method=inner)
     elif isinstance(method, Inference):
         method = method._for_inputs(kernel, X)
-        kernel = method._through_points(kernel, len(schema.names))
+        kernel = method._through_points(kernel, len(schema.names)) if schema.names else kernel
     # Inducing points need only the columns that their kernel reads.
     columns = marked(schema.columns, keys_read(kernel)) if schema.columns else None
     return with_points_as(method, Schema(columns))

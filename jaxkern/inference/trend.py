@@ -9,7 +9,7 @@ which is reached at the generalised least-squares β and MMᵀ = G⁻¹.
 """
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,12 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxkern.core.errors import unless
-from jaxkern.core.parameters import Module
+from jaxkern.core.parameters import Module, replace
 from jaxkern.core.precision import matmul
 from jaxkern.covariance.matrices import diagonal
 from jaxkern.inference.base import AtRows, Conditioned, Evidence, Fitted, Inference, Smoother
 from jaxkern.kernels.base import Kernel
-from jaxkern.linalg.cholesky import cholesky, inverse_root
+from jaxkern.linalg.cholesky import add_diagonal, cholesky, inverse_root
 from jaxkern.optimise.implicit import best_choice, constant
 
 
@@ -70,6 +70,9 @@ class Trended(Inference):
     method: Inference
     H: Float[Array, "n q"]
 
+    def _holding(self, kernel: Kernel, X: Array, noise: Array) -> Self:
+        return replace(self, method=self.method._holding(kernel, X, noise))
+
     def _least_squares(
         self, kernel: Kernel, X: Array, residual: Array, noise: Array
     ) -> Coefficients:
@@ -91,19 +94,21 @@ class Trended(Inference):
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
         """log N(y; Hβ̂, C) − ½ log det G + (q/2) log 2π, added over the outputs."""
-        beta = best_choice((self, kernel, X, residual, noise), solve=_estimate)
+        held = self._holding(kernel, X, noise)
+        beta = best_choice((held, kernel, X, residual, noise), solve=_estimate)
         # The method counts log det C once for each column. Scaled so, each term has its weight.
         q, p = beta.mean.shape
         share = p / (p + q)
         scales = np.sqrt(np.repeat([1, p], [p, q]) / share).astype(residual.dtype)
-        evidence = self.method._evidence(kernel, X, beta.columns(residual, self.H) * scales, noise)
+        evidence = held.method._evidence(kernel, X, beta.columns(residual, self.H) * scales, noise)
         volume = jnp.sum(jnp.log(jnp.diagonal(beta.root))) + q / 2 * (1 + math.log(2 * math.pi))
         return evidence._affine(share, p * volume)
 
     def _fitted(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Fitted:
-        beta = self._estimate(kernel, X, residual, noise)
+        held = self._holding(kernel, X, noise)
+        beta = held._estimate(kernel, X, residual, noise)
         return Fitted(
-            self.method._condition(kernel, X, beta.columns(residual, self.H), noise), beta
+            held.method._condition(kernel, X, beta.columns(residual, self.H), noise), beta
         )
 
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Conditioned:
@@ -112,9 +117,10 @@ class Trended(Inference):
     def _leave_one_out(
         self, kernel: Kernel, X: Array, residual: Array, noise: Array
     ) -> tuple[Array, Array]:
-        columns = self._estimate(kernel, X, residual, noise).columns(residual, self.H)
+        held = self._holding(kernel, X, noise)
+        columns = held._estimate(kernel, X, residual, noise).columns(residual, self.H)
         (errors, variance), p = (
-            self.method._leave_one_out(kernel, X, columns, noise),
+            held.method._leave_one_out(kernel, X, columns, noise),
             residual.shape[1],
         )
         # β is estimated again without each row. A row that alone determines part of it is unknown.
@@ -127,21 +133,31 @@ class Trended(Inference):
     def _smoother(self, kernel: Kernel, X: Array, noise: Array) -> Smoother:
         inner = self.method._smoother(kernel, X, noise)
         rough = self._least_squares(kernel, X, jnp.zeros_like(self.H[:, :1]), noise).root
-        H = matmul(self.H, rough)
-        explained, solved = inner.solve(H)
-        U = _root_of_inverse(matmul(H.T, solved))
-        H, left, solved = matmul(H, U), matmul(H - explained, U), matmul(solved, U)
-
-        def solve(B: Array) -> tuple[Array, Array]:
-            mean, alpha = inner.solve(B)
-            beta = matmul(H.T, alpha)
-            return mean + matmul(left, beta), alpha - matmul(solved, beta)
-
-        return Smoother(
-            solve,
-            lambda: inner.variance() + jnp.sum(left**2, axis=1),
-            lambda: inner.log_det() - 2 * jnp.sum(jnp.log(jnp.diagonal(rough) * jnp.diagonal(U))),
+        both = with_basis(inner, matmul(self.H, rough), prior=0)[0]
+        return both._replace(
+            log_det=lambda: both.log_det() - 2 * jnp.sum(jnp.log(jnp.diagonal(rough)))
         )
+
+
+def with_basis(
+    inner: Smoother, H: Float[Array, "n q"], prior: int
+) -> tuple[Smoother, Array, Array]:
+    """The smoother with Hβ added, for β of this prior precision; β's root M; and C⁻¹HM."""
+    explained, solved = inner.solve(H)
+    U = _root_of_inverse(add_diagonal(matmul(H.T, solved), prior))
+    H, left, solved = matmul(H, U), matmul(H - explained, U), matmul(solved, U)
+
+    def solve(B: Array) -> tuple[Array, Array]:
+        mean, alpha = inner.solve(B)
+        beta = matmul(H.T, alpha)
+        return mean + matmul(left, beta), alpha - matmul(solved, beta)
+
+    smoother = Smoother(
+        solve,
+        lambda: inner.variance() + jnp.sum(left**2, axis=1),
+        lambda: inner.log_det() - 2 * jnp.sum(jnp.log(jnp.diagonal(U))),
+    )
+    return smoother, U, solved
 
 
 def _estimate(problem: tuple) -> Coefficients:

@@ -24,6 +24,9 @@ from jaxkern.inference.centred import Centred
 from jaxkern.inference.exact import Exact, Factorised
 from jaxkern.inference.iterative.method import Iterative, Solved
 from jaxkern.inference.kronecker import Decomposed
+from jaxkern.inference.panel.blocks import Blocks
+from jaxkern.inference.panel.effects import Effects
+from jaxkern.inference.panel.method import Basis, Panel, Pooled
 from jaxkern.inference.sites.laplace import Laplace
 from jaxkern.inference.sites.variational import Independent, Variational
 from jaxkern.inference.sparse import Induced, Sparse
@@ -121,6 +124,7 @@ CLASSES: dict[str, type] = {
     "MultiOutputGP": MultiOutputGP,
     "NegativeBinomial": NegativeBinomial,
     "Observations": Observations,
+    "Panel": Panel,
     "Poisson": Poisson,
     "Softmax": Softmax,
     "Sparse": Sparse,
@@ -147,10 +151,12 @@ CLASSES: dict[str, type] = {
     "Solution": Solution,
     "Summary": Summary,
     # What results hold
+    "Blocks": Blocks,
     "Centred": Centred,
     "Coefficients": Coefficients,
     "Covariates": Covariates,
     "Decomposed": Decomposed,
+    "Effects": Effects,
     "Factorised": Factorised,
     "FittedTrend": FittedTrend,
     "Independent": Independent,
@@ -160,7 +166,9 @@ CLASSES: dict[str, type] = {
     "Observed": Observed,
     "Outputs": Outputs,
     "Plane": Plane,
+    "Pooled": Pooled,
     "Report": Report,
+    "SharedBasis": Basis,
     "Silenced": Silenced,
     "Smoothed": Smoothed,
     "Solved": Solved,
@@ -214,7 +222,8 @@ GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
         "tol": lambda old: None,
         "_chosen": lambda old: (),
     },
-    "Summary": {"_on_bounds": lambda old: None},
+    "Summary": dict.fromkeys(("_on_bounds", "_product_errors"), lambda old: None)
+    | {"_products": lambda old: ()},
     "Variational": _UNNAMED | {"method": lambda old: Exact()},
     "Vecchia": {"rank": lambda old: 0, "_chosen": lambda old: (), "_held": lambda old: None},
     "Swept": {"column": lambda old: 0},

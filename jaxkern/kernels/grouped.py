@@ -101,10 +101,13 @@ class Grouped(Mapped):
     def __call__(self, x: Array, z: Array) -> Array:
         return self._block(self._features(x[None]), self._features(z[None]))[0, 0]
 
-    def _features(self, X: Array) -> Any:
+    def _labels(self, X: Array) -> tuple[Array, Array]:
+        """Each row's label, and a factor for it: 1, or NaN if the label is bad."""
         labels, dtype = X[:, self._place(X.shape[1])], float_dtype(X)
-        factor = jnp.where(_are_distinct(labels, dtype), 1, jnp.nan).astype(dtype)
-        return labels, factor, super()._features(X)
+        return labels, jnp.where(_are_distinct(labels, dtype), 1, jnp.nan).astype(dtype)
+
+    def _features(self, X: Array) -> Any:
+        return *self._labels(X), super()._features(X)
 
     def _block(self, F: Any, G: Any) -> Array:
         (a, left, F), (b, right, G) = F, G

@@ -82,6 +82,21 @@ def map_readers(fn: Callable[[Any, Any], Any], part: T, columns: Sequence[Any]) 
     return replace(found, kernel=map_readers(fn, found.kernel, found._selected(columns)))
 
 
+def columns_read(part: Any, d: int) -> list[int]:
+    """Which of d columns a part reads, once it is bound."""
+    found = set[int]()
+
+    def visit(reader: Any, places: Sequence[int]) -> Any:
+        if _is_users(reader) or not hasattr(reader, "_selected"):
+            found.update(places)
+        elif hasattr(reader, "_place"):
+            found.add(places[reader._place(len(places))])
+        return reader
+
+    map_readers(visit, part, range(d))
+    return sorted(found)
+
+
 def require_numbers(part: Any, columns: Sequence[Column]) -> None:
     """Refuse categories whose codes would give a part another result if they were renamed."""
     for column in columns:

@@ -49,6 +49,7 @@ class ByInverse(jk.Inference):
 METHODS = {
     "Exact": jk.Exact(),
     "Iterative": jk.Iterative(),
+    "Panel": jk.Panel(),
     "Sparse": jk.Sparse(X),
     "StateSpace": jk.StateSpace(),
     "Vecchia": jk.Vecchia(5, rank=0),
@@ -62,9 +63,18 @@ def model(method):
     return jk.GP(jk.Matern32(1.5, 2), jk.ConstantMean(0.3), 0.1, method)
 
 
+def as_taken(gp):
+    """The model, its rows and the queries. For `Panel`, each far row is a group of its own."""
+    if not isinstance(gp.inference, jk.Panel):
+        return gp, X, QUERIES
+    gp = eqx.tree_at(lambda gp: gp.kernel, gp, jk.Grouped(gp.kernel, 1))
+    return gp, *(np.c_[rows, np.round(rows / 40)] for rows in (X, QUERIES))
+
+
 def answers(gp, dtype):
-    data = X.astype(dtype), Y
-    prediction = jk.predict(jk.condition(gp, *data, y_variance=KNOWN), QUERIES)
+    gp, rows, queries = as_taken(gp)
+    data = rows.astype(dtype), Y
+    prediction = jk.predict(jk.condition(gp, *data, y_variance=KNOWN), queries)
     value = jk.log_marginal_likelihood(gp, *data, y_variance=KNOWN)
     return joined(value, prediction.mean, prediction.variance)
 
@@ -122,8 +132,9 @@ def test_float32_holds(method):
 
 @each_method
 def test_a_saved_posterior_predicts_the_same(method, tmp_path):
-    posterior = jk.condition(model(method), X, Y, y_variance=KNOWN)
+    gp, rows, queries = as_taken(model(method))
+    posterior = jk.condition(gp, rows, Y, y_variance=KNOWN)
     found, expected = (
-        jk.predict(p, QUERIES) for p in (reloaded(posterior, tmp_path, posterior), posterior)
+        jk.predict(p, queries) for p in (reloaded(posterior, tmp_path, posterior), posterior)
     )
     assert_array_equal([found.mean, found.variance], [expected.mean, expected.variance])

@@ -1,0 +1,1 @@
+"""`Panel`: independent groups of rows, beside a few terms that they share."""
