@@ -1,5 +1,6 @@
 """Tables are read by name, and what is ambiguous in them is refused with its cause."""
 
+import copy
 import datetime as dt
 
 import hypothesis
@@ -123,7 +124,7 @@ def test_a_fit_fixes_the_codes_and_needs_every_output(frame):
 
     fitted = jk.fit(model(3), frame({"fuel": FUEL}), NOISE, frozen="kernel").model
     later, kept = frame({"fuel": ["wind", "hydro"] * 6}), CODES > 0
-    assert_allclose(jk.predict(fitted, later).variance[:2], [9, 4])
+    assert_allclose(jk.predict(copy.copy(fitted), later).variance[:2], [9, 4])
     assert_allclose(means(fitted, later), means(fitted, [2, 1] * 6))
     with pytest.raises(ValueError, match="no row of Coregional's output 'coal'"):
         jk.fit(fitted, frame({"fuel": FUEL}), NOISE, where=kept)

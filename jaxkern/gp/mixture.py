@@ -13,14 +13,15 @@ from jaxkern.core.inputs import as_point
 from jaxkern.core.parameters import replace
 from jaxkern.core.paths import describe
 from jaxkern.gp.model import Model
-from jaxkern.gp.posterior import Posterior
+from jaxkern.gp.posterior import Posterior, padded_queries
+from jaxkern.gp.verbs import check_queries
 from jaxkern.inference.base import AtRows
 from jaxkern.likelihoods.pooled import mixture_of
 from jaxkern.observe.functionals import Rows
 from jaxkern.prediction import MixedPrediction, Prediction, mixed, shaped
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.loops import stacked_for
-from jaxkern.runtime.pinning import Traces, restored
+from jaxkern.runtime.pinning import Traces
 from jaxkern.runtime.programs import program
 
 
@@ -142,15 +143,19 @@ class Mixture(Posterior):
 
 
 @program
-def _mean(mixture: Mixture, X: Array) -> Array:
-    return mixture._at(X).moments()[0][0]
+def _means(posterior: Posterior, X: Rows) -> Array:
+    return posterior._at(X).moments()[0]
+
+
+def mean_at_rows(posterior: Posterior, X: Any) -> Array:
+    """`predict(posterior, X).mean`, without the cost of the variances."""
+    posterior, X = check_queries(posterior, X)
+    return to_device(to_host(_means(*padded_queries(posterior, X, None)[:2]))[: len(X)])
 
 
 @follows_data
 def _mean_at(mixture: Mixture, x: Any) -> Array:
-    return _mean(
-        restored(mixture), mixture.model._check_rows(as_point(mixture._schema.point(x))[None])
-    )
+    return mean_at_rows(mixture, as_point(mixture._schema.point(x))[None])[0]
 
 
 def refuse_mixture(posterior: Any, verb: str) -> None:

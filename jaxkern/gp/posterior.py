@@ -1,7 +1,9 @@
 """A model together with what it has learnt from data."""
 
+import functools
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxkern.core.arrays import namespace, on_host, to_device, to_host
-from jaxkern.core.errors import unless
+from jaxkern.core.errors import unless, warn
 from jaxkern.core.frames import Schema
 from jaxkern.core.parameters import replace
 from jaxkern.core.paths import describe
@@ -35,6 +37,8 @@ from jaxkern.runtime.pinning import (
     traces_field,
 )
 from jaxkern.runtime.tiles import SMALL, pad_rows, shared_size
+
+Verb = TypeVar("Verb", bound=Callable[..., Any])
 
 
 class Posterior(Result):
@@ -151,8 +155,38 @@ def require_posterior(posterior: Any) -> None:
     if not isinstance(posterior, Posterior):
         raise ValueError(
             f"posterior is a {type(posterior).__name__}, but must be the result of "
-            "condition(model, X, y)."
+            "infer(model, X, y) or condition(model, X, y)."
         )
+
+
+# A fitted model is easily taken for a posterior. It is known by its identity, since a mark in the
+# pytree would give it another structure than the model that it was fitted from.
+
+
+_FITTED = weakref.WeakValueDictionary[int, Any]()
+
+
+def noting_model(verb: Verb) -> Verb:
+    """A verb whose result's `.model` is noted as fitted."""
+
+    @functools.wraps(verb)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if isinstance((result := verb(*args, **kwargs)).model, Model):
+            _FITTED[id(result.model)] = result.model
+        return result
+
+    return run  # type: ignore[return-value]
+
+
+def warn_of_prior(source: Any) -> None:
+    """Warn if a prediction is asked of a model that has just been fitted."""
+    if id(source) in _FITTED:
+        message = (
+            "This is the prior of a fitted model, which holds hyperparameters but no data. For the "
+            "posterior, use infer(model, X, y) or condition(model, X, y). If the prior is what you "
+            "want, pass copy.copy(model)."
+        )
+        warn(message, UserWarning)
 
 
 # Small problems are padded on the host, exactly, so that neighbouring sizes share programs.
