@@ -48,10 +48,12 @@ from jaxkern.kernels.stationary import (
 from jaxkern.kernels.text import Spectrum, encode_strings
 from jaxkern.kernels.wrappers import Columns, FunctionKernel, Geographic, Warped
 from jaxkern.likelihoods.base import Likelihood
-from jaxkern.likelihoods.continuous import Heteroscedastic, StudentT
-from jaxkern.likelihoods.counts import NegativeBinomial, Poisson
-from jaxkern.likelihoods.labels import Bernoulli, Softmax
+from jaxkern.likelihoods.bounded import Beta, Gamma
+from jaxkern.likelihoods.continuous import Heteroscedastic, Normal, StudentT
+from jaxkern.likelihoods.counts import Binomial, NegativeBinomial, Poisson
+from jaxkern.likelihoods.labels import Bernoulli, Ordinal, Softmax
 from jaxkern.likelihoods.observed import DiscretePrediction, NoisyPrediction
+from jaxkern.likelihoods.wrappers import Censored, ZeroInflated
 from jaxkern.means import ConstantMean, LinearMean, Trend, ZeroMean
 from jaxkern.prediction import Prediction
 from jaxkern.rkhs.constrained import min_loss, min_norm
@@ -66,6 +68,13 @@ from jaxkern.rkhs.svm import svm
 __all__ = [
     "ArcCosine",
     "Bernoulli",
+    "Beta",
+    "Binomial",
+    "Censored",
+    "Gamma",
+    "Normal",
+    "Ordinal",
+    "ZeroInflated",
     "Brownian",
     "Categorical",
     "Columns",

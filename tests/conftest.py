@@ -70,6 +70,9 @@ def dataset():
     | births | date, births, holiday | the National Vital Statistics System, as in R's mosaicData |
     | heaton_modis | lon, lat, temp, test | NASA's MODIS; Heaton et al. |
     | ames | twelve inputs, Sale_Price, test | De Cock, as in R's modeldata |
+    | loaloa | lon, lat, examined, infected, elevation, ndvi | Diggle et al., as in R's PrevMap |
+    | leukemia | days, died, age, sex, wbc, deprivation | Henderson et al., as in GPstuff |
+    | wine_ratings | rating, temp, contact, judge | Randall, as in R's ordinal |
     """
 
     def read(name):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxkern.core.arrays import to_host
+from jaxkern.core.arrays import on_host, to_host
 from jaxkern.core.inputs import as_mask, as_point, as_targets, without_gaps
-from jaxkern.core.parameters import Module, Scales, replace, start
+from jaxkern.core.parameters import Frozen, Module, Scales, modules_in, replace, start
 from jaxkern.covariance.nystrom import spread_rows
 from jaxkern.covariance.solve import count_field, tol_field
 from jaxkern.gp.model import (
@@ -29,7 +29,17 @@ from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.reading import has_groups
 from jaxkern.likelihoods.base import Likelihood
 from jaxkern.likelihoods.given import Given, Key, counted
-from jaxkern.means import Mean, Trend, ZeroMean, mean_values, require_mean
+from jaxkern.likelihoods.labels import Ordinal
+from jaxkern.means import (
+    ConstantMean,
+    Covariates,
+    LinearMean,
+    Mean,
+    Trend,
+    ZeroMean,
+    mean_values,
+    require_mean,
+)
 from jaxkern.observe.functionals import (
     Rows,
     as_values,
@@ -47,6 +57,21 @@ def _as_given(parts: Any) -> Any:
 
 def _parts(given: Any) -> tuple[Any, ...]:
     return given if isinstance(given, tuple) else (given,)
+
+
+def _has_level(mean: Mean, moves: Any, data: Data) -> bool:
+    """Whether the mean may rise by a constant. `moves` says which of its leaves are trained."""
+    if isinstance(mean, ConstantMean | LinearMean):
+        return moves.value if isinstance(mean, ConstantMean) else moves.intercept
+    if not isinstance(mean, Trend):
+        return False
+    if mean.basis is None or isinstance(mean.basis, Covariates):
+        return True
+    if not on_host(mean, data):
+        return False
+    X = to_host(points_of(data.X))
+    ones = Scales(X, np.ones((len(X), 1), data.y.dtype), 1, 1, 1)
+    return bool(abs(unexplained(mean, ones)).max() < 1e-4)
 
 
 class Stacked(Module):
@@ -256,6 +281,21 @@ class LatentGP(Model):
         (y, read), offset, _ = self._seen(data)
         guess = self.likelihood._guess(y, **read).reshape(len(y), -1)
         return as_values(data.X, guess - offset, data.where)
+
+    def _trained(self, frozen: Frozen, data: Data) -> tuple[bool, ...]:
+        mask = super()._trained(frozen, data)
+        if not any(isinstance(part, Ordinal) for part in modules_in(self.likelihood)):
+            return mask
+        # To move all the cuts is to move f, which a mean with a level does already.
+        moves = jax.tree.unflatten(jax.tree.structure(self), mask)
+        if not _has_level(self.mean, moves.mean, data):
+            return mask
+        held = jax.tree.map(
+            lambda part: replace(part, centre=False) if isinstance(part, Ordinal) else part,
+            moves,
+            is_leaf=lambda part: isinstance(part, Ordinal),
+        )
+        return tuple(jax.tree.leaves(held))
 
     def _spreads(self, spreads: Float[Array, " k"]) -> Any:
         def each(given: Any) -> Any:

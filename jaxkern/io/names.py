@@ -56,11 +56,13 @@ from jaxkern.kernels.stationary import (
 )
 from jaxkern.kernels.text import Spectrum
 from jaxkern.kernels.wrappers import Columns, FunctionKernel, Geographic, Warped
-from jaxkern.likelihoods.continuous import Heteroscedastic, StudentT
-from jaxkern.likelihoods.counts import NegativeBinomial, Poisson
-from jaxkern.likelihoods.labels import Bernoulli, Softmax
+from jaxkern.likelihoods.bounded import Beta, Gamma
+from jaxkern.likelihoods.continuous import Heteroscedastic, Normal, StudentT
+from jaxkern.likelihoods.counts import Binomial, NegativeBinomial, Poisson
+from jaxkern.likelihoods.labels import Bernoulli, Ordinal, Softmax
 from jaxkern.likelihoods.observed import Density, DiscretePrediction, NoisyPrediction
 from jaxkern.likelihoods.pooled import MixedDensity, MixedObservations
+from jaxkern.likelihoods.wrappers import Censored, ZeroInflated
 from jaxkern.means import (
     ConstantMean,
     Covariates,
@@ -113,9 +115,13 @@ CLASSES: dict[str, type] = {
     "Warped": Warped,
     # Models and their parts
     "Bernoulli": Bernoulli,
+    "Beta": Beta,
+    "Binomial": Binomial,
+    "Censored": Censored,
     "ConstantMean": ConstantMean,
     "Exact": Exact,
     "GP": GP,
+    "Gamma": Gamma,
     "Heteroscedastic": Heteroscedastic,
     "Iterative": Iterative,
     "Laplace": Laplace,
@@ -123,8 +129,10 @@ CLASSES: dict[str, type] = {
     "LinearMean": LinearMean,
     "MultiOutputGP": MultiOutputGP,
     "NegativeBinomial": NegativeBinomial,
+    "Normal": Normal,
     "Observations": Observations,
     "Panel": Panel,
+    "Ordinal": Ordinal,
     "Poisson": Poisson,
     "Softmax": Softmax,
     "Sparse": Sparse,
@@ -133,6 +141,7 @@ CLASSES: dict[str, type] = {
     "Trend": Trend,
     "Variational": Variational,
     "Vecchia": Vecchia,
+    "ZeroInflated": ZeroInflated,
     "ZeroMean": ZeroMean,
     # Results
     "Density": Density,

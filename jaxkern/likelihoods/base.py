@@ -28,6 +28,7 @@ from jaxkern.likelihoods.observed import (
     moments_by_quadrature,
     with_offset,
 )
+from jaxkern.likelihoods.tails import log_tail_from
 from jaxkern.prediction import Prediction
 from jaxkern.runtime.pinning import Replay, is_ours
 from jaxkern.runtime.programs import program
@@ -45,6 +46,9 @@ _CLOSED_FORMS = (
     "_log_average",
     "_keys_read",
     "_parts",
+    "_log_tail",
+    "_average_cdf",
+    "_has_tails",
 )
 _HOOKS = "_allows", "_guess", "_conditional_moments", "_cdf"  # those that users write
 
@@ -93,13 +97,14 @@ class Likelihood(Module):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if not is_ours(cls.log_density):
+            reset_hooks(cls, Likelihood, "log_density", _CLOSED_FORMS)
         for name in _HOOKS:
             hook = getattr(cls, name)
             if inspect.isfunction(hook) and (wrapped := taking_any_keys(hook)) is not hook:
                 setattr(cls, name, wrapped)
         if not is_ours(cls._guess):
             cls._guess = _for_numpy_too(cls._guess)  # type: ignore[method-assign]
-        reset_hooks(cls, Likelihood, "log_density", _CLOSED_FORMS)
 
     @abc.abstractmethod
     def log_density(self, y: Float[Array, ""], f: Float[Array, "*n_latent"]) -> Float[Array, ""]:
@@ -123,6 +128,15 @@ class Likelihood(Module):
         self, y: Float[Array, ""], f: Float[Array, "*n_latent"], **given: Any
     ) -> Float[Array, ""] | None:
         """P(Y ≤ y | f), for any real y."""
+        if type(self)._log_tail is Likelihood._log_tail:
+            return None
+        return jnp.exp(self._log_tail(y, f, -jnp.ones_like(y), **given))
+
+    @property
+    def _has_tails(self) -> bool:
+        """Whether it has a `_cdf`, of its own or from its `_log_tail`."""
+        own = type(self)
+        return own._cdf is not Likelihood._cdf or own._log_tail is not Likelihood._log_tail
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -190,6 +204,12 @@ class Likelihood(Module):
         W = -jax.grad(self._slope, 1)(y, f, **given)
         return jnp.where(W <= 0, -jnp.inf, jnp.log(jnp.where(W <= 0, 1, W)))
 
+    def _log_tail(self, y: Array, f: Array, side: Array, **given: Any) -> Array:
+        """log P(Y > y | f) for side 1, or log P(Y ≤ y | f) for −1."""
+        cdf: Any = self._cdf(y, f, **given)
+        log_p = lambda y: self.log_density(y, f, **given)  # noqa: E731
+        return log_tail_from(cdf, log_p, y, side, self._is_discrete)
+
     def _expected(self, y: Array, mean: Array, variance: Array, **given: Any) -> Array:
         """E log p(y | f), for a normal f with independent entries."""
         return expectation(functools.partial(self.log_density, y, **given), mean, variance)
@@ -204,6 +224,16 @@ class Likelihood(Module):
             return mixtures.log_marginal(log_p, mean, std, bend[0], None)
         nodes, weights = prediction_nodes(self.n_latent)
         return logsumexp(at_nodes(log_p, mean, variance, nodes), b=weights.astype(mean.dtype))
+
+    def _average_cdf(
+        self, y: Array, mean: Array, variance: Array, std: Array, **given: Any
+    ) -> Array:
+        """E P(Y ≤ y | f), for the same."""
+        cdf: Any = functools.partial(self._cdf, y, **given)
+        if self.n_latent == 1:
+            return mixtures.average_cdf(cdf, mean, std)
+        nodes, weights = prediction_nodes(self.n_latent)
+        return weights.astype(y.dtype) @ at_nodes(cdf, mean, variance, nodes)
 
     # What predictions ask of all their rows. Any offset is in `latent` by then.
 
@@ -244,8 +274,12 @@ def _likeliest(likelihood: Likelihood, y: Float[Array, " n"], given: Given) -> A
     return jax.lax.stop_gradient(found.reshape(shape))
 
 
-def _from_source(name: str) -> Any:
-    return property(lambda self: getattr(self.source, name))
+def from_field(field: str, name: str) -> Any:
+    """An attribute that is that of the likelihood in a field."""
+    return property(lambda self: getattr(getattr(self, field), name))
+
+
+_from_source = functools.partial(from_field, "source")
 
 
 def _closed_form(name: str) -> Any:
@@ -317,6 +351,7 @@ class ReplayedLikelihood(Likelihood, Replay):
     _rule = _from_source("_rule")
     _allows = _from_source("_allows")
     _keys_read = _from_source("_keys_read")
+    _has_tails = _from_source("_has_tails")
     _parts = _from_source("_parts")
     _as_numbers = _from_source("_as_numbers")
     _is_log_concave = _from_source("_is_log_concave")
@@ -325,5 +360,7 @@ class ReplayedLikelihood(Likelihood, Replay):
     _log_curvature = _closed_form("_log_curvature")
     _expected = _closed_form("_expected")
     _log_average = _closed_form("_log_average")
+    _log_tail = _closed_form("_log_tail")
+    _average_cdf = _closed_form("_average_cdf")
     _moments = _closed_form("_moments")
     _ends = _closed_form("_ends")

@@ -1,10 +1,13 @@
-"""Real observations whose noise has heavy tails or varies."""
+"""Real observations whose noise is normal, has heavy tails, or varies."""
 
 import math
 from typing import ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import log_ndtr, ndtri
+from jax.scipy.stats import norm
 from jaxtyping import Array
 
 from jaxkern.core.arrays import namespace
@@ -13,10 +16,61 @@ from jaxkern.core.precision import log_gamma_density
 from jaxkern.likelihoods.base import Likelihood
 from jaxkern.likelihoods.expectations import expected_log1p_square
 from jaxkern.likelihoods.mixtures import float_range, half_width, log_marginal
-from jaxkern.likelihoods.observed import over_rows
+from jaxkern.likelihoods.observed import Moments, over_rows
+from jaxkern.likelihoods.tails import log_ratio_tail
 from jaxkern.linalg.cholesky import add_diagonal
 from jaxkern.prediction import Prediction
 from jaxkern.runtime.loops import select
+
+
+def _with_noise(latent: Prediction, noise: Array) -> Moments:
+    covariance = None if latent.covariance is None else add_diagonal(latent.covariance, noise)
+    return latent.mean, latent.variance + noise, covariance
+
+
+def _log_normal(square: Array, log_variance: Array, log_precision: Array) -> Array:
+    return -0.5 * (math.log(2 * math.pi) + log_variance + square * jnp.exp(log_precision))
+
+
+class Normal(Likelihood):
+    """y = f + Gaussian noise, for `Censored` to wrap. On its own, a `GP` is the same and quicker.
+
+    Attributes:
+        variance: That of the noise.
+    """
+
+    variance: Parameter = scalar(units="y2")
+
+    _is_log_concave: ClassVar[bool] = True
+
+    def log_density(self, y: Array, f: Array) -> Array:
+        """log p(y | f)."""
+        return norm.logpdf(y, f, jnp.sqrt(self.variance))
+
+    def _guess(self, y: Array) -> Array:
+        return y
+
+    def _conditional_moments(self, f: Array) -> tuple[Array, Array]:
+        return f, self.variance
+
+    def _log_tail(self, y: Array, f: Array, side: Array) -> Array:
+        return log_ndtr(side * (f - y) * jax.lax.rsqrt(self.variance))
+
+    def _expected(self, y: Array, mean: Array, variance: Array) -> Array:
+        return self.log_density(y, mean) - variance / self.variance / 2
+
+    def _log_average(self, y: Array, mean: Array, variance: Array, std: Array) -> Array:
+        return norm.logpdf(y, mean, jnp.sqrt(self.variance + variance))
+
+    def _average_cdf(self, y: Array, mean: Array, variance: Array, std: Array) -> Array:
+        return norm.cdf(y, mean, jnp.sqrt(self.variance + variance))
+
+    def _moments(self, latent: Prediction) -> Moments:
+        return _with_noise(latent, self.variance)
+
+    def _ends(self, latent: Prediction, tail: Array) -> tuple[Array, Array]:
+        width = -ndtri(tail) * jnp.sqrt(self.variance + latent.variance)
+        return latent.mean - width, latent.mean + width
 
 
 class StudentT(Likelihood):
@@ -55,12 +109,18 @@ class StudentT(Likelihood):
         unit = self.scale * jnp.sqrt(self.df)
         return self._from_tail(expected_log1p_square((y - mean) / unit, variance / unit**2))
 
-    def _moments(self, latent: Prediction) -> tuple[Array, Array, Array | None]:
-        finite, covariance = self.df > 2, latent.covariance
+    def _conditional_moments(self, f: Array) -> tuple[Array, Array]:
+        finite = self.df > 2
         noise = self.scale**2 * self.df / jnp.where(finite, self.df - 2, 1)
-        noise += jnp.where(finite, 0, jnp.inf)
-        covariance = None if covariance is None else add_diagonal(covariance, noise)
-        return latent.mean, latent.variance + noise, covariance
+        return f, noise + jnp.where(finite, 0, jnp.inf)
+
+    def _log_tail(self, y: Array, f: Array, side: Array) -> Array:
+        # t is √df·sinh(Δ / 2), where both of Δ's shapes are df / 2.
+        delta = 2 * jnp.arcsinh((y - f) / (self.scale * jnp.sqrt(self.df)))
+        return log_ratio_tail(self.df / 2, self.df / 2, delta, side)
+
+    def _moments(self, latent: Prediction) -> Moments:
+        return _with_noise(latent, self._conditional_moments(latent.mean)[1])
 
     def _ends(self, latent: Prediction, tail: Array) -> tuple[Array, Array]:
         # The noise is normal, with a precision that is a gamma variable; δ is its logarithm.
@@ -78,8 +138,10 @@ class StudentT(Likelihood):
 # Normal noise whose variance is a latent function too.
 
 
-def _log_normal(square: Array, log_variance: Array, log_precision: Array) -> Array:
-    return -0.5 * (math.log(2 * math.pi) + log_variance + square * jnp.exp(log_precision))
+def _noises(mean: Array, std: Array) -> tuple[Array, Array]:
+    """Values of the noise's variance, and the logarithms of their weights."""
+    z, most = np.linspace(-8, 8, 257, dtype=mean.dtype), jnp.log(float_range(mean.dtype)[1]) - 1
+    return jnp.exp(jnp.clip(mean[1] + std[1] * z, -most, most)), jnp.asarray(-(z**2) / 2)
 
 
 class Heteroscedastic(Likelihood):
@@ -111,6 +173,13 @@ class Heteroscedastic(Likelihood):
     def _expected(self, y: Array, mean: Array, variance: Array) -> Array:
         return _log_normal((y - mean[0]) ** 2 + variance[0], mean[1], variance[1] / 2 - mean[1])
 
+    def _log_tail(self, y: Array, f: Array, side: Array) -> Array:
+        return log_ndtr(side * (f[0] - y) * jnp.exp(-f[1] / 2))
+
+    def _average_cdf(self, y: Array, mean: Array, variance: Array, std: Array) -> Array:
+        noise, logs = _noises(mean, std)
+        return jax.nn.softmax(logs) @ norm.cdf(y, mean[0], jnp.sqrt(variance[0] + noise))
+
     def _log_average(self, y: Array, mean: Array, variance: Array, std: Array) -> Array:
         square, tiny = (y - mean[0]) ** 2, float_range(y.dtype)[0]
 
@@ -121,17 +190,15 @@ class Heteroscedastic(Likelihood):
         bend = jnp.log(square + variance[0] + tiny)
         return log_marginal(given_noise, mean[1], std[1], bend, None)
 
-    def _moments(self, latent: Prediction) -> tuple[Array, Array, Array | None]:
+    def _moments(self, latent: Prediction) -> Moments:
         noise, covariance = jnp.exp(latent.mean + latent.variance / 2)[:, 1], latent.covariance
         covariance = None if covariance is None else add_diagonal(covariance[:, 0, :, 0], noise)
         return latent.mean[:, 0], latent.variance[:, 0] + noise, covariance
 
     def _ends(self, latent: Prediction, tail: Array) -> tuple[Array, Array]:
-        z, most = np.linspace(-8, 8, 257, dtype=tail.dtype), jnp.log(float_range(tail.dtype)[1]) - 1
-
         def one(mean: Array, variance: Array, std: Array) -> Array:
-            noise = jnp.exp(jnp.clip(mean[1] + std[1] * z, -most, most))
-            return half_width(tail, variance[0] + noise, -(z**2) / 2)
+            noise, logs = _noises(mean, std)
+            return half_width(tail, variance[0] + noise, logs)
 
         width = over_rows(one, latent, shape=(2,))
         return latent.mean[:, 0] - width, latent.mean[:, 0] + width

@@ -71,6 +71,13 @@ def expectation(fn: Callable[[Array], Array], mean: Float[Array, "*k"], variance
     return jnp.sum(weights.astype(mean.dtype) * at_nodes(fn, mean, variance, nodes))
 
 
+def blend(first: Array, second: Array, place: Array) -> Array:
+    """Of two forms of one number, the first up to a place of 0, and from 1 the second; smoothly."""
+    t = jnp.clip(place, 0, 1)
+    share = t**3 * (10 - 15 * t + 6 * t**2)
+    return (1 - share) * first + share * second
+
+
 def _logistic_mixture() -> tuple[np.ndarray, np.ndarray]:
     """Variances and weights: a logistic is normal, with twice a Kolmogorov variable as scale."""
     k, j = np.geomspace(0.27, 3.2, 14), np.arange(1, 40)[:, None]

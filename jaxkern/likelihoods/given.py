@@ -51,7 +51,7 @@ def named_by(method: Callable[..., Any], after: int) -> dict[str, Key]:
 
 def taking_any_keys(hook: Callable[..., Any]) -> Callable[..., Any]:
     """A hook that is spared the keys which it does not name."""
-    named = inspect.signature(hook).parameters
+    named = inspect.signature(hook, follow_wrapped=False).parameters
     if any(p.kind is p.VAR_KEYWORD for p in named.values()):
         return hook
 

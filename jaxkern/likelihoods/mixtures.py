@@ -14,11 +14,11 @@ import numpy as np
 from jax.scipy.special import logsumexp, ndtr
 from jaxtyping import Array, Float
 
-from jaxkern.core.precision import log_gamma_density
+from jaxkern.likelihoods.expectations import expectation
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
-_NORMAL = np.array([-8.5, -6, -4, -2, 0, 2, 4, 6, 8.5])
-_SKEWED = np.array([-36, -24, -16, -11, -8, -6, -4, -2, -1, 0, 1, 2, 3, 4, 6, 9, 14, 22, 36])
+NORMAL = np.array([-8.5, -6, -4, -2, 0, 2, 4, 6, 8.5])
+SKEWED = np.array([-36, -24, -16, -11, -8, -6, -4, -2, -1, 0, 1, 2, 3, 4, 6, 9, 14, 22, 36])
 _CLOSING_IN = np.hstack([0, np.outer([-1, 1], 8 / 2.5 ** np.arange(16)).ravel()])
 
 
@@ -31,24 +31,16 @@ def float_range(dtype: Any) -> tuple[Array, Array]:
     return jax.lax.platform_dependent(tpu=of(np.float32), default=of(dtype))
 
 
-def _panels(cuts: Array) -> tuple[Array, Array]:
+def capped(f: Array) -> Array:
+    """Keep exp f finite, so that a density which underflows has a derivative of zero, not NaN."""
+    return jnp.minimum(f, 0.8 * jnp.log(float_range(jnp.asarray(f * 1.0).dtype)[1]))
+
+
+def panels(cuts: Array) -> tuple[Array, Array]:
     """Nodes and weights between the least and the greatest of the cuts."""
     cuts = jnp.sort(jax.lax.stop_gradient(cuts))[:, None]
     half, nodes = (cuts[1:] - cuts[:-1]) / 2, jnp.asarray(_NODES, cuts.dtype)
     return cuts[:-1] + half * (1 + nodes), half * jnp.asarray(_WEIGHTS, cuts.dtype)
-
-
-def log_ratio_kernel(a: Array, b: Array, delta: Array) -> Array:
-    """The log density of δ = log((A / a) / (B / b)) for gamma variables, less its value at 0."""
-
-    def term(own: Array, other: Array, x: Array) -> Array:
-        # log(1 + change), in whichever form keeps its digits.
-        change = other / (a + b) * jnp.expm1(jnp.minimum(x, 40))
-        far = jnp.logaddexp(-jnp.log1p(other / own), x - jnp.log1p(own / other))
-        is_near = (change > -0.5) & (x < 40)
-        return own * jnp.where(is_near, jnp.log1p(jnp.where(is_near, change, 0)), far)
-
-    return -term(a, b, -delta) - term(b, a, delta)
 
 
 def _crossing(is_below: Callable[[Array], Array], like: Array) -> Array:
@@ -76,7 +68,7 @@ def log_marginal(
         width: The scale on which it does, if it is concave. None takes more nodes, for any shape.
     """
     mu, sigma, bend, width = jax.lax.stop_gradient((mean, std, bend, width))
-    normal, slope = jnp.asarray(_NORMAL, mean.dtype), jax.grad(log_p)
+    normal, slope = jnp.asarray(NORMAL, mean.dtype), jax.grad(log_p)
 
     def rising(z: Array) -> Array:
         pull = jax.lax.stop_gradient(sigma * slope(mu + sigma * z))
@@ -90,8 +82,8 @@ def log_marginal(
         cuts += [normal - peak, (bend - mu) / unit - peak + _CLOSING_IN.astype(mean.dtype)]
         ends = jnp.minimum(-peak, 0) + ends[0], jnp.maximum(-peak, 0) + ends[1]
     else:
-        cuts += [(bend - mu + width * _SKEWED.astype(mean.dtype)) / unit - peak]
-    offsets, weights = _panels(jnp.clip(jnp.hstack(cuts), *ends))
+        cuts += [(bend - mu + width * SKEWED.astype(mean.dtype)) / unit - peak]
+    offsets, weights = panels(jnp.clip(jnp.hstack(cuts), *ends))
     z = peak + offsets
     terms = jax.vmap(log_p)(mean + std * z.ravel()).reshape(z.shape) - z**2 / 2
     return logsumexp(terms + jnp.log(weights)) - 0.5 * math.log(2 * math.pi)
@@ -101,8 +93,8 @@ def average_cdf(cdf: Callable[[Array], Array], mean: Array, std: Array) -> Array
     """∫ cdf(f) N(f; mean, std²) df, for a probability that may pass ½ very steeply."""
     first = cdf(mean - 9 * std) > 0.5
     step = _crossing(lambda z: (cdf(mean + std * jnp.clip(z, -9, 9)) > 0.5) == first, mean)
-    cuts = jnp.hstack([_NORMAL.astype(mean.dtype), step + _CLOSING_IN.astype(mean.dtype)])
-    z, weights = map(jnp.ravel, _panels(jnp.clip(cuts, -8.5, 8.5)))
+    cuts = jnp.hstack([NORMAL.astype(mean.dtype), step + _CLOSING_IN.astype(mean.dtype)])
+    z, weights = map(jnp.ravel, panels(jnp.clip(cuts, -8.5, 8.5)))
     weights *= jnp.exp(-(z**2) / 2)
     return jnp.sum(weights * jax.vmap(cdf)(mean + std * z)) / jnp.sum(weights)
 
@@ -139,31 +131,13 @@ def half_width(tail: Array, variances: Float[Array, " k"], log_weights: Array) -
     return w - excess(w) / jax.lax.stop_gradient(jax.grad(excess)(w))
 
 
-def _count_tail(count: Array, mean: Array, std: Array, side: Array, shape: Array | None) -> Array:
-    """P(Y ≤ count) for side 1, or P(Y > count) for −1."""
-    # Y ≤ count just when arrival number count + 1 of a unit-rate process comes after the rate.
-    a, centre = count + 1, mean - jnp.log1p(count)
-    own = jnp.asarray(_SKEWED, mean.dtype)
-    if shape is None:
-        own = own[:-3] * jax.lax.rsqrt(a)
-    else:
-        own = jnp.hstack([own * jnp.sqrt(1 / a + 1 / shape), own[4:], own[9:] / shape])
-    other = jnp.clip(centre + std * jnp.asarray(_NORMAL, mean.dtype), own.min(), own.max())
-    delta, weights = _panels(jnp.hstack([own, other]))
-    logs = log_gamma_density(a, delta) if shape is None else log_ratio_kernel(a, shape, delta)
-    weights *= jnp.exp(logs)
-    later = ndtr(side * (delta - centre) / jnp.maximum(std, jnp.finfo(std.dtype).eps))
-    return jnp.sum(weights * later) / jnp.sum(weights)
-
-
 def count_quantile(
-    tail: Array, side: Array, mean: Array, std: Array, shape: Array | None = None
+    chance: Callable[[Array], Array], tail: Array, side: Array, most: Array
 ) -> Array:
-    """The least k with P(Y ≤ k) ≥ tail for side 1, or with P(Y > k) ≤ tail for side −1.
+    """The least whole k with P(Y > k) ≤ tail for side 1, or with P(Y ≤ k) ≥ tail for side −1.
 
-    Y is Poisson with rate exp f, times a gamma variable with mean one if it has a `shape`.
+    `chance(k)` is that probability, and k is known to be at most `most`.
     """
-    tail, mean, std, shape = jax.lax.stop_gradient((tail, mean, std, shape))
 
     def middle(low: Array, high: Array) -> Array:
         return jnp.clip(jnp.floor(jnp.sqrt(low + 2) * jnp.sqrt(high + 2) - 2), low + 1, high - 1)
@@ -173,11 +147,26 @@ def count_quantile(
 
     def halve(ends: tuple[Array, Array]) -> tuple[Array, Array]:
         k = middle(*ends)
-        enough = side * (_count_tail(k, mean, std, side, shape) - tail) >= 0
+        enough = jax.lax.stop_gradient(side * (tail - chance(k))) >= 0
         return jnp.where(enough, ends[0], k), jnp.where(enough, k, ends[1])
 
-    largest = float_range(mean.dtype)[1] / 4
-    margin = 2 if shape is None else 4 + 80 / shape
-    high = jnp.minimum(jnp.ceil(margin * jnp.exp(mean + 9 * std) + 100 + 0 * tail), largest)
+    largest = float_range(tail.dtype)[1] / 4
+    high = jax.lax.stop_gradient(jnp.minimum(jnp.ceil(most + 0 * tail), largest))
     k = jax.lax.while_loop(apart, halve, (jnp.full_like(high, -1), high))[1]
     return jnp.where(k == largest, jnp.inf, k)
+
+
+def log_sigmoid_average(mean: Array, std: Array, power: int = 1) -> Array:
+    """log E p^power, for p = 1 / (1 + exp(−f))."""
+    one = jnp.ones_like(mean)
+    return log_marginal(lambda f: power * jax.nn.log_sigmoid(f), mean, std, one, 0.7 * one)
+
+
+def sigmoid_moments(mean: Array, variance: Array, std: Array) -> tuple[Array, Array, Array]:
+    """E p, E p(1 − p) and the variance of that p. The rarer of p and 1 − p is integrated."""
+    low = jnp.where(mean < 0, mean, -mean)
+    rare, square = (jnp.exp(log_sigmoid_average(low, std, power)) for power in (1, 2))
+    # For a narrow f, the difference of those would cancel.
+    narrow = expectation(lambda f: (jax.nn.sigmoid(f) - rare) ** 2, low, variance)
+    between = jnp.where(variance < 0.25, narrow, square - rare**2)
+    return jnp.where(mean < 0, rare, 1 - rare), rare - square, between

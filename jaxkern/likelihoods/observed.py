@@ -17,6 +17,7 @@ from jaxkern.core.parameters import Module, cast, modules_in, replace
 from jaxkern.likelihoods import mixtures
 from jaxkern.likelihoods.expectations import at_nodes, each_row, prediction_nodes
 from jaxkern.likelihoods.given import Given
+from jaxkern.linalg.cholesky import add_diagonal
 from jaxkern.prediction import Prediction
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.pinning import Replay, pinned
@@ -68,16 +69,11 @@ def _lacks(likelihood: Any, what: str, hook: str) -> NoReturn:
     )
 
 
-def _any_row(likelihood: Any, latent: Prediction, given: Given) -> tuple[Array, Given]:
-    """An f and what is given for one row, with which to see whether a hook is defined."""
-    return jnp.zeros(likelihood._shape, latent.mean.dtype), take(given, 0)
-
-
 def moments_by_quadrature(likelihood: Any, latent: Prediction, given: Given) -> Moments | None:
     """The mean and variance of the observations, if the likelihood has them given f."""
     refuse_covariance(likelihood, latent)
-    f, row = _any_row(likelihood, latent, given)
-    if likelihood._conditional_moments(f, **row) is None:
+    f = jnp.zeros(likelihood._shape, latent.mean.dtype)
+    if likelihood._conditional_moments(f, **take(given, 0)) is None:
         return None
     nodes, weights = prediction_nodes(likelihood.n_latent)
 
@@ -94,21 +90,32 @@ def moments_by_quadrature(likelihood: Any, latent: Prediction, given: Given) -> 
     return mean, variance, None
 
 
+def log_link_moments(latent: Prediction, square: Any, *, counts: bool) -> Moments:
+    """Those of observations with mean μ = exp f, and variance square·μ², plus μ for counts."""
+    rate, covariance = jnp.exp(latent.mean + latent.variance / 2), latent.covariance
+    excess = jnp.expm1(latent.variance)
+    own: Any = rate if counts else 0
+    own = own if square is None else own + square * rate**2 * (1 + excess)
+    if covariance is not None:
+        covariance = add_diagonal(jnp.outer(rate, rate) * jnp.expm1(covariance), own.ravel())
+    return rate, own + rate**2 * excess, covariance
+
+
+def require_tails(likelihood: Any) -> None:
+    """Refuse to give chances for a likelihood that has no cdf."""
+    if not likelihood._has_tails:
+        _lacks(likelihood, "intervals", "_cdf(y, f)")
+
+
 def ends_by_bisection(
     likelihood: Any, latent: Prediction, tail: Array, given: Given
 ) -> tuple[Array, Array]:
     """The quantiles `tail` and 1 − `tail` of the observations, from the likelihood's cdf."""
-    f, row = _any_row(likelihood, latent, given)
-    if likelihood._cdf(tail, f, **row) is None:
-        _lacks(likelihood, "intervals", "_cdf(y, f)")
-    nodes, weights = prediction_nodes(likelihood.n_latent)
+    require_tails(likelihood)
 
     def one(mean: Array, variance: Array, std: Array, **row: Any) -> tuple[Array, Array]:
         def cdf(y: Array) -> Array:
-            at_f = functools.partial(likelihood._cdf, y, **row)
-            if likelihood.n_latent == 1:
-                return mixtures.average_cdf(at_f, mean, std)
-            return weights.astype(y.dtype) @ at_nodes(at_f, mean, variance, nodes)
+            return likelihood._average_cdf(y, mean, variance, std, **row)
 
         ends = jax.vmap(functools.partial(mixtures.quantile, cdf))(jnp.stack([tail, 1 - tail]))
         lower, upper = ends + corner(1, jnp.sum(mean + variance), jnp.asarray(True))

@@ -203,7 +203,7 @@ def test_a_users_likelihood_that_proves_not_to_be_concave_is_refused():
 
     y = np.sin(T) + 1.0 * (np.arange(24) == 22)
     with pytest.raises(jk.ConvergenceError, match="not concave"):
-        jk.condition(jk.LatentGP(jk.RBF(), Cauchy(), jk.Trend()), T, y)
+        jk.condition(jk.LatentGP(jk.RBF(), Cauchy(), inference=jk.Vecchia()), T, y)
 
 
 def test_a_subclass_inherits_no_shortcut_of_the_formulas_that_it_replaces():

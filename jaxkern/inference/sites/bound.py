@@ -3,6 +3,8 @@
 With k(Z, Z)⁻¹ = UUᵀ and A = k(X, Z) U, each latent function is f = m + Au + g, where u is standard
 normal a priori and g keeps its prior. The best q(u) is the prior times a Gaussian factor
 exp(a·t − ½λt²) for each row, its *site*, where t is m + Au less a fixed centre.
+
+The terms of a `Trend` are further columns of A, whose entries of u have a flat prior.
 """
 
 from collections.abc import Callable
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
 from jaxkern.core.precision import matmul
@@ -28,7 +31,7 @@ class Projection(NamedTuple):
 
 
 class Basis(NamedTuple):
-    """Each kernel, with the features of Z and their Uᵀ."""
+    """Each kernel, with the features of Z and their Uᵀ, whose last block is any `Trend`'s."""
 
     kernels: tuple[Kernel, ...]
     landmarks: tuple[Any, ...]
@@ -40,19 +43,27 @@ class Basis(NamedTuple):
         landmarks = features(kernels, Z)
         return cls(kernels, landmarks, tuple(U.T for U in map(whitener, kernels, landmarks)))
 
-    def project(self, rows: tuple[Any, ...]) -> Projection:
-        """The projection of some rows, given each kernel's features of them."""
+    def with_terms(self, root: Float[Array, "q q"]) -> Self:
+        """The basis with a `Trend`, whose coefficients are this matrix times the last of u."""
+        return self._replace(whiteners=tuple(block_diag(Ut, root.T) for Ut in self.whiteners))
 
-        def one(kernel: Kernel, G: Any, Ut: Array, F: Any) -> tuple[Array, Array]:
-            At = matmul(Ut, kernel._block(G, F))
-            return At, kernel._diagonal(F) - squares(At)
+    def project(self, rows: tuple[Any, ...], H: Array | None = None) -> Projection:
+        """The projection of some rows, given each kernel's features of them and any terms."""
+        At, rest = [], []
+        for kernel, G, Ut, F in zip(*self, rows, strict=True):
+            cross = kernel._block(G, F)
+            At.append(matmul(Ut, _above_terms(cross, H)))
+            rest.append(kernel._diagonal(F) - squares(At[-1][: len(cross)]))
+        return Projection(jnp.stack(At), jnp.stack(rest))
 
-        return Projection(*map(jnp.stack, zip(*map(one, *self, rows), strict=True)))
-
-    def cross(self, rows: tuple[Any, ...]) -> Float[Array, "kernels m b"]:
+    def cross(self, rows: tuple[Any, ...], H: Array | None) -> Float[Array, "kernels m b"]:
         """k(Z, X), given the same."""
         parts = zip(self.kernels, rows, self.landmarks, strict=True)
-        return jnp.stack([kernel._block(G, F) for kernel, F, G in parts])
+        return jnp.stack([_above_terms(kernel._block(G, F), H) for kernel, F, G in parts])
+
+
+def _above_terms(cross: Float[Array, "m b"], H: Float[Array, "b q"] | None) -> Array:
+    return cross if H is None else jnp.vstack([cross, H.T])
 
 
 def features(kernels: tuple[Kernel, ...], X: Array) -> tuple[Any, ...]:
@@ -103,10 +114,11 @@ class Gaussians(NamedTuple):
 
         return cls(*each_latent(one, precision, shift))
 
-    def divergence(self) -> Float[Array, ""]:
-        """KL(q ‖ prior)."""
+    def divergence(self, prior: Any = 1) -> Float[Array, ""]:
+        """KL(q ‖ prior), given each entry's prior precision. A flat one is 1/√(2π) high."""
         volume = jnp.sum(jnp.log(jnp.diagonal(self.R, axis1=1, axis2=2)))
-        return (jnp.sum(self.values**2) + jnp.sum(self.R**2) - self.values.size) / 2 - volume
+        moments = jnp.sum(prior * self.values**2) + jnp.sum(prior * self.R**2)
+        return (moments - self.values.size) / 2 - volume
 
     def marginals(self, At: Array) -> tuple[Float[Array, "b k"], Float[Array, "b k"]]:
         """The mean and variance of Au."""
@@ -120,9 +132,9 @@ def gathered(At: Array, shift: Float[Array, "b k"], precision: Array) -> tuple[A
     return inner, each_times(At, shift.T)
 
 
-def with_prior(inner: Float[Array, "k m m"]) -> Float[Array, "k m m"]:
+def with_prior(inner: Float[Array, "k m m"], prior: Any = 1) -> Float[Array, "k m m"]:
     """q's precision, from a sum of the first results of `gathered`."""
-    return inner + jnp.eye(inner.shape[-1], dtype=inner.dtype)
+    return inner + prior * jnp.eye(inner.shape[-1], dtype=inner.dtype)
 
 
 def _terms(likelihood: Any, y: Seen, weight: Array, mean: Array, variance: Array) -> Array:

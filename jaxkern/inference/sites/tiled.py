@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
@@ -36,6 +37,7 @@ class _Tile(NamedTuple):
     mean: Float[Array, "b k"]
     centre: Float[Array, "b k"]
     y: Seen
+    H: Float[Array, "b q"] | None
     weight: Float[Array, " b"]
 
 
@@ -55,6 +57,7 @@ class Tiled(eqx.Module):
     likelihood: Any
     tiles: _Tile
     mesh: Mesh | None = eqx.field(static=True)
+    prior: Float[Array, " m"]  # the precision of each entry of u: one, or zero in a `Trend`
 
     @classmethod
     def of(cls, latents: Latents, basis: Basis, mesh: Mesh | None) -> tuple[Self, Array]:
@@ -62,13 +65,15 @@ class Tiled(eqx.Module):
         (n, k), m = latents.mean.shape, len(basis.whiteners[0])
         size = block_size() if n <= 2 * m else max(256, block_size() // k)
         centre, precision = first_sites(latents)
-        rows = features(latents.kernels, latents.X), latents.mean, centre, latents.y
+        rows = features(latents.kernels, latents.X), latents.mean, centre, latents.y, latents.H
         weight, precision = to_tiles((latents.weight, precision), size, mesh)
         tiles = _Tile._make((*to_tiles(rows, size, mesh, "edge"), weight))
-        tiled = cls(basis, latents.likelihood, tiles, mesh)
+        terms = 0 if latents.H is None else latents.H.shape[1]
+        prior = jnp.asarray(np.arange(m) < m - terms, centre.dtype)
+        tiled = cls(basis, latents.likelihood, tiles, mesh, prior)
         if n * m <= max(_KEPT, m * m):
             stored = tiled._stream(lambda _, projection, *__: (None, projection), None, None)[1]
-            tiled = cls(None, latents.likelihood, tiles._replace(features=stored), mesh)
+            tiled = cls(None, latents.likelihood, tiles._replace(features=stored), mesh, prior)
         return tiled, jnp.stack([jnp.zeros_like(precision), precision])
 
     def _stream(self, fn: Any, shared: Any, own: Any) -> tuple[Any, Any]:
@@ -76,7 +81,7 @@ class Tiled(eqx.Module):
 
         def one(both: Any, rows: Any) -> Any:
             (basis, shared), (tile, own) = both, rows
-            projection = tile.features if basis is None else basis.project(tile.features)
+            projection = tile.features if basis is None else basis.project(tile.features, tile.H)
             return fn(shared, projection, tile, own)
 
         return stream(one, (self.basis, shared), (self.tiles, own), self.mesh)
@@ -91,7 +96,7 @@ class Tiled(eqx.Module):
             ), None
 
         inner, shift = self._stream(one, None, tuple(sites))[0]
-        return Gaussians.of(with_prior(inner), shift)
+        return Gaussians.of(with_prior(inner, self.prior), shift)
 
     def bound(self, q: Gaussians) -> Float[Array, ""]:
         """The bound at any q."""
@@ -102,7 +107,7 @@ class Tiled(eqx.Module):
             moments = tile.mean + mean, projection.rest.T + variance
             return jnp.sum(expected(likelihood, tile.y, tile.weight, *moments)), None
 
-        return self._stream(one, (self.likelihood, q), None)[0] - q.divergence()
+        return self._stream(one, (self.likelihood, q), None)[0] - q.divergence(self.prior)
 
     def marginals(self, q: Gaussians) -> Found:
         """What q says of each row."""
@@ -124,7 +129,7 @@ class Tiled(eqx.Module):
 
         def one(shared: Any, rows: Any) -> Any:
             (basis, likelihood, change), (tile, mean, variance, rest) = shared, rows
-            At = tile.features.At if basis is None else basis.cross(tile.features)
+            At = tile.features.At if basis is None else basis.cross(tile.features, tile.H)
             mean += times_each(change, At).T
             terms, slope, ideal = slopes(
                 likelihood, tile.y, tile.weight, tile.mean + mean, rest + variance
@@ -176,8 +181,8 @@ def _best_mean(tiled: Tiled, found: Found, noise: Array, tol: Array) -> Point:
     def evaluate(w: Float[Array, "k m"], _: Point) -> Point:
         change = times_each(w, R)
         moved, (pull, fit, size), rows = values + change, *tiled.with_mean_moved(found, change)
-        gradient = each_times(R, pull - moved)
-        penalty, length = jnp.sum(moved**2) / 2, jnp.linalg.norm(gradient)
+        gradient = each_times(R, pull - tiled.prior * moved)
+        penalty, length = jnp.sum(tiled.prior * moved**2) / 2, jnp.linalg.norm(gradient)
         return Point(
             x=w,
             gradient=gradient,
@@ -205,7 +210,7 @@ def _evaluate(tiled: Tiled, tol: float, precision: Array, last: Point) -> Point:
     enough = jnp.maximum(0.01 * jnp.minimum(last.residual, 1), tol / 4)
     inner = _best_mean(tiled, found, noise, enough)
     values, mean, slope, ideal = inner.extra
-    spread = Gaussians(0 * values, found.q.R).divergence()
+    spread = Gaussians(0 * values, found.q.R).divergence(tiled.prior)
     found = found._replace(q=Gaussians(values, found.q.R), mean=mean)
     largest = jnp.max(jnp.abs(ideal - precision) * found.variance)
     return Point(

@@ -34,11 +34,12 @@ from jaxkern.inference.sites.base import (
     Seen,
     following,
 )
-from jaxkern.inference.sites.bound import Basis, expected
+from jaxkern.inference.sites.bound import Basis, expected, first_sites
 from jaxkern.inference.sites.search import Marginals, Regression, Sites, search
 from jaxkern.inference.sites.tiled import Found, Tiled, optimum
 from jaxkern.inference.sparse import Induced, Sparse, as_inducing_points
 from jaxkern.inference.state_space.method import StateSpace
+from jaxkern.inference.trend import Coefficients, Trended
 from jaxkern.kernels.base import Kernel
 from jaxkern.likelihoods.base import Likelihood
 from jaxkern.observe.kernels import Outputs
@@ -65,8 +66,7 @@ _SWAMPED = (
 )
 _NOT_CONCAVE = (
     "The likelihood's logarithm is not concave in f, which takes StateSpace() on a sum of Matérn "
-    "kernels, or else inference=Variational() or Variational(points) without a Trend. Use one of "
-    "those; LinearMean or a Linear kernel may stand for the Trend."
+    "kernels, or else inference=Variational() or Variational(points). Use one of those."
 )
 _MESSAGES = (
     (status.INFEASIBLE, _SWAMPED),
@@ -217,6 +217,12 @@ class _ByTiles(NamedTuple):
             else as_landmarks(latents.kernels[0], points, X)
         )
         basis = Basis.of(latents.kernels, Z)
+        if latents.H is not None:
+            noise = 1 / first_sites(latents)[1][:, 0]
+            rough = Trended(Exact(), latents.H)._least_squares(
+                latents.kernels[0], X, latents.mean, noise
+            )
+            basis = basis.with_terms(rough.root)
         tiled, start = Tiled.of(latents, basis, mesh)
         if hint is not None:
             hint = jnp.pad(hint, ((0, 0), (0, start[0, ..., 0].size - n), (0, 0)))
@@ -235,17 +241,29 @@ class _ByTiles(NamedTuple):
     def bound(self, hint: Any) -> Searched:
         if hint is not None:
             hint = self.sites.reshape(2, -1, hint.shape[2])[:, : hint.shape[1]]
-        return self.outcome.evidence(self.tiled.bound(self.found.q), hint=hint)
+        # A flat prior has a height of one in a Trend's own coefficients.
+        scales = jnp.diagonal(self.basis.whiteners[0])[len(self.Z) :]
+        height = jnp.sum(jnp.log(math.sqrt(2 * math.pi) * scales))
+        return self.outcome.evidence(self.tiled.bound(self.found.q) + height, hint=hint)
+
+    def _of_one(self) -> Fitted:
+        """The posterior of one latent function: of any Trend, and of the rest given that."""
+        m, latents, U = len(self.Z), self.latents, self.basis.whiteners[0].T
+        values, root, trend = self.found.q.values.T, self.found.q.R[0].T, None
+        if latents.H is not None:
+            trend = Coefficients(matmul(U[m:, m:], values[m:]), matmul(U[m:, m:], root[m:, m:]))
+        U, values = U[:m, :m], jnp.hstack([values[:m], -root[:m, m:]])
+        state = Induced(self.Z, matmul(U, values), jnp.zeros((), U.dtype), U, root[:m, :m], values)
+        return Fitted(state.having_seen(latents.kernels[0], latents.X, latents.weight > 0), trend)
 
     def fitted(self) -> Fitted:
+        if len(self.found.q.values) == 1:
+            return self._of_one()
         values, root, U = self.found.q.values, self.found.q.R.mT, jnp.stack(self.basis.whiteners).mT
         weights, jitter = (
             matmul(U, values[..., None])[..., 0].T.reshape(-1, 1),
             jnp.zeros((), U.dtype),
         )
-        if len(values) == 1:
-            state, latents = Induced(self.Z, weights, jitter, U[0], root[0], values.T), self.latents
-            return Fitted(state.having_seen(latents.kernels[0], latents.X, latents.weight > 0))
         kernels = self.latents.kernels
         centers = Outputs(kernels, independence(len(kernels), len(values), U.dtype)).each_output(
             self.Z
@@ -326,7 +344,9 @@ class Variational(Approximation):
     def _is_tiled(self, likelihood: Likelihood, has_trend: bool) -> bool:
         is_plain = likelihood._is_log_concave and likelihood.n_latent == 1 and self.mesh is None
         is_dense = self.method._is_exact and not is_plain
-        return not has_trend and (self._inducing_points is not None or is_dense)
+        if has_trend and (likelihood._is_log_concave or likelihood.n_latent > 1):
+            return False
+        return self._inducing_points is not None or is_dense
 
     def _check_likelihood(self, likelihood: Likelihood, has_trend: bool) -> None:
         if likelihood.n_latent > 1 and not self._is_tiled(likelihood, has_trend):
