@@ -62,8 +62,8 @@ def check_queries(source: Any, X: Any) -> tuple[Any, Array]:
         return restored(source), conformed(X, source._inputs, "X", "the training inputs")
     if not isinstance(source, Model):
         raise ValueError(
-            f"Got a {type(source).__name__} where a model or a posterior is needed. After a fit, "
-            "use condition(result.model, X, y)."
+            f"Got a {type(source).__name__} where a model or a posterior is needed. Use "
+            "infer(model, X, y), or after a fit condition(result.model, X, y)."
         )
     source, X, _ = read_inputs(source, X)
     source, X = checked(source), source._check_rows(X)
@@ -195,9 +195,12 @@ def _at(source: Model | Posterior, X: Rows) -> tuple[Model, AtRows]:
 def _predict(
     source: Model | Posterior, X: Rows, known: Known, *, noisy: bool, full_covariance: bool
 ) -> Prediction:
-    model, f = _at(source, X)
-    latent = shaped(*f.moments(), f.covariance() if full_covariance else None)
-    return model._observe(latent, X, *known) if noisy else latent
+    def one(source: Model | Posterior) -> Prediction:
+        model, f = _at(source, X)
+        latent = shaped(*f.moments(), f.covariance() if full_covariance else None)
+        return model._observe(latent, X, *known) if noisy else latent
+
+    return source._predicted(one) if isinstance(source, Posterior) else one(source)
 
 
 @follows_data
