@@ -5,6 +5,7 @@ theme:
 nav:
   - index.md
   - guide.md
+  - intervals.md
   - data.md
   - kernels.md
   - fitting.md

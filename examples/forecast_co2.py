@@ -17,14 +17,13 @@ weather = jk.Matern12(lengthscale=1, variance=0.5**2)
 gp = jk.GP(trend + season + weather, jk.ConstantMean(340), noise_variance=0.2**2)
 
 # A year is a year, and the product needs only one variance.
-result = jk.fit(
+posterior = jk.infer(
     gp,
     t[past],
     y[past],
     frozen=lambda gp: [(k := gp.kernel.kernels[1].kernels[1]).period, k.variance],
 )
-posterior = jk.condition(result.model, t[past], y[past])
-print(result.model)
+print(posterior)
 
 forecast = jk.predict(posterior, t[~past], noisy=True)
 lower, upper = forecast.interval(0.95)

@@ -6,9 +6,11 @@ from jaxkern.core.errors import ConvergenceError, ConvergenceWarning, JitterWarn
 from jaxkern.core.parameters import Scales, constrain, fixed, log_jacobian, positive, unconstrain
 from jaxkern.covariance.matrices import gram, gram_diagonal, gram_matvec
 from jaxkern.fitting.fit import FitResult, fit
+from jaxkern.fitting.infer import infer
 from jaxkern.fitting.summary import Summary, summary
 from jaxkern.function import KernelFunction, evaluate, rkhs_norm
 from jaxkern.gp.latent import LatentGP
+from jaxkern.gp.mixture import Mixture
 from jaxkern.gp.multi_output import MultiOutputGP
 from jaxkern.gp.pathwise import FunctionDraws, sample_functions
 from jaxkern.gp.posterior import Posterior
@@ -55,7 +57,7 @@ from jaxkern.likelihoods.labels import Bernoulli, Ordinal, Softmax
 from jaxkern.likelihoods.observed import DiscretePrediction, NoisyPrediction
 from jaxkern.likelihoods.wrappers import Censored, ZeroInflated
 from jaxkern.means import ConstantMean, LinearMean, Trend, ZeroMean
-from jaxkern.prediction import Prediction
+from jaxkern.prediction import MixedPrediction, Prediction
 from jaxkern.rkhs.constrained import min_loss, min_norm
 from jaxkern.rkhs.linear import linear_ridge, polynomial_features
 from jaxkern.rkhs.pca import kernel_pca
@@ -113,6 +115,8 @@ __all__ = [
     "Matern12",
     "Matern32",
     "Matern52",
+    "MixedPrediction",
+    "Mixture",
     "MultiOutputGP",
     "NegativeBinomial",
     "NoisyPrediction",
@@ -155,6 +159,7 @@ __all__ = [
     "gram",
     "gram_diagonal",
     "gram_matvec",
+    "infer",
     "interpolate",
     "kernel_for",
     "kernel_pca",

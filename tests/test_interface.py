@@ -32,6 +32,7 @@ def interface():
 # Users get these from the library and never build them.
 RESULTS = {"NoisyPrediction", "FitResult", "Posterior", "Prediction", "SearchResult", "Solution"}
 RESULTS |= {"Diagnostics", "DiscretePrediction", "FunctionDraws", "Observations", "Summary"}
+RESULTS |= {"MixedPrediction", "Mixture"}
 
 
 HOOKS = {

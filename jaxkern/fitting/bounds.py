@@ -58,6 +58,41 @@ class Box(NamedTuple):
         return xp.where((raw <= self.lower + near) & (raw > -np.inf), self.given[0], at_upper)
 
 
+class Opened(Box):
+    """A box whose map is one to one, so that a density can be integrated through it.
+
+    It is the identity well inside the bounds, and nears each of them as an exponential does.
+    """
+
+    __slots__ = ()
+
+    @property
+    def _width(self) -> Array:
+        """That of the bends. It is positive even where equal bounds hold an entry."""
+        xp, room = namespace(self.margin), self.upper - self.lower
+        return xp.where(room > 0, xp.minimum(5 * self.margin, room / 4), 1)
+
+    def folded(self, u: Array) -> Array:
+        """lower + w·softplus((u − lower) / w) − w·softplus((u − upper) / w)."""
+        xp, w, is_zero = namespace(u, self.lower), self._width, u == -np.inf
+        u = xp.where(is_zero, self.lower, u)
+        low, high = (xp.log1p(xp.exp(-abs(u - end) / w)) for end in (self.lower, self.upper))
+        return xp.where(is_zero, -np.inf, xp.clip(u, self.lower, self.upper) + w * (low - high))
+
+    def unfolded(self, raw: Array) -> Array:
+        """The inverse of `folded`, a little way inside the bounds."""
+        xp, w = namespace(raw, self.lower), self._width
+        rooms = (xp.maximum(room / w, 1e-6) for room in (raw - self.lower, self.upper - raw))
+        low, high = (xp.log(-xp.expm1(-room)) for room in rooms)
+        u = xp.clip(raw, self.lower, self.upper) + w * (low - high)
+        return xp.where(raw == -np.inf, raw, u)
+
+    def log_slope(self, u: Array) -> Array:
+        """That of `folded`, but for a constant."""
+        rooms = u - self.lower, self.upper - u
+        return -sum(np.logaddexp(0, -room / self._width) for room in rooms)
+
+
 def _as_pair(pair: Any, path: str, shape: tuple[int, ...]) -> list[Any]:
     try:
         lower, upper = map(durations_in_days, pair)

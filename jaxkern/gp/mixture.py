@@ -6,6 +6,7 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxkern.core.arrays import to_device, to_host
@@ -103,18 +104,25 @@ class Mixture(Posterior):
             return found.mean, found.variance
 
         def sample(key: PRNGKeyArray, count: int) -> Array:
-            choosing, drawing = jax.random.split(key)
-            chosen = jax.random.choice(choosing, len(self.weights), (count,), p=self.weights)
-
-            def fill(i: Array, draws: Array) -> Array:
-                def own() -> Array:  # each draw has its own normals, whichever member takes them
-                    found = self._member(i)._at(X).sample(drawing, count)
-                    return jnp.where(chosen == i, found.T, draws.T).T
-
-                return jax.lax.cond((chosen == i).any(), own, lambda: draws)
-
-            blank = jnp.zeros((count, len(X), *self._output_shape), self.weights.dtype)
-            return jax.lax.fori_loop(0, len(self.weights), fill, blank)
+            # Each member makes its draws in blocks of one size, of which all need fewer than 2k.
+            k, (choosing, drawing) = len(self.weights), jax.random.split(key)
+            size, most = -(-count // k), min(count, 2 * k - 1)
+            # Sums by a triangle of ones compile far sooner than `cumsum`.
+            earlier = np.tri(k, k=-1, dtype=bool)
+            edges = jnp.sum(earlier * self.weights, axis=1)
+            chosen = _interval_of(jax.random.uniform(choosing, (count,), edges.dtype), edges)
+            totals = jnp.bincount(chosen, length=k)
+            draws_before, blocks_before = (
+                jnp.sum(earlier * each, axis=1) for each in (totals, -(-totals // size))
+            )
+            draws = jax.lax.map(
+                lambda block: self._member(block[0])._at(X).sample(block[1], size),
+                (_interval_of(jnp.arange(most), blocks_before), jax.random.split(drawing, most)),
+            )
+            places = (
+                jnp.argsort(jnp.argsort(chosen)) + (blocks_before * size - draws_before)[chosen]
+            )
+            return draws.reshape(-1, *draws.shape[2:])[places]
 
         return AtRows(moments, lambda: whole(True).covariance, sample)  # type: ignore[arg-type,return-value]
 
@@ -140,6 +148,11 @@ class Mixture(Posterior):
     def converged(self) -> Bool[Array, ""]:
         """Whether conditioning succeeded for every member."""
         return to_host(self._state.converged).all()
+
+
+def _interval_of(values: Array, edges: Array) -> Array:
+    """The place of the last edge that each value has reached."""
+    return jnp.searchsorted(edges, values, "right", method="compare_all") - 1
 
 
 @program

@@ -1,0 +1,323 @@
+"""`infer`: the posterior with the hyperparameters and the mean integrated out."""
+
+import collections
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxkern.core.arrays import on_host, to_device, to_host
+from jaxkern.core.errors import ConvergenceError, InfeasibleError, about_precision
+from jaxkern.core.frames import Schema
+from jaxkern.core.parameters import Frozen, cast, replace
+from jaxkern.fitting.bounds import Opened
+from jaxkern.fitting.fit import fitted_by
+from jaxkern.fitting.objective import Problem, ravel
+from jaxkern.fitting.prior import Prior, within
+from jaxkern.fitting.search import from_starts, loss_of
+from jaxkern.gp.mixture import Mixture
+from jaxkern.gp.model import Data, Model, require_identified, sized
+from jaxkern.gp.posterior import noting_model, padded_data
+from jaxkern.gp.reading import Arrays, read_data
+from jaxkern.gp.regression import Gaussian
+from jaxkern.gp.suiting import suited
+from jaxkern.gp.verbs import checked_problem, require_model
+from jaxkern.inference.base import TOO_LARGE, Fitted
+from jaxkern.means import ConstantMean, LinearMean, Trend
+from jaxkern.observe.functionals import slots_of
+from jaxkern.optimise import lbfgs, quadrature
+from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.loops import stacked_for, watching
+from jaxkern.runtime.pinning import Traces, pinned_to, record, unpinned
+from jaxkern.runtime.programs import program
+from jaxkern.runtime.threads import threads_for
+from jaxkern.runtime.tiles import take
+
+_MOST = 200  # numbers to integrate over
+_NEAR = 8  # nats above the best, within which a start may have ended at a mode that matters
+_ELSE = (
+    "Hold some with frozen=, or narrow them with bounds= or log_prior=. Or sample them with "
+    "NumPyro's NUTS, through log_marginal_likelihood. fit and condition take them as known."
+)
+
+
+def _numbers(model: Model, data: Data, frozen: Frozen) -> collections.Counter[str]:
+    """How many are trained in each field of the model, but for inducing points."""
+    found = collections.Counter[str]()
+    leaves = jax.tree.leaves_with_path(model)
+    for (path, leaf), moves in zip(leaves, model._trained(frozen, data), strict=True):
+        found[path[0].name] += leaf.size * moves * (path[0].name != "inference")
+    return found
+
+
+def sizes(model: Model, data: Data, frozen: Frozen) -> tuple[int, int]:
+    """How many targets count, and how many numbers a fit takes from them."""
+    kept = True if data.where is None else to_host(data.where).T
+    n = np.broadcast_to(kept, data.y.shape[::-1]).sum()
+    return int(n), _numbers(model, data, frozen).total()
+
+
+def _count(model: Model, data: Data, frozen: Frozen) -> int:
+    """How many members are needed. Doubt of k numbers adds about k / n to a variance."""
+    n, k = sizes(model, data, frozen)
+    if n >= 500 * k or n >= max(2000, 50 * k):
+        return 1
+    if k > _MOST:
+        raise InfeasibleError(
+            f"The model has {k:,} numbers to integrate over, but infer takes up to {_MOST} on so "
+            f"few rows. {_ELSE}"
+        )
+    return int(np.clip(2 ** np.floor(np.log2(1000 * k / n)), 8, 64))
+
+
+def _ignores_mean(log_prior: Any, model: Model) -> bool:
+    moved = replace(model, mean=jax.tree.map(lambda leaf: 2 * abs(leaf) + 1, model.mean))
+    return log_prior is None or log_prior(model) == log_prior(moved)
+
+
+def _as_trend(
+    model: Model, data: Data, *, frozen: Frozen, bounds: Any, log_prior: Any, objective: Any
+) -> Trend | None:
+    """The `Trend` that is the model's mean with a flat prior, if nothing more is known of it."""
+    if type(model.mean) not in (ConstantMean, LinearMean) or objective is not None:
+        return None
+    # Labels that a line separates leave a flat prior improper, but many rows seldom do.
+    if not isinstance(model, Gaussian) and _count(model, data, frozen) > 1:
+        return None
+    columns = list(range(data.X.shape[1])) if type(model.mean) is LinearMean else []
+    outputs = data.y.size // len(data.y)
+    if (
+        _numbers(model, data, frozen)["mean"] != (1 + len(columns)) * outputs
+        or any(str(path).lstrip(".").startswith("mean") for path in bounds or ())
+        or not _ignores_mean(log_prior, model)
+    ):
+        return None
+    with_trend = replace(model, mean=Trend(columns or None))
+    try:  # a method may take no trend, or the rows may not determine it
+        with_trend._check()
+        require_identified(with_trend, data)
+    except ValueError:
+        return None
+    return with_trend.mean  # type: ignore[return-value]
+
+
+class _Search:
+    """`from_starts` for the mode of the posterior. It keeps what the integration needs."""
+
+    def __init__(self, options: dict[str, Any]):
+        self.options, self.seen = options, list[list[tuple[float, Any]]]()
+
+    def __call__(self, problem: Problem, key: Any, **options: Any) -> lbfgs.Path:
+        boxes = tuple(box and Opened(*box) for box in problem.boxes)
+        self.problem = problem = replace(problem, boxes=boxes)
+        is_mixed = _count(problem.model, problem.data, self.options["frozen"]) > 1
+        self.trend = _as_trend(problem.model, problem.data, **self.options)
+        with np.errstate(all="ignore"):
+            self.prior = Prior.of(to_host(problem), self.trend is not None)
+        path = from_starts(problem, key, tilted=self._tilted, **options)
+        # The weights judge a mixture, and need no mode to have been reached.
+        return path._replace(converged=path.converged | is_mixed)
+
+    def _tilted(self, loss: lbfgs.Loss) -> lbfgs.Loss:
+        loss, level = self.prior.added_to(loss), list[tuple[float, Any]]()
+        self.seen.append(level)
+
+        def noted(x: Array) -> Any:
+            value, _, gradient = found = loss(x)
+            if abs(gradient).max(initial=0) < 0.2:
+                level.append((float(value), x))
+            return found
+
+        return noted
+
+    def ends(self) -> list[Any]:
+        """Where the starts came to rest, not far above the best. Each loss has its own level."""
+        return [
+            x
+            for level in self.seen
+            for value, x in sorted(level, key=lambda pair: pair[0])
+            if value < min(value for value, _ in level) + _NEAR
+        ]
+
+
+def _integrated(search: _Search, mode: Model, count: int, progress: Any) -> tuple[Model, Any]:
+    """A stack of so many models, beginning with the mode, and their weights."""
+    problem, prior = to_host(search.problem), search.prior
+    coordinates, at_mode = prior.coordinates, _with_leaves(problem.model, to_host(mode))
+    best = coordinates.vector(problem.raw(at_mode))
+    free = ~within(coordinates, "inference") & ~coordinates._is_zero
+    free &= True if prior.box is None else ~prior.positive | (prior.box.upper > prior.box.lower)
+    if not (free & ~prior.flat).any():
+        return _repeated(mode, 1), np.ones(1)
+    loss = prior.added_to(loss_of(search.problem.padded(), coordinates))
+
+    def whole(part: np.ndarray) -> Any:
+        x = best.copy()
+        x[free] = part
+        return x
+
+    with watching("infer", None, progress, best) as watch:
+
+        def energy(part: np.ndarray) -> tuple[float, np.ndarray]:
+            value, _, gradient = loss(whole(part))
+            if watch is not None:
+                watch(value)
+            return float(value) if np.isfinite(value) else np.inf, gradient[free].astype(float)
+
+        start, others = best[free].astype(float), [x[free].astype(float) for x in search.ends()]
+        region = prior.centre[free], 1.5 * prior.positive[free]
+        sample = quadrature.draws(energy, start, others, *region, 7 * count // 8)
+    if sample is None:
+        raise ConvergenceError(
+            about_precision(
+                "infer cannot trust its weights, since its draws do not cover the posterior of the "
+                "hyperparameters. That is improper if a log_prior leaves out a lengthscale or a "
+                f"variance, and lost in rounding if noise_variance is held too near zero. {_ELSE}"
+            )
+        )
+    points, weights = quadrature.thinned(sample, start, count, ~prior.flat[free])
+    # A member that has no weight must not fail, so it repeats the mode.
+    values = prior.values(np.stack([*map(whole, np.where(weights[:, None] > 0, points, start))]))
+    values = np.where(free, values, ravel(problem.trained(at_mode), values[0]))
+    found = stacked_for(count, lambda i: coordinates.unravel(values[i]), ())
+    return _with_leaves(_repeated(mode, count), found), weights
+
+
+def _with_leaves(tree: Any, source: Any) -> Any:
+    """The tree, with the source's leaves at the paths that they share."""
+    return jax.tree.map_with_path(dict(jax.tree.leaves_with_path(source)).get, tree)
+
+
+def _repeated(tree: Any, count: int) -> Any:
+    return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (count, *leaf.shape)), to_host(tree))
+
+
+def _members(search: _Search, mode: Model, count: int, progress: Any) -> tuple[Model, Any]:
+    """`_integrated`, again and again until the method has room for every member."""
+    while True:
+        models, weights = _integrated(search, mode, count, progress)
+        roughest = jax.tree.map(lambda stack: stack.min(axis=0), models)
+        if (wider := sized(roughest)) is roughest:
+            return models, weights
+        mode, problem = replace(mode, inference=wider.inference), search.problem
+        search.problem = replace(problem, model=replace(problem.model, inference=wider.inference))
+        search.prior = Prior.of(to_host(search.problem), search.trend is not None)
+
+
+@program(mend=TOO_LARGE)
+def _conditioned(models: Model, traces: Traces | None, data: Data, *, count: int) -> Fitted:
+    def one(i: Any) -> Fitted:
+        model = pinned_to(cast(take(models, i), data.y.dtype), traces)
+        return unpinned(model._condition(data))
+
+    return stacked_for(count, one, data)
+
+
+def _mixture(models: Model, weights: Any, trend: Trend | None, data: Data) -> Mixture:
+    """The posteriors of a stack of models, with this trend for their mean unless it is None."""
+    models = cast(models if trend is None else replace(models, mean=trend), data.y.dtype)
+    mode = suited(take(models, 0), data, predicts=True)
+    models = replace(models, inference=_repeated(mode.inference, len(weights)))
+    traces = record((mode,), data.X)
+    found = _conditioned(models, traces, padded_data(mode, data), count=len(weights))
+    # The member that went worst speaks for all: a failure has NaN for its jitter.
+    take(to_host(found), np.argmax(to_host(found.state.jitter))).checked()
+    mixture = Mixture(
+        mode,
+        found.state,
+        mode._shape or data.y.shape[1:],
+        _slots=slots_of(data.X),
+        _trend=found.trend,
+        models=to_device(models),
+        weights=to_device(weights.astype(data.y.dtype)),
+    )
+    return replace(mixture, _traces=traces)
+
+
+@noting_model
+@follows_data
+def infer(
+    model: Model,
+    /,
+    X: Any,
+    y: Any,
+    *,
+    y_variance: Any = None,
+    where: Any = None,
+    given: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int | None = None,
+    frozen: Frozen = None,
+    bounds: Mapping[str, tuple[Any, Any]] | None = None,
+    log_prior: Callable[[Any], Any] | None = None,
+    objective: Callable[..., Any] | None = None,
+    key: PRNGKeyArray | None = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+) -> Mixture:
+    """The posterior given the data, with the hyperparameters and the mean integrated out.
+
+    It finds the most probable model as `fit` does, weighs others around it, and conditions up to 64
+    of them. So intervals allow for what few rows leave unknown. With many rows it keeps one. It
+    needs no key, and gives the same result each time. It does not run under `jit`, `vmap` or
+    `grad`, but predictions from its result do.
+
+    The arguments are those of `fit`, with these meanings.
+
+    Args:
+        model: A `GP`, `MultiOutputGP` or `LatentGP`. Its values are only where the search starts.
+        frozen: What to take as known.
+        bounds: Limits, at which the prior is cut off.
+        log_prior: The log density of the model's parameters, in natural units. It replaces the weak
+            priors that are otherwise taken from the data's scales.
+        objective: What stands in for the log marginal likelihood.
+        optimizer: It trains the model first. On many rows, its result is the one that is kept.
+
+    Raises:
+        ConvergenceError: The weights cannot be trusted.
+
+    Example:
+        ```python
+        X = jnp.linspace(0, 10, 20)
+        y = jnp.sin(X) + 0.3 * jax.random.normal(jax.random.key(0), (20,))
+        posterior = jk.infer(jk.GP(jk.RBF(), jk.ConstantMean()), X, y)
+        lower, upper = jk.predict(posterior, [2.5, 11.0]).interval(0.95)
+        ```
+    """
+    require_model(model)
+    if not on_host(model, [leaf for leaf in jax.tree.leaves((X, y)) if eqx.is_array(leaf)]):
+        raise ValueError(
+            "infer chooses its effort from the data, so it does not run under jit, vmap or grad. "
+            "Call it outside, and predict inside; or use fit and condition, which do."
+        )
+    rows = Arrays(X, y, y_variance, where, given)
+    options: dict[str, Any] = {
+        "frozen": frozen,
+        "bounds": bounds,
+        "log_prior": log_prior,
+        "objective": objective,
+    }
+    search = _Search(options)
+
+    def most_probable(model: Model, **how: Any) -> tuple[Model, Data, Schema]:
+        model = fitted_by(search, model, rows, key=key, progress=progress, **options, **how).model
+        model, arrays, schema = read_data(model, rows)
+        return model, checked_problem(model, arrays)[1], schema
+
+    mode, data, schema = most_probable(
+        model, optimizer=optimizer, steps=steps, batch_size=batch_size
+    )
+    if (count := _count(mode, data, frozen)) > 1 and optimizer is not None:
+        mode = most_probable(mode, optimizer=None, steps=None, batch_size=None)[0]
+    with np.errstate(all="ignore"), threads_for(len(data.X)):
+        members = (
+            _members(search, mode, count, progress)
+            if count > 1
+            else (_repeated(mode, 1), np.ones(1))
+        )
+        mixture = _mixture(*members, _as_trend(mode, data, **options), data)
+    return replace(mixture, model=cast(mode, data.y.dtype), _schema=schema.having(rows=data.rows))
