@@ -19,12 +19,15 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, v
 
 from jaxkern.core.columns import NUMBERS
 from jaxkern.core.dates import DATES, DURATIONS
+from jaxkern.core.errors import ConvergenceError, ConvergenceWarning, warn
 from jaxkern.core.frames import Schema, is_frame, require_same_rows, split
 from jaxkern.core.inputs import as_array, as_nonnegative, as_rows, unmasked
 from jaxkern.core.parameters import Module, Scales
 from jaxkern.fitting.fit import fit
+from jaxkern.fitting.infer import infer
 from jaxkern.function import evaluate
 from jaxkern.gp.latent import LatentGP
+from jaxkern.gp.mixture import mean_at_rows
 from jaxkern.gp.posterior import Posterior
 from jaxkern.gp.reading import read_inputs
 from jaxkern.gp.regression import GP
@@ -172,17 +175,17 @@ class _Estimator(base.BaseEstimator):
 
 
 class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
-    """Gaussian-process regression, by `fit` and `condition`.
+    """Gaussian-process regression, by `infer`, so its standard deviations allow for the fit.
 
     Args:
         kernel: The kernel to start from. By default, `kernel_for(X)`.
         mean: The mean to start from. By default, a constant for each output.
         noise_variance: The noise variance to start from.
         inference: The inference method. By default, `Exact()`.
-        optimize: Whether to fit the hyperparameters, or to use them as they are.
+        optimize: Whether to learn the hyperparameters, or to `condition` on them as they are.
 
     Attributes:
-        posteriors_: A `Posterior` for each output, whose `.model` has the fitted values.
+        posteriors_: The posterior of each output, whose `.model` has the most probable values.
     """
 
     _defaults = {"kernel": RBF, "mean": ConstantMean, "inference": Exact}
@@ -209,8 +212,20 @@ class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
     def _mean(self, Y: np.ndarray, j: int) -> Any:
         if self.mean is None:
             return ConstantMean(Y[:, j].mean())
+        if type(self.mean) is ConstantMean:  # which `infer` integrates exactly
+            return ConstantMean(np.broadcast_to(self.mean.value, Y.shape[1])[j])
         is_own = Y.shape[1] == 1 or isinstance(self.mean, Trend)
         return self.mean if is_own else _Output(self.mean, j)
+
+    def _posterior(self, gp: GP, X: np.ndarray, y: np.ndarray) -> Posterior:
+        if not self.optimize:
+            return condition(gp, X, y)
+        try:
+            return infer(gp, X, y)
+        except ConvergenceError as error:  # a search over estimators still needs the means
+            message = f"The standard deviations take the fitted values as known. {error}"
+            warn(message, ConvergenceWarning)
+        return condition(fit(gp, X, y).model, X, y)
 
     @_in_float64
     def fit(self, X: Any, y: Any) -> Self:
@@ -221,8 +236,7 @@ class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
         for j, column in enumerate(Y.T):
             gp = GP(kernel, self._mean(Y, j), self.noise_variance, self._part("inference"))
             gp, rows = self._read_model(gp, X)
-            gp = fit(gp, rows, column).model if self.optimize else gp
-            posteriors.append(self._kept(condition(gp, rows, column)))
+            posteriors.append(self._kept(self._posterior(gp, rows, column)))
         self.posteriors_ = posteriors
         return self
 
@@ -235,7 +249,7 @@ class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
 
         def one(posterior: Posterior) -> Any:
             if not (return_std or return_cov):
-                return evaluate(posterior.mean_function, X)
+                return mean_at_rows(posterior, X)
             result = predict(posterior, X, noisy=True, full_covariance=return_cov)
             return result.mean, result.covariance if return_cov else result.std
 

@@ -117,18 +117,29 @@ def test_dates_and_text_are_read_by_name_as_fit_reads_them(frame):
         frame({"day": days, "shop": shop}),
         frame({"shop": shop, "day": days.astype("M8[ns]")}),
     )
-    gp = jk.fit(jk.GP(jk.kernel_for(table), jk.ConstantMean(y.mean())), table, y).model
-    expected, fitted = (
-        jk.predict(jk.condition(gp, table, y), table).mean,
+    gp = jk.GP(jk.kernel_for(table), jk.ConstantMean(y.mean()))
+    direct, fitted = (
+        jk.predict(jk.infer(gp, table, y), table, noisy=True),
         GPRegressor().fit(table, y),
     )
-    np.testing.assert_allclose(fitted.predict(later), expected, atol=1e-8)
+    np.testing.assert_allclose(fitted.predict(later, return_std=True)[1], direct.std, atol=1e-8)
+    np.testing.assert_allclose(fitted.predict(later), expected := direct.mean, atol=1e-8)
     np.testing.assert_allclose(jk.predict(fitted.posterior_, later).mean, expected, atol=1e-8)
     assert fitted.score(later, y) > 0.99 and list(fitted.feature_names_in_) == ["day", "shop"]
     labels = GPClassifier(optimize=False).fit(table, y > 1)
     np.testing.assert_array_equal(labels.predict_proba(later), labels.predict_proba(table))
     with pytest.raises(ValueError, match="kernel_for"):
         SVC().fit(table, y > 1)
+
+
+def test_the_regressor_says_when_its_deviations_leave_out_the_fit(monkeypatch):
+    monkeypatch.setattr("jaxkern.fitting.infer._MOST", 2)
+    x = np.linspace(0, 10, 60)[:, None]
+    y = np.sin(x[:, 0]) + 0.1 * np.random.default_rng(0).normal(size=60)
+    with pytest.warns(jk.ConvergenceWarning, match="take the fitted values as known"):
+        found = GPRegressor().fit(x, y).predict(x)
+    model = jk.fit(jk.GP(jk.kernel_for(x), jk.ConstantMean(y.mean())), x, y).model
+    np.testing.assert_allclose(found, jk.predict(jk.condition(model, x, y), x).mean, atol=1e-8)
 
 
 def test_an_array_of_dates_is_days_in_any_resolution():
