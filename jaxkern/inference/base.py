@@ -241,7 +241,7 @@ class Inference(Module):
         super().__init_subclass__(**kwargs)
         # Another posterior must not inherit the shortcuts of the old one.
         reset_hooks(cls, Inference, "_condition", (*_SHORTCUTS, "_update"))
-        reset_hooks(cls, Inference, "_evidence", (*_SHORTCUTS, "_solved", "_sketch"))
+        reset_hooks(cls, Inference, "_evidence", (*_SHORTCUTS, "_solved", "_products", "_sketch"))
 
     def _check_problem(self, kernel: Kernel, X: Array, noise: Callable[[], Any]) -> None:
         """Refuse what this method cannot do, given the model's own kernel and its points.
@@ -314,6 +314,11 @@ class Inference(Module):
     def _solved(self, kernel: Kernel, X: Array, B: Float[Array, "n k"], noise: Array) -> Array:
         """C⁻¹B, for the C that the evidence takes the targets to have."""
         return -jax.grad(lambda B: self._evidence(kernel, X, B, noise).value)(B)
+
+    def _products(
+        self, kernel: Kernel, X: Array, B: Float[Array, "n k"], noise: Array
+    ) -> tuple[Float[Array, "k k"], Float[Array, ""]] | None:
+        """BᵀC⁻¹B and log det 2πC, if the method has them at once, with their derivatives."""
 
     def _smoother(self, kernel: Kernel, X: Array, noise: Array) -> Smoother:
         """What the sites of a likelihood ask. A method may keep one factorisation for all of it."""

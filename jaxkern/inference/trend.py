@@ -17,7 +17,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxkern.core.errors import unless
+from jaxkern.core.errors import or_impossible, unless
 from jaxkern.core.parameters import Module, replace
 from jaxkern.core.precision import matmul
 from jaxkern.covariance.matrices import diagonal
@@ -95,6 +95,8 @@ class Trended(Inference):
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
         """log N(y; Hβ̂, C) − ½ log det G + (q/2) log 2π, added over the outputs."""
         held = self._holding(kernel, X, noise)
+        if type(self.method)._products is not Inference._products:
+            return held._at_once(kernel, X, residual, noise)
         beta = best_choice((held, kernel, X, residual, noise), solve=_estimate)
         # The method counts log det C once for each column. Scaled so, each term has its weight.
         q, p = beta.mean.shape
@@ -103,6 +105,15 @@ class Trended(Inference):
         evidence = held.method._evidence(kernel, X, beta.columns(residual, self.H) * scales, noise)
         volume = jnp.sum(jnp.log(jnp.diagonal(beta.root))) + q / 2 * (1 + math.log(2 * math.pi))
         return evidence._affine(share, p * volume)
+
+    def _at_once(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
+        """`_evidence`, from the method's `_products`."""
+        rough = self._least_squares(kernel, X, residual, noise)
+        (q, p), columns = rough.mean.shape, rough.columns(residual, self.H)
+        G, volume = self.method._products(kernel, X, columns, noise)  # type: ignore[misc]
+        G, log_det = eliminated(G, p)
+        volume += log_det - 2 * jnp.log(jnp.diagonal(rough.root)).sum() - q * math.log(2 * math.pi)
+        return Evidence(or_impossible(-(jnp.trace(G) + p * volume) / 2))
 
     def _fitted(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Fitted:
         held = self._holding(kernel, X, noise)
@@ -158,6 +169,13 @@ def with_basis(
         lambda: inner.log_det() - 2 * jnp.sum(jnp.log(jnp.diagonal(U))),
     )
     return smoother, U, solved
+
+
+def eliminated(G: Float[Array, "k k"], p: int) -> tuple[Float[Array, "p p"], Float[Array, ""]]:
+    """The Schur complement of all but the first p columns, and the log det of those others."""
+    L = cholesky(G[p:, p:])
+    w = solve_triangular(L, G[p:, :p], lower=True)
+    return G[:p, :p] - matmul(w.T, w), 2 * jnp.sum(jnp.log(jnp.diagonal(L)))
 
 
 def _estimate(problem: tuple) -> Coefficients:

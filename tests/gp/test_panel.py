@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxkern as jk
 from jaxkern.inference.panel import groups
-from tests.conformance.checks import joined, reloaded
+from tests.conformance.checks import joined, moved, reloaded
 
 random = np.random.default_rng(0)
 SIZES, DAYS = [1, 9, 2, 2, 4, 1, 3], np.linspace(0, 3, 4)
@@ -76,6 +76,18 @@ def test_the_likelihood_and_its_gradient_are_exact(name):
         return joined(value, slopes.noise_variance, *jax.tree.leaves(slopes.kernel))
 
     assert_same(compute, both(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["effects", "blocks"])
+def test_the_restricted_likelihood_has_the_exact_second_derivative(name):
+    def compute(gp):
+        def value(step):
+            return jk.log_marginal_likelihood(moved(gp, step), X, Y)
+
+        return joined(*jax.jit(lambda s: jax.jvp(jax.grad(value), (s,), (1.0,)))(0.0))
+
+    assert_same(compute, both(name, mean=jk.Trend([0])))
 
 
 @each_kernel

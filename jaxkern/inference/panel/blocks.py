@@ -1,5 +1,7 @@
 """Any kernel within the groups: a Cholesky factor for each, a class of sizes at a time."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,12 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxkern.core.arrays import add
 from jaxkern.core.errors import unless
 from jaxkern.core.precision import matmul
 from jaxkern.covariance.matrices import dense, diagonal, tile_size
 from jaxkern.inference.base import Conditioned, Smoother
 from jaxkern.inference.panel.groups import Within, inverse_roots, labels_at, look_up
 from jaxkern.kernels.base import Kernel
+from jaxkern.linalg.cholesky import add_diagonal
+from jaxkern.optimise.implicit import best_choice
 from jaxkern.runtime.tiles import map_rows, take
 
 
@@ -24,33 +29,77 @@ def _at_once(size: int) -> int:
 
 
 class _Class(NamedTuple):
-    """Blocks of one size, with (K + N)⁻¹ = root·rootᵀ. A missing member's row of `root` is zero."""
+    """Groups of one size: their members, and those rows' features and noise."""
 
     members: Int[Array, "g b"]
-    K: Float[Array, "g b b"]
-    root: Float[Array, "g b b"]
-    log_det: Float[Array, " g"]
+    features: Any
+    noise: Float[Array, "g b"]
 
-    @classmethod
-    def of(cls, kernel: Kernel, F: Any, noise: Array, members: Array) -> "_Class":
-        def some(members: Array) -> tuple[Array, Array, Array]:
-            K = jax.vmap(lambda rows: kernel._block(*[take(F, rows)] * 2))(members)
-            s = jnp.where(members >= 0, jax.lax.rsqrt(noise[members]), 0)[..., None]
-            U = inverse_roots(np.eye(members.shape[1], dtype=K.dtype) + s * K * s.mT)
-            return K, s * U, -2 * jnp.log(jnp.diagonal(U, axis1=1, axis2=2)).sum(axis=1)
+    def blocks(self, kernel: Kernel) -> tuple[Float[Array, "g b b"], Float[Array, "g b b"]]:
+        """K and K + N. A missing member has no covariance, and a noise of one."""
+        K, is_there = jax.vmap(kernel._block)(self.features, self.features), self.members >= 0
+        K = jnp.where(is_there[..., None] & is_there[:, None], K, 0)
+        return K, jax.vmap(add_diagonal)(K, self.noise)
 
-        return cls(members, *map_rows(some, members, _at_once(members.shape[1])))
+    def of(self, B: Float[Array, "n k"]) -> Float[Array, "g b k"]:
+        """The members' rows."""
+        return jnp.where(self.members[..., None] >= 0, B[self.members], 0)
 
-    def solve(self, B: Float[Array, "n k"]) -> tuple[Array, Array]:
-        alpha = matmul(self.root, matmul(self.root.mT, B[self.members]))
-        return matmul(self.K, alpha), alpha
+    def in_tiles(self, fn: Callable[..., Any], *others: Any) -> Any:
+        """`fn(self, *others)`, a few groups at a time."""
+        return map_rows(lambda some: fn(*some), (self, *others), _at_once(self.members.shape[1]))
 
-    def variance(self, noise: Array) -> Float[Array, "g b"]:
-        # K − KD⁻¹K equals N − ND⁻¹N, and each row takes the one that cancels less.
-        prior, noise = jnp.diagonal(self.K, axis1=1, axis2=2), noise[self.members]
-        is_weak = noise > prior
-        w = jnp.where(is_weak[..., None], matmul(self.K, self.root), noise[..., None] * self.root)
-        return jnp.where(is_weak, prior, noise) - jnp.sum(w**2, axis=2)
+
+def _factors(problem: tuple[Kernel, _Class]) -> tuple[Array, Array]:
+    """K, and the U with (K + N)⁻¹ = UUᵀ."""
+    kernel, groups = problem
+
+    def some(groups: _Class) -> tuple[Array, Array]:
+        K, D = groups.blocks(kernel)
+        return K, inverse_roots(D)
+
+    return groups.in_tiles(some)
+
+
+def _solved(U: Array, B: Array) -> Array:
+    return matmul(U, matmul(U.mT, B))
+
+
+def _smoothed(B: Float[Array, "n k"], groups: _Class, K: Array, U: Array) -> tuple[Array, Array]:
+    alpha = _solved(U, groups.of(B))
+    return matmul(K, alpha), alpha
+
+
+def _variance(groups: _Class, K: Array, U: Array) -> Float[Array, "g b"]:
+    # K − KD⁻¹K equals N − ND⁻¹N, and each row takes the one that cancels less.
+    prior, noise = jnp.diagonal(K, axis1=1, axis2=2), groups.noise
+    w = jnp.where((noise > prior)[..., None], matmul(K, U), noise[..., None] * U)
+    return jnp.where(noise > prior, prior, noise) - jnp.sum(w**2, axis=2)
+
+
+def _log_det(U: Array, noise: Array) -> Array:
+    return -jnp.sum(jnp.log(jnp.diagonal(U, axis1=1, axis2=2) ** 2 * noise))
+
+
+def _best(problem: tuple[Kernel, _Class, Array]) -> tuple[Array, Array]:
+    U = _factors(problem[:2])[1]
+    return U, _solved(U, problem[2])
+
+
+def _products(kernel: Kernel, groups: _Class, B: Float[Array, "g b k"]) -> tuple[Array, Array]:
+    """The greatest 2αᵀB − αᵀDα, and the least tr(UᵀDU − I) − log det NUUᵀ.
+
+    So their gradients need not go through the factors.
+    """
+    U, alpha = best_choice((kernel, groups, B), solve=_best)
+
+    def some(groups: _Class, U: Array, alpha: Array) -> tuple[Array, Array]:
+        D = groups.blocks(kernel)[1]
+        return matmul(D, alpha), jnp.sum(matmul(U, U.mT) * D, axis=(1, 2)) - D.shape[1]
+
+    again, traces = groups.in_tiles(some, U, alpha)
+    G = matmul(alpha.reshape(-1, B.shape[2]).T, (2 * B - again).reshape(-1, B.shape[2]))
+    return (G + G.T) / 2, traces.sum() + _log_det(U, groups.noise)
 
 
 def _in_tiles(groups: Int[Array, " m"], count: int, size: int) -> Int[Array, "t size"]:
@@ -99,8 +148,7 @@ class Blocks(Conditioned):
         return found
 
     def moments(self, kernel: Kernel, X: Array) -> tuple[Array, Array]:
-        found = self._each_class(kernel, X, lambda w: jnp.sum(w**2, axis=1))
-        mean, explained = (sum(each[1:], each[0]) for each in zip(*found, strict=True))
+        mean, explained = add(*self._each_class(kernel, X, lambda w: jnp.sum(w**2, axis=1)))
         return mean, diagonal(kernel, X) - explained
 
     def covariance(self, kernel: Kernel, X: Array) -> Array:
@@ -115,22 +163,34 @@ def by_blocks(
     """The factorisation, given the result of `in_classes`."""
     *members, places = layout
     F, noise = kernel._features(X), unless((places < 0).any(), noise)
-    classes = [_Class.of(kernel, F, noise, own) for own in members]
+    classes = [_Class(own, take(F, own), jnp.where(own >= 0, noise[own], 1)) for own in members]
 
-    def by_row(fn: Callable[[_Class], Any]) -> Any:
+    def by_row(fn: Callable[..., Any], factors: list[tuple]) -> Any:
         def joined(*each: Array) -> Array:
             return jnp.concatenate([own.reshape(-1, *own.shape[2:]) for own in each])[places]
 
-        return jax.tree.map(joined, *map(fn, classes))
+        return jax.tree.map(joined, *itertools.starmap(fn, factors))
 
-    smoother = Smoother(
-        lambda B: by_row(lambda own: own.solve(B)),
-        lambda: by_row(lambda own: own.variance(noise)),
-        lambda: jnp.concatenate([own.log_det for own in classes]).sum(),
-    )
+    def factorised() -> list[tuple[_Class, Array, Array]]:
+        return [(groups, *_factors((kernel, groups))) for groups in classes]
+
+    def smoother() -> Smoother:
+        factors = factorised()
+        return Smoother(
+            lambda B: by_row(functools.partial(_smoothed, B), factors),
+            lambda: by_row(_variance, factors),
+            lambda: add(*(_log_det(U, groups.noise) for groups, _, U in factors)),
+        )
+
+    def products(B: Array) -> tuple[Array, Array]:
+        return add(*(_products(kernel, groups, groups.of(B)) for groups in classes))
+
+    def precision() -> Array:
+        return by_row(lambda groups, K, U: jnp.sum(U**2, axis=2), factorised())
 
     def condition(B: Array) -> Blocks:
-        found = tuple(members), tuple(own.root for own in classes), column
-        return Blocks(X, smoother.solve(B)[1], jnp.zeros((), B.dtype), *found)
+        alpha = by_row(functools.partial(_smoothed, B), factors := factorised())[1]
+        roots = tuple(U for _, _, U in factors)
+        return Blocks(X, alpha, jnp.zeros((), B.dtype), tuple(members), roots, column)
 
-    return Within(smoother, lambda: by_row(lambda own: jnp.sum(own.root**2, axis=2)), condition)
+    return Within(smoother, products, precision, condition)

@@ -21,21 +21,24 @@ from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.dot_product import Constant, Linear
 from jaxkern.kernels.grouped import Grouped
+from jaxkern.optimise.implicit import best_choice
 
 _MOST = 16  # effects in a group
 
 
-def _basis(kernel: Kernel, X: Array) -> Float[Array, "n r"] | None:
-    columns = []
+def _basis(kernel: Kernel, X: Array) -> tuple[Float[Array, "n r"], Float[Array, " r"]] | None:
+    """Φ, as columns and their scales. The scales' gradient then costs nothing for each row."""
+    columns, scales = [], []
     for grouped, rows, outer in kernel._terms(X):
         if type(grouped) is not Grouped:
             return None
         for term, own, inner in grouped.kernel._terms(grouped._map(rows)):
             if type(term) not in (Constant, Linear):
                 return None
-            scale = jnp.sqrt(outer * inner * term.variance) * grouped._labels(rows)[1][:, None]
-            columns.append(scale if type(term) is Constant else scale * own)
-    return jnp.hstack(columns)
+            ones = grouped._labels(rows)[1][:, None]
+            columns.append(ones if type(term) is Constant else ones * own)
+            scales += [jnp.sqrt(outer * inner * term.variance)] * columns[-1].shape[1]
+    return jnp.hstack(columns), jnp.stack(scales)
 
 
 def owners_of(kernel: Kernel, X: Array) -> tuple[int, ...]:
@@ -43,7 +46,7 @@ def owners_of(kernel: Kernel, X: Array) -> tuple[int, ...]:
     shapes = jax.eval_shape(lambda k, X: [_basis(part, X) for part in parts_of(k)], kernel, X)
     if None in shapes:
         return ()
-    owners = tuple(i for i, basis in enumerate(shapes) for _ in range(basis.shape[1]))
+    owners = tuple(i for i, (_, scales) in enumerate(shapes) for _ in range(scales.size))
     return owners if len(owners) <= _MOST else ()
 
 
@@ -52,6 +55,10 @@ def _times(A: Float[Array, "g a r"], B: Float[Array, "g r b"]) -> Float[Array, "
     return sum(
         (A[:, :, i, None] * B[:, None, i] for i in range(B.shape[1])), jnp.zeros((), A.dtype)
     )
+
+
+def _as_it_is(found: Array) -> Array:
+    return found
 
 
 class Effects(Conditioned):
@@ -71,7 +78,8 @@ class Effects(Conditioned):
     def _rows(self, kernel: Kernel, X: Array) -> tuple[Float[Array, "m p"], Float[Array, "m r"]]:
         """The mean, and the rows whose products within a group are the covariance."""
         basis = jnp.zeros((len(X), 1, len(self.owners)), self.root.dtype)
-        basis = basis.at[:, 0, np.flatnonzero(np.array(self.owners) >= 0)].set(_basis(kernel, X))
+        kept = np.flatnonzero(np.array(self.owners) >= 0)
+        basis = basis.at[:, 0, kept].set(jnp.multiply(*_basis(kernel, X)))  # type: ignore[misc]
         groups, is_known = look_up(self.labels, X[:, self.column])
         mean, spread = (_times(basis, each[groups])[:, 0] for each in (self.values, self.root))
         return is_known[:, None] * mean, jnp.where(is_known[:, None], spread, basis[:, 0])
@@ -94,22 +102,30 @@ def by_effects(
     groups: Int[Array, " n"],
 ) -> Within:
     """The factorisation, given the result of `numbered`."""
-    basis: Array = _basis(kernel, X)[:, None]  # type: ignore[index]
-    weighted = basis.mT / noise[:, None, None]
+    columns, scales = _basis(kernel, X)  # type: ignore[misc]
+    basis, weights = (columns * scales)[:, None], 1 / noise[:, None]
 
     def summed(B: Float[Array, "n k"]) -> Float[Array, "g r k"]:
-        """ΦᵀN⁻¹B."""
-        return jax.ops.segment_sum(weighted * B[:, None], groups, len(firsts))
+        """ΦᵀB."""
+        sums = jax.ops.segment_sum(columns[..., None] * B[:, None], groups, len(firsts))
+        return scales[:, None] * sums
 
     eye = np.eye(basis.shape[2], dtype=noise.dtype)
-    root = unless(groups[0] < 0, inverse_roots(eye + summed(basis[:, 0])))
+    root = unless(groups[0] < 0, inverse_roots(eye + summed(weights * columns) * scales))
 
     def values(B: Array) -> Array:
-        return _times(root, _times(root.mT, summed(B)))
+        return _times(root, _times(root.mT, summed(weights * B)))
 
     def solve(B: Array) -> tuple[Array, Array]:
         mean = _times(basis, values(B)[groups])[:, 0]
         return mean, (B - mean) / noise[:, None]
+
+    def products(B: Array) -> tuple[Array, Array]:
+        # The least over u of (B − Φu)ᵀN⁻¹(B − Φu) + uᵀu, whose slope need not follow Φu.
+        effects = best_choice(scales[:, None] * values(B), solve=_as_it_is)
+        u = (effects / jnp.where(scales > 0, scales, 1)[:, None]).reshape(-1, B.shape[1])
+        errors = B - _times(columns[:, None], effects[groups])[:, 0]
+        return matmul(errors.T, weights * errors) + matmul(u.T, u), log_det()
 
     def variance() -> Array:
         return jnp.sum(_times(basis, root[groups])[:, 0] ** 2, axis=1)
@@ -122,4 +138,4 @@ def by_effects(
         return Effects(X, solve(B)[1], jnp.zeros((), B.dtype), *found)
 
     smoother = Smoother(solve, variance, log_det)
-    return Within(smoother, lambda: (1 - variance() / noise) / noise, condition)
+    return Within(lambda: smoother, products, lambda: (1 - variance() / noise) / noise, condition)

@@ -21,7 +21,7 @@ from jaxkern.linalg.cholesky import cholesky, inverse_root
 Sizes: TypeAlias = tuple[tuple[int, int], ...]
 """For each class, from the largest down: its number of groups, and their size."""
 
-_CHEAP = 2**17  # entries of padding, which cost less than compiling a further class
+_CHEAP = 2**18  # entries of padding, which cost less than compiling a further class
 _TINY = 4  # the side up to which a call of LAPACK costs far more than its arithmetic
 
 
@@ -29,12 +29,15 @@ class Within(NamedTuple):
     """A factorisation of D, the groups' own covariance plus the noise.
 
     Attributes:
-        smoother: The regression with this covariance alone.
+        smoother: Computes the regression with this covariance alone.
+        products: For columns of targets B, BᵀD⁻¹B; and the smoother's log det, with a
+            cheaper gradient.
         precision: Computes the diagonal of D⁻¹.
         condition: Its posterior, for columns of targets.
     """
 
-    smoother: Smoother
+    smoother: Callable[[], Smoother]
+    products: Callable[[Float[Array, "n k"]], tuple[Float[Array, "k k"], Float[Array, ""]]]
     precision: Callable[[], Float[Array, " n"]]
     condition: Callable[[Float[Array, "n k"]], Conditioned]
 

@@ -30,10 +30,11 @@ from jaxkern.inference.panel.blocks import by_blocks
 from jaxkern.inference.panel.effects import by_effects, owners_of
 from jaxkern.inference.panel.groups import Sizes, Within, in_classes, numbered, parts_of, sizes_of
 from jaxkern.inference.sparse import as_inducing_points
-from jaxkern.inference.trend import Coefficients, with_basis
+from jaxkern.inference.trend import Coefficients, eliminated, with_basis
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.reading import columns_read, has_groups
+from jaxkern.linalg.cholesky import add_diagonal
 from jaxkern.observe.functionals import Observations
 from jaxkern.optimise.implicit import constant
 from jaxkern.runtime.callbacks import ask_host
@@ -128,15 +129,24 @@ class Pooled(Conditioned):
 
 
 class _Factor(NamedTuple):
-    """The whole regression. `solved` is D⁻¹A·root, and `rest` the variance of g."""
+    """The whole regression. `rest` is the variance of g."""
 
     within: Within
-    smoother: Smoother
+    noise: Float[Array, " n"]
     basis: Basis | None = None
     A: Any = None
-    root: Any = None
-    solved: Any = None
     rest: Any = 0
+
+    def solved(self) -> tuple[Smoother, Any, Any]:
+        """The smoother; and with shared terms, the root M of u's covariance, and D⁻¹AM."""
+        if self.basis is None:
+            return self.within.smoother(), None, None
+        both, root, solved = with_basis(self.within.smoother(), self.A, prior=1)
+        smoother = both._replace(
+            variance=lambda: both.variance() + self.rest,
+            log_det=lambda: both.log_det() + jnp.sum(self.rest / self.noise),
+        )
+        return smoother, root, solved
 
 
 class Panel(Inference):
@@ -263,34 +273,36 @@ class Panel(Inference):
         else:
             within = _as_one_block(own, X, noise)
         if shared is None:
-            return _Factor(within, within.smoother)
+            return _Factor(within, noise)
         Z = as_landmarks(shared, self.inducing_points, X)
         basis = Basis(Z, whitener(shared, shared._features(Z)))
-        A, rest = basis.at(shared, X)
-        both, root, solved = with_basis(within.smoother, A, prior=1)
-        smoother = both._replace(
-            variance=lambda: both.variance() + rest,
-            log_det=lambda: both.log_det() + jnp.sum(rest / noise),
-        )
-        return _Factor(within, smoother, basis, A, root, solved, rest)
+        return _Factor(within, noise, basis, *basis.at(shared, X))
 
     def _smoother(self, kernel: Kernel, X: Array, noise: Array) -> Smoother:
-        return self._factor(kernel, X, noise).smoother
+        return self._factor(kernel, X, noise).solved()[0]
 
     def _solved(self, kernel: Kernel, X: Array, B: Array, noise: Array) -> Array:
         return self._smoother(kernel, X, noise).solve(B)[1]
 
+    def _products(self, kernel: Kernel, X: Array, B: Array, noise: Array) -> tuple[Array, Array]:
+        factor, k = self._factor(kernel, X, noise), B.shape[1]
+        G, volume = factor.within.products(B if factor.basis is None else jnp.hstack([B, factor.A]))
+        volume += jnp.sum(jnp.log(2 * math.pi * noise))
+        if factor.basis is None:
+            return G, volume
+        G, log_det = eliminated(add_diagonal(G, (np.arange(len(G)) >= k).astype(G.dtype)), k)
+        return G, volume + log_det + jnp.sum(factor.rest / noise)
+
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
-        smoother = self._smoother(kernel, X, noise)
-        volume = smoother.log_det() + jnp.sum(jnp.log(2 * math.pi * noise))
-        misfit = jnp.sum(residual * smoother.solve(residual)[1])
-        return Evidence(or_impossible(-(misfit + residual.shape[1] * volume) / 2))
+        G, volume = self._products(kernel, X, residual, noise)
+        return Evidence(or_impossible(-(jnp.trace(G) + len(G) * volume) / 2))
 
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Pooled:
         factor, shared, columns = self._factor(kernel, X, noise), None, residual
         if factor.basis is not None:
-            mean = matmul(factor.root, matmul(factor.solved.T, residual))
-            columns = (shared := Coefficients(mean, factor.root)).columns(residual, factor.A)
+            _, root, solved = factor.solved()
+            shared = Coefficients(matmul(root, matmul(solved.T, residual)), root)
+            columns = shared.columns(residual, factor.A)
         within = factor.within.condition(columns)
         alpha = within.coefficients[:, : residual.shape[1]]
         jitter, column = unless(jnp.isnan(alpha).any(), within.jitter), self._parts(kernel, X)[0]
@@ -306,16 +318,17 @@ class Panel(Inference):
         self, kernel: Kernel, X: Array, residual: Array, noise: Array
     ) -> tuple[Array, Array]:
         factor = self._factor(kernel, X, noise)
-        precision = factor.within.precision()
+        (smoother, _, solved), precision = factor.solved(), factor.within.precision()
         if factor.basis is not None:
-            precision -= jnp.sum(factor.solved**2, axis=1)
-        return factor.smoother.solve(residual)[1] / precision[:, None], 1 / precision + factor.rest
+            precision -= jnp.sum(solved**2, axis=1)
+        return smoother.solve(residual)[1] / precision[:, None], 1 / precision + factor.rest
 
 
 def _as_one_block(kernel: Kernel, X: Array, noise: Array) -> Within:
-    exact = Exact()
+    smoother = (exact := Exact())._smoother(kernel, X, noise)
     return Within(
-        exact._smoother(kernel, X, noise),
+        lambda: smoother,
+        lambda B: (matmul(B.T, smoother.solve(B)[1]), smoother.log_det()),
         lambda: 1 / exact._leave_one_out(kernel, X, noise[:, None], noise)[1],
         lambda B: exact._condition(kernel, X, B, noise),
     )
