@@ -99,6 +99,13 @@ def y_variance(method):
     return evidence(model(method), y_variance=y / 10), density(C + np.diag(y / 10))
 
 
+def given(method):
+    weight = 1 + y / 10
+    found = evidence(model(method), y=y + X, given={"offset": X, "weight": weight})
+    constant = np.sum((1 - weight) * np.log(2 * np.pi * NOISE) - np.log(weight)) / 2
+    return found, density(K + np.diag(NOISE / weight)) + constant
+
+
 def trend(method):
     return evidence(model(method, mean=jk.Trend())), density(C + 1e7) + np.log(2e7 * np.pi) / 2
 
@@ -177,6 +184,7 @@ FEATURES = {
     "`where=`": where,
     "`observe`": observe,
     "`y_variance=`": y_variance,
+    "`offset` and `weight`": given,
     "`Trend`": trend,
     "a noise function": noise_function,
     "`MultiOutputGP`": outputs,

@@ -288,10 +288,10 @@ def in_batches(
     """
     batch_size = as_count(batch_size, "batch_size")
 
-    if stays_on_host(*arrays[:]) and on_host(model, key):
-        data, batches = None, in_place(model, *arrays[:], batch_size)
+    if stays_on_host(*arrays) and on_host(model, key):
+        data, batches = None, in_place(model, *arrays, batch_size)
     else:
-        data = check_problem(model, *arrays[:])[1].filled()
+        data = check_problem(model, *arrays)[1].filled()
         strata, sizes = Strata.of(sizes_of(data.X), batch_size)
         batches = Batches(strata, functools.partial(taken, to_host(data), sizes=sizes))
     problem = problem_of(batches.take(batches.strata.first))
@@ -299,6 +299,6 @@ def in_batches(
     if on_host(fixed, data):
         return problem, _on_host(fixed, batches.take, steps, progress)
     if data is None:  # a traced prior or schedule
-        data, sizes = check_problem(model, *arrays[:])[1].filled(), (len(batches.strata.first),)
+        data, sizes = check_problem(model, *arrays)[1].filled(), (len(batches.strata.first),)
         fixed = fixed._replace(strata=Strata.of((len(data.X),), sizes[0])[0])
     return problem, _traced(fixed, data, steps=steps, sizes=sizes)

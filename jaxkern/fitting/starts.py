@@ -27,6 +27,7 @@ from jaxkern.kernels.dot_product import Linear, Polynomial
 from jaxkern.kernels.grouped import Grouped
 from jaxkern.kernels.stationary import Radial
 from jaxkern.kernels.wrappers import Columns
+from jaxkern.means import Trend
 from jaxkern.optimise.implicit import constant
 from jaxkern.optimise.lbfgs import Loss
 from jaxkern.runtime.loops import select
@@ -60,7 +61,7 @@ def _finest(X: Array) -> Array:
     return xp.min(xp.where(shares > 0, shares, 1), initial=_STARTS[2][0] / 3)
 
 
-def _from_data(problem: Problem, coordinates: Coordinates) -> Any:
+def _from_data(problem: Problem, coordinates: Coordinates, *, only: int | None) -> Any:
     model = pinned_to(cast(problem.model, problem.dtype), problem.traces)
     X, y = rough_data(problem)
 
@@ -82,18 +83,19 @@ def _from_data(problem: Problem, coordinates: Coordinates) -> Any:
         np.concatenate([noises, np.full_like(steps, 0.3)]),
         np.r_[:count, [2] * PROBES],
     )
+    each = each if only is None else tuple(values[only : only + 1] for values in each)
     return jax.vmap(one)(*each) if xp is jnp else np.stack(list(map(one, *each)))
 
 
 _from_data_compiled = program(_from_data)
 
 
-def from_data(problem: Problem, coordinates: Coordinates) -> Array:
-    """The starts that the data's scales suggest, with the probes last."""
+def from_data(problem: Problem, coordinates: Coordinates, only: int | None = None) -> Array:
+    """The starts that the data's scales suggest, with the probes last; or only one of them."""
     # A user's `_start` is written for JAX's arrays.
     if any(map(_has_users_start, modules_in(problem.model))):
-        return to_host(_from_data_compiled(problem, coordinates))
-    return _from_data(problem, coordinates)
+        return to_host(_from_data_compiled(problem, coordinates, only=only))
+    return _from_data(problem, coordinates, only=only)
 
 
 def _mean_step(problem: Problem, coordinates: Coordinates, loss: Loss) -> Move | None:
@@ -102,6 +104,8 @@ def _mean_step(problem: Problem, coordinates: Coordinates, loss: Loss) -> Move |
     On dates, such a kernel can be steep only beside a mean that is far from all the targets. The
     step ends at NaN where rounding hides the loss.
     """
+    if isinstance(getattr(problem.model, "mean", None), Trend):  # which has no leaf to move
+        return None
     if not any(isinstance(part, Linear | Polynomial) for part in modules_in(problem.model)):
         return None
     is_mean = coordinates.each(lambda _, role: role.units in ("y", "y/x"))
@@ -152,7 +156,7 @@ def suggested(problem: Problem) -> Any:
     held = constant(to_host(problem))
     with np.errstate(all="ignore"):
         coordinates = Coordinates.of(held)
-        return coordinates.raw(from_data(held, coordinates)[1])
+        return coordinates.raw(from_data(held, coordinates, only=1)[0])
 
 
 def filled_in(problem: Problem, paths: set[str]) -> Problem:

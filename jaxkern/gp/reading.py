@@ -17,7 +17,7 @@ from jaxkern.observe.functionals import Observations, points_of
 from jaxkern.runtime.pinning import remembering
 
 
-class _Arrays(NamedTuple):
+class Arrays(NamedTuple):
     """The arguments of a verb that go by row, in the remembered order of columns but unchecked."""
 
     X: Any
@@ -25,16 +25,6 @@ class _Arrays(NamedTuple):
     y_variance: Any
     where: Any
     given: Any = None
-
-
-class Arrays(_Arrays):
-    """Unpacking gives the first four, for the callers that do not yet pass `given` on."""
-
-    def __iter__(self) -> Any:
-        return iter(self[:4])
-
-    def _replace(self, **fields: Any) -> Any:
-        return Arrays(**dict(zip(self._fields, self[:], strict=True)) | fields)
 
 
 def read_inputs(model: Model, X: Any) -> tuple[Model, Any, Schema]:
@@ -50,7 +40,7 @@ def read_inputs(model: Model, X: Any) -> tuple[Model, Any, Schema]:
 
 def read_targets(schema: Schema, rows: Arrays, name: str = "y") -> Arrays:
     """The arguments, if their rows match, with the remembered outputs in order. X stays as is."""
-    X, y, y_variance, where, keys = rows._replace(given=as_dict(rows.given))[:]
+    X, y, y_variance, where, keys = rows._replace(given=as_dict(rows.given))
     named = {f"given[{key!r}]": value for key, value in keys.items()}
     require_same_rows(X=X, **{name: y}, y_variance=y_variance, where=where, **named)
 

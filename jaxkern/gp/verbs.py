@@ -12,7 +12,7 @@ from jaxkern.core.inputs import as_count, concrete, float_dtype, require_key
 from jaxkern.core.parameters import cast, checked, replace
 from jaxkern.covariance.matrices import conformed
 from jaxkern.gp.model import Data, Model, prior_at, sized
-from jaxkern.gp.posterior import Posterior, cropped_rows, padded_data, padded_queries
+from jaxkern.gp.posterior import Posterior, cropped_rows, padded_data, padded_queries, warn_of_prior
 from jaxkern.gp.reading import Arrays, groups_with_noise, read_data, read_inputs, read_targets
 from jaxkern.gp.suiting import suited
 from jaxkern.inference.base import NOT_POSITIVE, TOO_LARGE, AtRows, Evidence, Fitted
@@ -224,6 +224,7 @@ def predict(
         y_variance: With `noisy=True`, the known noise variance of each new row, which is added too.
         given: With `noisy=True`, the data of each new row, such as its `trials` or `offset`.
     """
+    warn_of_prior(gp_or_posterior)
     table, (source, X) = X, check_queries(gp_or_posterior, X)
     known = check_new(source, table, X, noisy, y_variance, given)
     options = {"noisy": bool(noisy), "full_covariance": bool(full_covariance)}

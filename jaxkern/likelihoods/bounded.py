@@ -4,14 +4,17 @@ from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import logit, ndtri
 from jaxtyping import Array
 
 from jaxkern.core.arrays import namespace
+from jaxkern.core.errors import corner
 from jaxkern.core.parameters import Parameter, Scales, replace, scalar
 from jaxkern.likelihoods.base import Likelihood
 from jaxkern.likelihoods.crossing import Crossed, Crossing
-from jaxkern.likelihoods.mixtures import capped, sigmoid_moments
+from jaxkern.likelihoods.mixtures import average_cdf, capped, sigmoid_moments
 from jaxkern.likelihoods.observed import Moments, log_link_moments, over_rows, refuse_covariance
+from jaxkern.likelihoods.pooled import _quantiles
 from jaxkern.likelihoods.tails import log_ratio_density, log_ratio_tail
 from jaxkern.prediction import Prediction
 from jaxkern.runtime.loops import select
@@ -76,13 +79,13 @@ class Beta(Likelihood):
 
     def log_density(self, y: Array, f: Array) -> Array:
         """log p(y | f)."""
-        return log_ratio_density(*self._as_ratio(y, f)) - jnp.log(y) - jnp.log1p(-y)
+        return log_ratio_density(*self._as_ratio(logit(y), f)) - jnp.log(y) - jnp.log1p(-y)
 
-    def _as_ratio(self, y: Array, f: Array) -> tuple[Array, Array, Array]:
+    def _as_ratio(self, log_odds: Array, f: Array) -> tuple[Array, Array, Array]:
         """The shapes of the gamma variables whose ratio is y's odds, and its δ."""
         f = -capped(-capped(3 * f)) / 3  # so that neither shape underflows, nor its square
         a, b = (self.precision * jax.nn.sigmoid(x) for x in (f, -f))
-        return a, b, jnp.log(y) - jnp.log1p(-y) - f
+        return a, b, log_odds - f
 
     def _allows(self, y: Array) -> Array:
         return (y > 0) & (y < 1)
@@ -99,10 +102,29 @@ class Beta(Likelihood):
 
     def _log_tail(self, y: Array, f: Array, side: Array) -> Array:
         is_outside = (y <= 0) | (y >= 1)
-        found = log_ratio_tail(*self._as_ratio(jnp.where(is_outside, 0.5, y), f), side)
+        found = log_ratio_tail(*self._as_ratio(logit(jnp.where(is_outside, 0.5, y)), f), side)
         return jnp.where(is_outside, jnp.where((y <= 0) == (side > 0), 0, -jnp.inf), found)
 
     def _moments(self, latent: Prediction) -> Moments:
         refuse_covariance(self, latent)
         mean, within, between = over_rows(sigmoid_moments, latent)
         return mean, within / (1 + self.precision) + between, None
+
+    def _ends(self, latent: Prediction, tail: Array) -> tuple[Array, Array]:
+        # The log odds are nearly normal, so a few of their costly cdfs take the place of bisection.
+        held, fixed, levels = jax.lax.stop_gradient((self, latent, jnp.stack([tail, 1 - tail])))
+
+        def one(mean: Array, variance: Array, std: Array) -> tuple[Array, ...]:
+            def cdf(t: Array) -> Array:
+                def at(f: Array) -> Array:
+                    return jnp.exp(log_ratio_tail(*held._as_ratio(t, f), -jnp.ones_like(t)))
+
+                return average_cdf(at, mean, std)
+
+            a, b, _ = held._as_ratio(mean, mean)
+            guesses = mean + ndtri(levels) * jnp.sqrt(variance + 1 / a + 1 / b)
+            return tuple(jax.nn.sigmoid(_quantiles(jax.vmap(cdf), guesses, levels, False)))
+
+        unknown = corner(1, jnp.sum(latent.mean + latent.variance), jnp.asarray(True))
+        lower, upper = over_rows(one, fixed)
+        return lower + unknown, upper + unknown

@@ -69,10 +69,11 @@ class Counts(Crossed):
         mean = jnp.exp(f)
         return mean, mean if self._dispersion is None else mean + self._dispersion * mean**2
 
-    def _crossing(self, y: Array) -> Crossing:
+    def _crossing(self, y: Array, exposure: Any = None) -> Crossing:
         # Y > k just when arrival number k + 1 of a unit-rate process comes before the rate.
         a, b = jnp.floor(jnp.maximum(y, 0)) + 1, self._dispersion
-        return Crossing(a, None if b is None else 1 / b, jnp.where(y < 0, -jnp.inf, jnp.log(a)))
+        centre = jnp.where(y < 0, -jnp.inf, -_exposed(-jnp.log(a), exposure))
+        return Crossing(a, None if b is None else 1 / b, centre)
 
     def _most(self, mean: Array, std: Array) -> Array:
         margin = 2 if self._dispersion is None else 4 + 80 * self._dispersion

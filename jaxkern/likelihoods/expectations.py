@@ -48,8 +48,11 @@ def normal_nodes(dimensions: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def prediction_nodes(dimensions: int) -> tuple[np.ndarray, np.ndarray]:
-    """A finer rule for several latent functions, since a prediction is made only once."""
-    return scattered_nodes(dimensions, 8192) if dimensions > 1 else normal_nodes(1)
+    """A finer rule, since a prediction is made only once. For one function, it reaches further."""
+    if dimensions > 1:
+        return scattered_nodes(dimensions, 8192)
+    z = np.linspace(-12, 12, 241)
+    return z, scipy.special.softmax(-(z**2) / 2)
 
 
 def each_row(fn: Callable[..., Any], *arrays: Array, nodes: int = 512) -> Any:

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from jaxkern.core.arrays import is_traced, namespace, to_host
 from jaxkern.core.columns import is_missing
-from jaxkern.core.inputs import as_array, as_numbers, on_device, require, without_gaps
+from jaxkern.core.inputs import as_array, as_numbers, concrete, on_device, require, without_gaps
 
 Given: TypeAlias = Mapping[str, Any]
 
@@ -114,15 +114,17 @@ def _checked(value: Any, name: str, key: Key, n: int, dtype: Any, where: Any) ->
         value = np.where(missing, np.nan, as_numbers(np.where(missing, 0, value), name))
     elif not jnp.issubdtype(value.dtype, jnp.floating):
         value = as_numbers(value, name)
-    xp = jnp if is_traced(value) else np
+    xp = namespace(value := to_host(value))
     value = xp.asarray(value, dtype if xp is jnp else float)
     value = xp.broadcast_to(value.reshape(shape if value.ndim else ()), shape)
-    with np.errstate(invalid="ignore"):
-        is_allowed = xp.isfinite(value) & key.holds(value)
-    if not is_traced(where):
-        is_gap = False if where is None else ~np.asarray(_by_row(where, value)).T
-        require(value, lambda _: (is_allowed.T | is_gap).T, name, key.rule)
-    return on_device(xp.where(is_allowed, value, np.nan), dtype)
+
+    @np.errstate(invalid="ignore")
+    def allows(values: Any) -> Any:
+        return namespace(values).isfinite(values) & key.holds(values)
+
+    if (kept := True if where is None else concrete(_by_row(where, value))) is not None:
+        require(value, lambda values: (allows(values).T | ~np.transpose(kept)).T, name, key.rule)
+    return on_device(xp.where(allows(value), value, np.nan), dtype)
 
 
 def _by_row(where: Any, value: Any) -> Any:
@@ -138,7 +140,7 @@ def filled(rows: Any, where: Any) -> Any:
 
 def counted(where: Any, weight: Any, shape: tuple[int, ...]) -> Any:
     """`where`, of this shape, less the rows that have no weight."""
-    if weight is None or not is_traced(weight) and np.all(np.asarray(weight) != 0):
+    if weight is None or not is_traced(weight) and np.all(concrete(weight) != 0):
         return where
     kept = namespace(weight).broadcast_to(weight != 0, shape[::-1]).T
     kept = kept if where is None else kept & to_host(where)

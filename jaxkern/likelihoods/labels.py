@@ -163,6 +163,21 @@ class Softmax(Likelihood):
 # Levels in an order.
 
 
+def _categories(y: Any) -> tuple[list[Any], list[Any]] | None:
+    """The labels in a column of categories or text, and its levels if they have an order."""
+    if nw.dependencies.is_into_dataframe(y) and len(y.columns) == 1:
+        y = y[y.columns[0]]
+    dtype: Any = getattr(y, "dtype", None)
+    if hasattr(dtype, "ordered"):  # pandas' own, in a series or an array
+        return y.tolist(), dtype.categories.tolist() if dtype.ordered else []
+    if not nw.dependencies.is_into_series(y):
+        return None
+    series = nw.from_native(y, series_only=True)
+    if series.dtype not in (nw.Categorical, nw.Enum, nw.String):
+        return None
+    return series.to_list(), dtype.categories.to_list() if series.dtype == nw.Enum else []
+
+
 class Ordinal(Crossed):
     """Ordered levels 0, 1, …, n_levels − 1, with P(y ≤ j | f) = 1 / (1 + exp(f − cuts[j])).
 
@@ -217,22 +232,17 @@ class Ordinal(Crossed):
         )
 
     def _as_numbers(self, y: Any) -> Any:
-        if not (nw.dependencies.is_into_series(y) or nw.dependencies.is_into_dataframe(y)):
+        if (found := _categories(y)) is None:
             return y
-        found: Any = nw.from_native(y, eager_only=True, allow_series=True)
-        series, *others = [found] if isinstance(found, nw.Series) else found.iter_columns()
-        if others or series.dtype not in (nw.Categorical, nw.Enum, nw.String):
-            return y
-        is_ordered = series.dtype != nw.String and nw.is_ordered_categorical(series)
-        levels = series.cat.get_categories().to_list() if is_ordered else []
+        labels, levels = found
         if len(levels) != self.n_levels:
             raise ValueError(
-                f"y has {len(levels) if is_ordered else 'labels without'} ordered levels, but "
-                f"Ordinal takes {self.n_levels}. Declare them all, from the lowest, as in "
+                f"y has labels with {len(levels) or 'no'} ordered levels, but Ordinal takes "
+                f"{self.n_levels}. Declare them all, from the lowest, as in "
                 "pd.CategoricalDtype(levels, ordered=True) or pl.Enum(levels); or give the codes."
             )
         codes = {level: code for code, level in enumerate(levels)}
-        return np.array([codes.get(label, np.nan) for label in series.to_list()], float)
+        return np.array([codes.get(label, np.nan) for label in labels], float)
 
     def _between(self, y: Array, softplus: Callable[[Array], Array], f: Array) -> Array:
         """log(σ(high − f) − σ(low − f)), as three terms that do not cancel."""

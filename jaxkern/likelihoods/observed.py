@@ -104,7 +104,7 @@ def log_link_moments(latent: Prediction, square: Any, *, counts: bool) -> Moment
 def require_tails(likelihood: Any) -> None:
     """Refuse to give chances for a likelihood that has no cdf."""
     if not likelihood._has_tails:
-        _lacks(likelihood, "intervals", "_cdf(y, f)")
+        _lacks(likelihood, "intervals or tails", "_cdf(y, f)")
 
 
 def ends_by_bisection(
@@ -135,6 +135,13 @@ def _log_marginal(likelihood: Any, latent: Prediction, given: Given, y: Array) -
     latent, read = with_offset(likelihood, latent, given)
     log_average = cast(likelihood, y.dtype)._log_average
     return over_rows(log_average, latent, y, given=read, shape=likelihood._shape).reshape(y.shape)
+
+
+@program
+def _above(likelihood: Any, latent: Prediction, given: Given, threshold: Array) -> Array:
+    latent, read = with_offset(likelihood, latent, given)
+    cdf = functools.partial(cast(likelihood, threshold.dtype)._average_cdf, threshold)
+    return jnp.clip(1 - over_rows(cdf, latent, given=read, shape=likelihood._shape), 0, 1)
 
 
 @follows_data
@@ -172,6 +179,16 @@ class _Observed:
 
         def compute(latent: Prediction, given: Given) -> tuple[Array, Array]:
             return _ends(pinned(self.likelihood, latent.mean), latent, given, latent._level(level))
+
+        return self._computed(compute)
+
+    def _above(self: Any, threshold: Any) -> Array:
+        """The probability that each observation exceeds the threshold."""
+        require_tails(self.likelihood)
+
+        def compute(latent: Prediction, given: Given) -> Array:
+            limit = as_floats(threshold, "above", latent.mean.dtype)
+            return _above(pinned(self.likelihood, latent.mean), latent, given, limit)
 
         return self._computed(compute)
 

@@ -15,6 +15,7 @@ from jaxkern.core.dates import DATES, as_dates
 from jaxkern.core.frames import read, require_same_rows, split
 from jaxkern.core.inputs import as_array, as_count, as_numbers, as_rows
 from jaxkern.gp.model import Model
+from jaxkern.gp.posterior import warn_of_prior
 from jaxkern.gp.reading import read_inputs
 
 
@@ -57,6 +58,13 @@ def knowing(source: Any, X: Any) -> Any:
     return read_inputs(source, X)[0] if isinstance(source, Model) else source
 
 
+def to_predict(source: Any, X: Any) -> Any:
+    """`knowing`, with the warning that `predict` would give of the user's own object."""
+    if (found := knowing(source, X)) is not source:
+        warn_of_prior(source)
+    return found
+
+
 def table(source: Any, X: Any, name: str, count: int | None = None) -> Table:
     """A user's rows, read as the source's training inputs were if it remembers those."""
     schema: Any = getattr(source, "_schema", None)
@@ -94,7 +102,10 @@ def observations(
 ) -> tuple[Table, Table]:
     """A pair `(X, y)` as two tables of the same rows, without those where y is missing."""
     require_same_rows(X=data[0], y=data[1])
-    X, y = table(source, data[0], "The data's X", count), as_array(data[1], "The data's y")
+    model, X = getattr(source, "model", source), table(source, data[0], "The data's X", count)
+    y = as_array(
+        model._as_numbers(data[1]) if isinstance(model, Model) else data[1], "The data's y"
+    )
     if y.ndim not in (1, 2) or len(y) != len(X.rows):
         raise ValueError(
             f"The data's y has shape {y.shape} and X has shape {X.rows.shape}; rows must agree."

@@ -18,10 +18,19 @@ from jaxkern.covariance.matrices import dense
 from jaxkern.function import KernelFunction, evaluate
 from jaxkern.gp.model import design, known_mean
 from jaxkern.gp.regression import GP
-from jaxkern.gp.verbs import check_problem, predict
+from jaxkern.gp.verbs import check_problem
 from jaxkern.inference.vecchia.scales import sites_of
 from jaxkern.kernels.wrappers import Geographic
-from jaxkern.plot.axes import Table, knowing, new_unless, observations, one_output, table
+from jaxkern.plot.axes import (
+    Table,
+    knowing,
+    new_unless,
+    observations,
+    one_output,
+    table,
+    to_predict,
+)
+from jaxkern.plot.shown import Shown, chance_label
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.programs import program
 
@@ -94,6 +103,9 @@ def surface(
     data: tuple[Any, Any] | None = None,
     statistic: str = "mean",
     noisy: bool = False,
+    scale: str = "f",
+    above: float | None = None,
+    given: Any = None,
     resolution: int = 80,
     held: Mapping[Any, Any] | None = None,
     rows: Any = None,
@@ -109,6 +121,10 @@ def surface(
         data: A pair `(X, y)` to show as points, coloured by y on the scale of a mean.
         statistic: `"mean"` or, for a posterior or a model, `"std"`.
         noisy: Describe an observation rather than f: for a classifier, the probability.
+        scale: `"y"` describes the mean of y given f, such as a prevalence or a rate, as in `band`.
+        above: Show the probability of exceeding this threshold, in place of the mean.
+        given: With `noisy=True` or `scale="y"`, one number for each key, or a value for each of
+            `rows`.
         resolution: With `bounds`, the number of grid points along each side.
         held: With `bounds`, the value of each further column, by its name or number.
         rows: In place of `bounds`, the rows of a grid of your own, with all their columns.
@@ -119,27 +135,34 @@ def surface(
     is_function = isinstance(source, KernelFunction)
     if statistic not in (("mean",) if is_function else ("mean", "std")):
         raise ValueError(f"statistic is {statistic!r}, but must be 'mean', or 'std' for a GP.")
+    if is_function and (scale != "f" or above is not None or given is not None):
+        raise ValueError("A KernelFunction has only values. scale, above and given need a GP.")
+    if above is not None and statistic != "mean":
+        raise ValueError("above= shows a probability, so it takes no other statistic.")
     if (bounds is None) == (rows is None):
         raise ValueError("surface takes either bounds, or the rows of a grid as rows=.")
     side = as_count(resolution, "resolution", 2)
     if rows is None:
         X, shown = _grid(source, bounds, held or {}, side)
     else:
-        source = knowing(source, rows)
+        source = to_predict(source, rows)
         X = table(source, rows, "rows")
         shown = [_position(column, X.columns, "columns") for column in columns]
     if is_function:
-        values = evaluate(source, X.rows)
+        heights = one_output(evaluate(source, X.rows), output, "The prediction")
     else:
-        values = getattr(predict(source, X.rows, noisy=noisy), statistic)
-    heights = one_output(values, output, "The prediction")
+        found = Shown.of(source, X.rows, noisy, scale, given, output)
+        heights = found.statistic(statistic) if above is None else found.above(above)
     points = None if data is None else observations(source, data, X.rows.shape[1], output)
     ax = new_unless(ax)
     if rows is None:
         grid = (a.reshape(side, side) for a in (*map(X.along, shown), heights))
-        colours = ax.contourf(*grid, levels=20)
+        colours = ax.contourf(*grid, levels=20 if above is None else np.linspace(0, 1, 21))
     else:
         colours = _at_rows(ax, X, shown, heights)
+    if above is not None:
+        statistic = chance_label(above)
+        colours.set_clim(0, 1)
     ax.figure.colorbar(colours, ax=ax, label=statistic)
     if points is not None:
         sites, seen = points

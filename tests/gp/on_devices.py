@@ -32,8 +32,9 @@ def model(method, mesh):
 
 
 def results(gp, X, y):
-    found = jax.value_and_grad(jk.log_marginal_likelihood)(gp, X, y)
-    prediction = jk.predict(jk.condition(gp, X, y), data(3)[0] + 0.5)
+    given = {"offset": y / 4, "weight": 1 + y**2}
+    found = jax.value_and_grad(jk.log_marginal_likelihood)(gp, X, y, given=given)
+    prediction = jk.predict(jk.condition(gp, X, y, given=given), data(3)[0] + 0.5)
     return ravel_pytree(jax.device_get((found, prediction)))[0].tolist()
 
 

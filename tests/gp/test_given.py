@@ -115,6 +115,27 @@ def test_a_weighted_row_is_left_out_whole():
         assert_allclose(found.log_density(REALS)[row], expected.log_density(REALS)[row])
 
 
+def test_further_rows_bring_their_own_data():
+    gp, given = jk.GP(KERNEL, noise_variance=0.1), {"offset": OFFSET, "weight": WEIGHT}
+    first, rest = ({key: a[rows] for key, a in given.items()} for rows in np.s_[:7, 7:])
+    found = jk.update(jk.condition(gp, X[:7], REALS[:7], given=first), X[7:], REALS[7:], given=rest)
+    expected = jk.condition(gp, X.repeat(WEIGHT), (REALS - OFFSET).repeat(WEIGHT))
+    assert_same(jk.predict(found, QUERIES), jk.predict(expected, QUERIES))
+
+
+@pytest.mark.slow
+def test_a_fit_and_its_standard_errors_count_each_row_by_its_weight():
+    gp, held = jk.GP(KERNEL), {"frozen": "kernel"}
+    rows, given = (X.repeat(WEIGHT), (REALS - OFFSET).repeat(WEIGHT)), {"weight": WEIGHT}
+    given |= {"offset": OFFSET}
+    found = jk.summary(
+        jk.fit(gp, X, REALS, given=given, **held).model, X, REALS, given=given, **held
+    )
+    expected = jk.summary(jk.fit(gp, *rows, **held).model, *rows, **held)
+    for name in ("estimates", "standard_errors"):
+        assert_allclose(*(getattr(s, name).noise_variance for s in (found, expected)), rtol=1e-3)
+
+
 def test_a_users_hooks_get_the_keys_that_they_name():
     given, noise = {"spread": SPREAD, "bias": 0.4}, {"y_variance": SPREAD**2}
     y = REALS + 0.4
