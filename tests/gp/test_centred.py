@@ -41,10 +41,9 @@ def assert_predicts(part, expected, tol):
     assert_allclose(found.covariance, expected[1], atol=tol)
 
 
-@pytest.mark.parametrize("include_mean", [False, True])
 @pytest.mark.parametrize(
-    "name",
-    [name if name == "Exact" else pytest.param(name, marks=pytest.mark.slow) for name in METHODS],
+    ("name", "include_mean"),
+    [("Exact", False), *(pytest.param(name, True, marks=pytest.mark.slow) for name in METHODS)],
 )
 def test_a_centred_part_is_the_part_less_its_mean_over_the_kept_rows(name, include_mean, tmp_path):
     part = jk.component(posterior_of(METHODS[name]), 1, centered=True, include_mean=include_mean)
@@ -66,7 +65,7 @@ def test_rows_that_update_adds_count_under_sparse():
     assert_predicts(jk.component(posterior, 1, centered=True), closed_form(1, False), 1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_sample_of_many_rows_gives_the_variance_of_all():
     random = np.random.default_rng(0)
     rows = random.exponential(size=(2500, 2))

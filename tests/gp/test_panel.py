@@ -27,7 +27,12 @@ KERNELS = {
     "effects and a shared term": INTERCEPT + SHARED + SLOPE,
     "a product and a shared term": SHARED + jk.Columns(jk.RBF(1.0), [0]) * INTERCEPT,
 }
-each_kernel = pytest.mark.parametrize("name", KERNELS)
+
+
+def each_kernel(*always):
+    """These of the kernels in every run, and the others before a release."""
+    marks = {name: [] if name in always else pytest.mark.release for name in KERNELS}
+    return pytest.mark.parametrize("name", [pytest.param(n, marks=m) for n, m in marks.items()])
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +74,7 @@ def test_each_group_is_one_block_of_a_class(sizes):
     assert blocks == sorted(np.flatnonzero(labels == g).tolist() for g in range(len(sizes)))
 
 
-@each_kernel
+@each_kernel("effects", "a product and a shared term")
 def test_the_likelihood_and_its_gradient_are_exact(name):
     def compute(gp):
         value, slopes = jax.value_and_grad(jk.log_marginal_likelihood)(gp, X, Y)
@@ -78,7 +83,7 @@ def test_the_likelihood_and_its_gradient_are_exact(name):
     assert_same(compute, both(name))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("name", ["effects", "blocks"])
 def test_the_restricted_likelihood_has_the_exact_second_derivative(name):
     def compute(gp):
@@ -90,7 +95,7 @@ def test_the_restricted_likelihood_has_the_exact_second_derivative(name):
     assert_same(compute, both(name, mean=jk.Trend([0])))
 
 
-@each_kernel
+@each_kernel("blocks", "effects and a shared term")
 def test_predictions_are_exact_with_a_trend_gaps_and_known_noise(name, tmp_path):
     def compute(gp):
         options = {"where": np.arange(len(X)) % 5 > 0, "y_variance": np.linspace(0, 0.2, len(X))}
@@ -101,7 +106,7 @@ def test_predictions_are_exact_with_a_trend_gaps_and_known_noise(name, tmp_path)
 
 
 @pytest.mark.slow
-@each_kernel
+@each_kernel("effects and a shared term")
 def test_components_update_and_leave_one_out_are_exact(name):
     def compute(gp):
         posterior = jk.update(jk.condition(gp, X[:15], Y[:15]), X[15:], Y[15:])
@@ -120,7 +125,10 @@ def test_the_mean_function_is_exact():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "approximation"),
-    [("effects and a shared term", jk.Variational), ("blocks", jk.Laplace)],
+    [
+        ("effects", jk.Laplace),
+        pytest.param("a product and a shared term", jk.Variational, marks=pytest.mark.release),
+    ],
 )
 def test_a_likelihood_goes_through_sites(name, approximation):
     def compute(method):
@@ -140,6 +148,14 @@ def test_too_few_inducing_points_give_the_variational_bound():
     C = Q + jk.gram(CURVES, X) + 0.1 * np.eye(len(X))
     density = jax.scipy.stats.multivariate_normal.logpdf(Y, 0 * Y, C)
     assert_allclose(jk.log_marginal_likelihood(gp, X, Y), density - np.sum(1 - np.diag(Q)) / 0.2)
+
+
+def test_crossed_effects_are_exact_with_a_point_for_each_label():
+    def compute(method):
+        kernel = INTERCEPT + jk.Grouped(jk.Constant(0.3), 0)
+        return jk.log_marginal_likelihood(jk.GP(kernel, inference=method), X, Y)
+
+    assert_same(compute, (jk.Panel(DAYS), jk.Exact()))
 
 
 def test_inducing_points_need_only_the_columns_of_the_shared_terms():
@@ -251,3 +267,16 @@ def test_chicks_share_a_curve_of_growth(dataset, method):
     shared = jk.component(jk.condition(jk.fit(gp, data, y).model, data, y), 0, include_mean=True)
     days = pd.DataFrame({"Time": [0, 10, 21], "Chick": 1})
     assert_allclose(jk.predict(shared, days).mean, [3.72, 4.64, 5.27], atol=0.1)
+
+
+@pytest.mark.release
+def test_cbpp_is_glmers(dataset):
+    data = dataset("cbpp").astype({"period": "category"})
+    kernel, given = jk.Grouped(jk.Constant(), "herd"), {"trials": data["size"]}
+    gp = jk.LatentGP(kernel, jk.Binomial(), jk.Trend(["period"]), inference=jk.Panel())
+    gp = jk.fit(gp, data, data.incidence, given=given).model
+    table = pd.DataFrame(jk.summary(gp, data, data.incidence, given=given).to_dict())[:4]
+    errors = np.array([0.231, 0.303, 0.323, 0.422])
+    assert table.parameter[1] == "trend[1] (period: 2)"
+    assert np.all(abs(table.estimate - [-1.398, -0.992, -1.128, -1.580]) < errors / 5)
+    assert_allclose(table["standard error"], errors, atol=0.231 / 5)
