@@ -15,12 +15,11 @@ from jax.extend.core import Literal
 from jaxtyping import Array
 
 from jaxkern.core.arrays import abstract
-from jaxkern.runtime.jaxprs import evaluate, opened, plainly
+from jaxkern.runtime.jaxprs import CALLS, carry_of, evaluate, opened, plainly
 from jaxkern.runtime.memory import memory_limit
 from jaxkern.runtime.programs import program
 from jaxkern.runtime.tiles import take
 
-_CALLS = {"jit", "pjit", "checkpoint", "remat2"}
 _SHARE = 1 / 32  # of memory: the most that one loop over tiles may keep
 _FEW = 4  # rounds, up to which a loop is written out
 
@@ -69,7 +68,7 @@ def _staged(closed: Any, args: list[Any]) -> tuple[list[Any], _Rest]:
 def _equation(equation: Any, operands: list[Any]) -> tuple[list[Any], _Rest | None]:
     if all(operand is not None for operand in operands):
         return plainly(equation, operands), None
-    if equation.primitive.name in _CALLS:
+    if equation.primitive.name in CALLS:
         return _staged(equation.params["jaxpr"], operands)
     if equation.primitive.name == "triangular_solve" and operands[0] is not None:
         flipped = operands[0].mT  # in LAPACK's order, so that no call copies the factor
@@ -78,17 +77,11 @@ def _equation(equation: Any, operands: list[Any]) -> tuple[list[Any], _Rest | No
     return [None] * len(equation.outvars), rest or (lambda operands: plainly(equation, operands))
 
 
-def _count_whole(outside: Any, inside: Any) -> int:
-    return sum(atom.aval.ndim == kind.ndim for atom, kind in zip(outside, inside, strict=True))
-
-
 def _scan(equation: Any, operands: list[Any]) -> _Rest | None:
     """One loop that keeps what each round knows, and one that uses it; None if that is too much."""
     body, length, reverse = (equation.params[name] for name in ("jaxpr", "length", "reverse"))
-    # The operands are constants, the carry and what is sliced; only the last lose an axis inside.
-    last = _count_whole(equation.invars, body.in_avals)
-    carried = _count_whole(equation.outvars, body.out_avals)
-    first = last - carried
+    first, last = carry_of(equation)
+    carried = last - first
     unknown = [i for i, operand in enumerate(operands) if operand is None or first <= i < last]
     if all(operand is None for operand in operands[last:]):
         return None

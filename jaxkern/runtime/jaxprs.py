@@ -36,6 +36,18 @@ def inner_equations(equation: Any) -> Iterator[Any]:
                 yield from inner_equations(found)
 
 
+def carry_of(scan: Any) -> tuple[int, int]:
+    """Where the carry begins and ends among the operands of a scan."""
+
+    def count_whole(outside: Any, inside: Any) -> int:
+        return sum(atom.aval.ndim == kind.ndim for atom, kind in zip(outside, inside, strict=True))
+
+    # The operands are constants, the carry and what is sliced; only the last lose an axis inside.
+    body = scan.params["jaxpr"]
+    last = count_whole(scan.invars, body.in_avals)
+    return last - count_whole(scan.outvars, body.out_avals), last
+
+
 def plainly(equation: Any, operands: list[Any]) -> list[Any]:
     """The rule that exchanges nothing."""
     found = equation.primitive.get_bind_params(equation.params)
@@ -67,27 +79,41 @@ def interpret(closed: ClosedJaxpr, args: list[Any], rule: Rule) -> list[Any]:
 
 def is_linear(function: Callable[[Array], Any], x: Array) -> bool:
     """Whether every operation between x and the result is linear, up to a constant term."""
-    constant, linear, other = range(3)
+    return _OTHER not in _kinds(jax.make_jaxpr(function)(x), [_LINEAR])
 
-    def kinds(closed: Any, given: list[int]) -> list[int]:
-        known = dict(zip(closed.jaxpr.invars, given, strict=True))
 
-        def read(atoms: Any) -> list[int]:
-            return [constant if isinstance(a, Literal) else known.get(a, constant) for a in atoms]
+_CONSTANT, _LINEAR, _OTHER = range(3)
+CALLS = {"jit", "pjit", "checkpoint", "remat2"}
 
-        for equation in closed.jaxpr.eqns:
-            operands = read(equation.invars)
-            if equation.primitive.name == "jit":
-                results = kinds(equation.params["jaxpr"], operands)
-            else:
-                kind = max(operands, default=constant)
-                if kind == linear and not _transposes(equation, [k == linear for k in operands]):
-                    kind = other
-                results = [kind] * len(equation.outvars)
-            known.update(zip(equation.outvars, results, strict=True))
-        return read(closed.jaxpr.outvars)
 
-    return other not in kinds(jax.make_jaxpr(function)(x), [linear])
+def _kinds(closed: Any, given: list[int]) -> list[int]:
+    """How each result of a jaxpr depends on x, given how its arguments do."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    known = dict(zip(jaxpr.invars, given, strict=True))
+
+    def read(atoms: Any) -> list[int]:
+        return [_CONSTANT if isinstance(a, Literal) else known.get(a, _CONSTANT) for a in atoms]
+
+    for equation in jaxpr.eqns:
+        operands, name = read(equation.invars), equation.primitive.name
+        kind = max(operands, default=_CONSTANT)
+        if kind != _CONSTANT and name in CALLS:
+            results = _kinds(equation.params["jaxpr"], operands)
+        elif kind != _CONSTANT and name == "scan":
+            results = _kinds_after_loop(equation, operands)
+        else:
+            if kind == _LINEAR and not _transposes(equation, [k == _LINEAR for k in operands]):
+                kind = _OTHER
+            results = [kind] * len(equation.outvars)
+        known.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def _kinds_after_loop(equation: Any, operands: list[int]) -> list[int]:
+    first, last = carry_of(equation)
+    results = _kinds(equation.params["jaxpr"], operands)
+    later = [*operands[:first], *map(max, operands[first:last], results), *operands[last:]]
+    return results if later == operands else _kinds_after_loop(equation, later)
 
 
 def _transposes(equation: Any, moves: list[bool]) -> bool:
@@ -116,36 +142,18 @@ def _transposes(equation: Any, moves: list[bool]) -> bool:
     return True
 
 
-# Whether a function is affine, so that one Newton step is exact.
-
-
 def as_pytree(function: Callable[..., Any]) -> Any:
     """A callable that a program can take as an argument."""
     return jax.tree_util.Partial(function) if jax.tree_util.all_leaves([function]) else function
 
 
 def is_affine(function: Callable[[Array], Array], x: Float[Array, " n"]) -> bool:
-    """Whether the trace of `function` proves that its derivative does not depend on the point."""
+    """`is_linear` for a callable pytree, which is traced once for each shape."""
     leaves, structure, _ = flatten_weakly((as_pytree(function), x))
     return _is_affine(structure, tuple(map(jax.typeof, leaves)))
 
 
 @functools.lru_cache(maxsize=128)
 def _is_affine(structure: Any, types: tuple) -> bool:
-    depends = []
-
-    @jax.custom_batching.custom_vmap
-    def watch(tangent: Array) -> Array:
-        return tangent
-
-    @watch.def_vmap
-    def _(axis_size: int, batched: list[bool], tangent: Array) -> tuple[Array, Any]:
-        depends.extend(jax.tree.leaves(batched))
-        return tangent, batched[0]
-
-    def derivatives(function: Any, points: Array, direction: Array) -> Array:
-        return jax.vmap(lambda point: watch(jax.jvp(function, (point,), (direction,))[1]))(points)
-
-    function, x = structure.unflatten(map(abstract, types))
-    jax.eval_shape(derivatives, function, jax.ShapeDtypeStruct((2, *x.shape), x.dtype), x)
-    return not any(depends)
+    closed = jax.make_jaxpr(lambda f, x: f(x))(*structure.unflatten(map(abstract, types)))
+    return _OTHER not in _kinds(closed, [_CONSTANT] * (len(types) - 1) + [_LINEAR])

@@ -149,3 +149,13 @@ def test_only_affine_functions_are_taken_to_be_affine():
     x = jnp.zeros(3)
     assert is_affine(lambda x: jnp.cumsum(2 * x) + jnp.exp(1.0), x)
     assert not any(is_affine(f, x) for f in (jnp.abs, jax.nn.relu, lambda x: x**3))
+    steps = jnp.sign, jnp.floor, lambda x: x + (x > 0), lambda x: jax.lax.map(jnp.round, x)
+    assert not any(is_affine(f, x) for f in steps)
+
+
+def test_a_loop_is_affine_if_its_carry_stays_so():
+    def loop(update):
+        return lambda x: jax.lax.scan(lambda c, v: (update(c, v), c), 1.0, x)[1]
+
+    assert is_affine(loop(lambda c, v: 2 * c + v), jnp.zeros(3))
+    assert not is_affine(loop(lambda c, v: c * v), jnp.zeros(3))
