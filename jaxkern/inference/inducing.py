@@ -1,4 +1,4 @@
-"""The choice of inducing points, by a pivoted Cholesky factorisation."""
+"""The choice of inducing points, by a randomly pivoted Cholesky factorisation."""
 
 from typing import Any
 
@@ -16,9 +16,12 @@ from jaxkern.covariance.matrices import check_kernel
 from jaxkern.covariance.nystrom import nugget, spread_rows
 from jaxkern.kernels.base import Kernel
 from jaxkern.kernels.convolutional import as_images, as_shape, pixels_of_patches
+from jaxkern.linalg.cholesky import unless_zero
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.programs import program
 from jaxkern.runtime.tiles import take
+
+_TRIALS = 8  # rows that are drawn for each point
 
 
 @program(mend="Lower count or candidates.")
@@ -29,28 +32,37 @@ def _select(kernel: Kernel, X: Array, *, count: int, candidates: int) -> tuple[A
     kernel, F = jax.lax.stop_gradient((kernel, kernel._features(X)))
     prior = kernel._diagonal(F)
     # A little noise keeps the variances apart from rounding once the kernel's rank is used up.
-    noise = nugget(prior.dtype) * jnp.max(prior)
+    noise = unless_zero(nugget(prior.dtype) * jnp.max(prior))
 
-    def pick(state: tuple[Array, Array, Array], j: Array) -> tuple[Any, Array]:
-        L, variance, repeats = state
-        i = jnp.argmax(jnp.where(repeats == jnp.min(repeats), variance, -jnp.inf))
-        column = kernel._block(take(F, i[None]), F)[0] - matmul(L[:, i], L)
-        column /= jnp.sqrt(jnp.maximum(variance[i], 0) + noise)
+    def pick(state: tuple[Array, Array, Array], turn: tuple[Array, Array]) -> tuple[Any, Array]:
+        (L, variance, repeats), (j, uniforms) = state, turn
+        left = jnp.maximum(variance, 0) + noise
+        weights = jnp.cumsum(jnp.where(repeats == jnp.min(repeats), left, 0))
+        drawn = jnp.searchsorted(weights, uniforms * weights[-1], method="compare_all")
+        columns = kernel._block(take(F, drawn), F) - matmul(L[:, drawn].T, L)
+        columns /= jnp.sqrt(left[drawn, None])
+        gains = jnp.sum(columns**2, axis=1)
+        best = jnp.argmax(jnp.where(repeats[drawn] == jnp.min(repeats), gains, -jnp.inf))
+        i, column = drawn[best], columns[best]
         repeats += jnp.all(X[i] == X, axis=1)
         return (L.at[j].set(column), variance - column**2, repeats), i
 
+    # One draw from each of some equal stretches of the rows' total weight.
+    uniforms = (np.random.default_rng(0).random((count, _TRIALS)) + np.arange(_TRIALS)) / _TRIALS
     first = jnp.zeros((count, len(X)), prior.dtype), prior, jnp.zeros(len(X), jnp.int32)
-    picked = jax.lax.scan(pick, first, jnp.arange(count))[1]
+    picked = jax.lax.scan(pick, first, (jnp.arange(count), uniforms.astype(prior.dtype)))[1]
     return X[picked], rows[picked]
 
 
 @follows_data(rounds=False)
 def select_inducing_points(kernel: Kernel, X: Any, count: int, *, candidates: int = 20_000) -> Any:
-    """Rows of `X` for `Sparse`: in turn, the one with the most variance given those before it.
+    """Rows of `X` for `Sparse`: in turn, one that explains much of the variance that is left.
 
-    This is the pivoted Cholesky factorisation of the Gram matrix, in O(candidates·count²) time.
-    The choice depends on the lengthscales, so give a kernel that roughly suits the data. No point
-    is repeated while `X` has another.
+    A few rows are drawn in proportion to their variance given the points so far, and the one that
+    lowers the total variance most is kept. So an outlier, which explains only itself, comes late.
+    It takes O(candidates·count²) time, and gives the same points at each call. The choice depends
+    on the lengthscales, so give a kernel that roughly suits the data. No point is repeated while
+    `X` has another.
 
     Args:
         kernel: The model's kernel.

@@ -150,10 +150,16 @@ def test_a_row_without_noise_is_refused(known):
         jk.condition(gp, X, Y, y_variance=known)
 
 
-def test_selected_points_are_the_pivots_of_lapack():
+def test_selected_points_leave_less_variance_than_the_pivots_of_lapack():
     kernel = jk.RBF(2.0) + jk.Linear()
-    pivots = scipy.linalg.lapack.dpstrf(np.asarray(jk.gram(kernel, X[:200])))[1] - 1
-    np.testing.assert_array_equal(jk.select_inducing_points(kernel, X[:200], 30), X[pivots[:30]])
+    K = np.asarray(jk.gram(kernel, X[:200]))
+
+    def left(points):
+        cross = jk.gram(kernel, points, X[:200])
+        return np.trace(K - cross.T @ np.linalg.solve(jk.gram(kernel, points), cross))
+
+    pivots = scipy.linalg.lapack.dpstrf(K)[1] - 1
+    assert left(jk.select_inducing_points(kernel, X[:200], 30)) < left(X[pivots[:30]])
 
 
 def test_selected_points_differ_past_the_rank_of_the_kernel():
