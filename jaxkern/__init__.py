@@ -59,10 +59,11 @@ from jaxkern.likelihoods.wrappers import Censored, ZeroInflated
 from jaxkern.means import ConstantMean, LinearMean, Trend, ZeroMean
 from jaxkern.prediction import MixedPrediction, Prediction
 from jaxkern.rkhs.constrained import min_loss, min_norm
+from jaxkern.rkhs.leave_out import kernel_ridge_loo
 from jaxkern.rkhs.linear import linear_ridge, polynomial_features
 from jaxkern.rkhs.pca import kernel_pca
 from jaxkern.rkhs.residuals import least_squares
-from jaxkern.rkhs.ridge import interpolate, kernel_ridge, kernel_ridge_loo
+from jaxkern.rkhs.ridge import interpolate, kernel_ridge
 from jaxkern.rkhs.risk import erm, quantile_regression
 from jaxkern.rkhs.statement import Solution
 from jaxkern.rkhs.svm import svm

@@ -9,11 +9,13 @@ from jaxkern.core.arrays import is_traced
 from jaxkern.core.inputs import as_count, float_dtype
 from jaxkern.core.parameters import cast
 from jaxkern.core.precision import matmul
-from jaxkern.covariance.matrices import check_kernel, dense, diagonal
+from jaxkern.covariance.matrices import check_kernel, dense, diagonal, product
 from jaxkern.function import KernelFunction
+from jaxkern.inference.sparse import Sparse
 from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.eigen import leading_eigenpairs
 from jaxkern.means import ConstantMean
+from jaxkern.rkhs.span import Span, centres_of
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.pinning import remembering
 from jaxkern.runtime.programs import program
@@ -26,24 +28,42 @@ def _signs(V: Array) -> Array:
     return jnp.sign(V[jnp.argmax(near, axis=0), jnp.arange(V.shape[1])])
 
 
-@program(mend="Find the components on a subset of the rows; evaluate then projects all of them.")
+def _leading(centred: Array, k: int, kernel: Kernel, X: Array) -> tuple[Array, Array, Array]:
+    """The eigenpairs of a centred matrix of products, and which are lost in rounding."""
+    # In units of the mean of k(x, x), so that no square overflows or underflows.
+    unit = jnp.mean(diagonal(kernel, X))
+    unit = jnp.where(unit > 0, unit, 1)
+    values, V = leading_eigenpairs(centred / unit, k)
+    return values * unit, V, values <= 4 * len(X) * jnp.finfo(V.dtype).eps
+
+
+@program(mend="Use solver=Sparse(points), which never stores the Gram matrix.")
 def _kernel_pca(kernel: Kernel, X: Array, *, k: int) -> KernelFunction:
     kernel = cast(kernel, float_dtype(X))
     K = dense(kernel, X)
     means = matmul(K, jnp.full(len(X), 1 / len(X), K.dtype))
-    # In units of the mean of k(x, x), so that no square overflows or underflows.
-    unit = jnp.mean(diagonal(kernel, X))
-    unit = jnp.where(unit > 0, unit, 1)
-    values, V = leading_eigenpairs((K - means[:, None] - (means - jnp.mean(means))) / unit, k)
-    lost = values <= 4 * len(X) * jnp.finfo(K.dtype).eps
+    values, V, lost = _leading(K - means[:, None] - (means - jnp.mean(means)), k, kernel, X)
     V -= jnp.mean(V, axis=0)
-    coefficients = V * _signs(V) * ~lost / jnp.sqrt(jnp.where(lost, 1, values) * unit)
+    coefficients = V * _signs(V) * ~lost / jnp.sqrt(jnp.where(lost, 1, values))
     # The coefficients sum to zero, so centring k(x, ·) leaves only this constant.
     return KernelFunction(kernel, X, coefficients, ConstantMean(-matmul(means, coefficients)))
 
 
+@program(mend="Use fewer inducing points.")
+def _in_span(kernel: Kernel, X: Array, Z: Array, *, k: int, mesh: Any) -> KernelFunction:
+    kernel = cast(kernel, float_dtype(X))
+    span = Span(kernel, X, Z, mesh)
+    inner, sums = span.products(jnp.ones(len(X), span.U.dtype))
+    _, V, lost = _leading(inner - jnp.outer(sums, sums / len(X)), k, kernel, X)
+    coefficients, offsets = span.coefficients(V * ~lost), sums @ V * ~lost / len(X)
+    signs = _signs(product(kernel, X, Z, coefficients) - offsets)
+    return KernelFunction(kernel, Z, signs * coefficients, ConstantMean(-signs * offsets))
+
+
 @follows_data
-def kernel_pca(kernel: Kernel, X: Any, n_components: int) -> KernelFunction:
+def kernel_pca(
+    kernel: Kernel, X: Any, n_components: int, *, solver: Sparse | None = None
+) -> KernelFunction:
     """The leading principal components of the rows of `X`, in the kernel's feature space.
 
     With (λⱼ, vⱼ) the eigenpairs of the centred Gram matrix, component j is the function of unit
@@ -55,6 +75,8 @@ def kernel_pca(kernel: Kernel, X: Any, n_components: int) -> KernelFunction:
         kernel: k.
         X: Inputs of shape `(n, d)`, or `(n,)` for one column.
         n_components: How many components, at most n.
+        solver: `Sparse(points)` finds the components within the span of those m centres, in
+            O(n·m²) time. There are then at most m.
 
     Returns:
         A `KernelFunction` with an output for each component: `evaluate(f, X_new)` projects rows.
@@ -68,12 +90,15 @@ def kernel_pca(kernel: Kernel, X: Any, n_components: int) -> KernelFunction:
     """
     kernel, X, schema = check_kernel(kernel, X)
     k = as_count(n_components, "n_components")
-    if k > len(X):
-        raise ValueError(
-            f"n_components is {k} and X has shape {X.shape}, but there is at most one component "
-            "for each row."
-        )
-    f = remembering(_kernel_pca(kernel, X, k=k), schema)
+    Z = X if solver is None else centres_of(solver, kernel, X, schema)
+    for name, rows in ("X", X), ("inducing_points", Z):
+        if k > len(rows):
+            raise ValueError(
+                f"n_components is {k} and {name} has shape {rows.shape}, but there is at most one "
+                "component for each row."
+            )
+    f = _in_span(kernel, X, Z, k=k, mesh=solver.mesh) if solver else _kernel_pca(kernel, X, k=k)
+    f = remembering(f, schema)
     if not is_traced(f) and not jnp.isfinite(f.coefficients).all():
         raise ValueError(
             f"kernel is not finite on the rows of X in {float_dtype(X)}. Standardise X, or check "

@@ -1,4 +1,4 @@
-"""Kernel ridge regression, interpolation, and the leave-one-out error along a path of ridges.
+"""Kernel ridge regression and interpolation.
 
     (K + ridge·I) α = y − m(X; β),    (∂m/∂β)ᵀ α = 0
 
@@ -17,22 +17,24 @@ from jaxtyping import Array, Bool, Float
 
 from jaxkern.core.errors import InfeasibleError, raise_if, unless
 from jaxkern.core.frames import require_same_rows
-from jaxkern.core.inputs import as_nonnegative, as_targets
+from jaxkern.core.inputs import as_targets
 from jaxkern.core.parameters import cast, checked, replace
 from jaxkern.core.precision import default_tolerance
 from jaxkern.covariance.matrices import dense, jitter_scale
 from jaxkern.covariance.solve import Solver
 from jaxkern.function import KernelFunction
+from jaxkern.inference.sparse import Sparse
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.reading import read_for
-from jaxkern.linalg.cholesky import add_diagonal, jittered_cholesky
+from jaxkern.linalg.cholesky import add_diagonal, cholesky, jittered_cholesky
 from jaxkern.means import Mean, ZeroMean, mean_values
 from jaxkern.observe.functionals import slots_of
 from jaxkern.observe.kernels import check_rows
 from jaxkern.optimise import gauss_newton
 from jaxkern.optimise.implicit import constant, differentiable
-from jaxkern.rkhs.statement import check_scalar, check_solver
-from jaxkern.rkhs.unknowns import Part, Parts, count, free_vector, parts_of, with_free
+from jaxkern.rkhs.span import Span, centres_of
+from jaxkern.rkhs.statement import check_scalar
+from jaxkern.rkhs.unknowns import Part, Parts, free_vector, parts_of, with_free
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.jaxprs import is_affine
 from jaxkern.runtime.pinning import remembering, restored
@@ -132,9 +134,13 @@ def padded(G: Float[Array, "r r"], T: Float[Array, "q r"]) -> Float[Array, "r r"
     return G + jnp.diag(jnp.all(T == 0, axis=0).astype(G.dtype))
 
 
-def _without_mean(right: Array, solved: Array, T: Array) -> tuple[Array, Array, Array]:
-    """From `right` = [y − m, Q] and A⁻¹ times it: α, the mean's change along Q, and QᵀA⁻¹Q."""
-    products = jnp.einsum("npr,nps->rs", right[..., 1:], solved)
+def mean_products(right: Array, solved: Array) -> Float[Array, "r r+1"]:
+    """QᵀA⁻¹[y − m, Q], from `right` = [y − m, Q] and A⁻¹ times it."""
+    return jnp.einsum("npr,nps->rs", right[..., 1:], solved)
+
+
+def without_mean(products: Array, solved: Array, T: Array) -> tuple[Array, Array, Array]:
+    """From `mean_products` and A⁻¹[y − m, Q]: α, the mean's change along Q, and QᵀA⁻¹Q."""
     G = padded(products[:, 1:], T)
     change = jnp.linalg.solve(G, products[:, 0]) if len(G) else products[:, 0]
     return solved[..., 0] - solved[..., 1:] @ change, change, G
@@ -146,7 +152,8 @@ def _with_affine_mean(
     """β, α and the report of `solve`, which is called once, on all columns together."""
     beta, right, T = mean.centred(y)
     solved, report = solve(right.reshape(len(y), -1))
-    alpha, change, _ = _without_mean(right, solved.reshape(right.shape), T)
+    solved = solved.reshape(right.shape)
+    alpha, change, _ = without_mean(mean_products(right, solved), solved, T)
     return beta + T @ change, alpha, report
 
 
@@ -165,7 +172,10 @@ def _whitened(L: Array, mean: FreeMean, y: Array, beta: Array) -> Array:
     return solve_triangular(L, y - mean(beta), lower=True).ravel()
 
 
-@program(mend="Use fewer rows, or kernel_ridge with solver=Iterative(), which never stores K.")
+@program(
+    mend="Use fewer rows, or kernel_ridge with solver=Sparse(points) or solver=Iterative(), which "
+    "never store K."
+)
 def _by_cholesky(
     f: KernelFunction, y: Array, ridge: Any, allowed: tuple[Any, Any], parts: Parts
 ) -> tuple[KernelFunction, Bool[Array, ""], Float[Array, ""]]:
@@ -207,7 +217,7 @@ def kernel_ridge(
     *,
     mean: Mean = ZeroMean(),
     frozen: Callable[[Any], Any] | None = None,
-    solver: Solver | None = None,
+    solver: Solver | Sparse | None = None,
     throw: bool = True,
 ) -> KernelFunction:
     """Minimise ‖f(X) − y‖² + ridge·αᵀKα, so that (K + ridge·I)α = y − m(X).
@@ -222,7 +232,8 @@ def kernel_ridge(
         mean: Its parameters are solved for too, unpenalised: `ConstantMean()` is an intercept,
             and `ConstantMean(jnp.zeros(p))` is one for each output.
         frozen: Selects parameters of the mean to hold, as `lambda f: f.mean`.
-        solver: `Iterative()` solves without storing K. The default is Cholesky's factorisation.
+        solver: `Iterative()` solves without storing K. `Sparse(points)` solves over the span of
+            those m centres, in O(n·m²) time. The default is Cholesky's factorisation.
         throw: Whether to raise if the system cannot be solved. Otherwise the coefficients are NaN.
 
     Example:
@@ -233,9 +244,14 @@ def kernel_ridge(
     """
     f, y, parts = check_regression(kernel, X, y, mean, frozen)
     ridge = check_scalar(ridge, "ridge", y.dtype)
-    check_solver(solver)
     if solver is None:
         return dense_ridge(f, y, ridge, parts, throw)
+    if isinstance(solver, Sparse):
+        Z = centres_of(solver, restored(f).kernel, f.centers, f._schema)
+        f, failed = _in_span(f, y, ridge, Z, parts=parts, mesh=solver.mesh)
+        return raise_if(f, failed, _NO_SOLUTION, error=InfeasibleError) if throw else f
+    if not isinstance(solver, Solver):
+        raise ValueError(f"solver is {solver!r}, but must be Sparse(points), Iterative() or None.")
     f, report = _matrix_free(f, y, ridge, solver, parts=parts)
     return solver._checked(f, report) if throw else f
 
@@ -257,7 +273,8 @@ def _checked(outcome: tuple, message: str, throw: bool) -> KernelFunction:
     return raise_if(f, failed, message, detail=detail, error=InfeasibleError) if throw else f
 
 
-def _affine_mean(f: KernelFunction, parts: Parts, user: str) -> FreeMean:
+def affine_mean(f: KernelFunction, parts: Parts, user: str) -> FreeMean:
+    """The function's mean, which this `user` refuses unless it is affine."""
     mean = FreeMean(f, parts)
     if not mean.is_affine:
         raise ValueError(
@@ -271,10 +288,31 @@ def _affine_mean(f: KernelFunction, parts: Parts, user: str) -> FreeMean:
 def _matrix_free(
     f: KernelFunction, y: Array, ridge: Array, solver: Solver, parts: Parts
 ) -> tuple[KernelFunction, Report]:
-    mean = _affine_mean(f, parts, "an iterative solver")
+    mean = affine_mean(f, parts, "an iterative solver")
     solve = functools.partial(solver._solve, mean.kernel, f.centers, ridge)
     beta, alpha, report = _with_affine_mean(solve, mean, y.reshape(len(y), -1))
     return mean.fitted(*unless(~report.converged, (beta, alpha))), report
+
+
+@program(mend="Use fewer inducing points.")
+def _in_span(
+    f: KernelFunction, y: Array, ridge: Array, Z: Array, *, parts: Parts, mesh: Any
+) -> tuple[KernelFunction, Bool[Array, ""]]:
+    """By Woodbury's identity, ridge·(AAᵀ + ridge·I)⁻¹ = I − A(AᵀA + ridge·I)⁻¹Aᵀ for features A."""
+    mean = affine_mean(f, parts, "solver=Sparse(points)")
+    span, (beta, right, T) = (
+        Span(mean.kernel, f.centers, Z, mesh),
+        mean.centred(y.reshape(len(y), -1)),
+    )
+    inner, outer = span.products(right)
+    L = cholesky(add_diagonal(inner, ridge))
+    solved = cho_solve((L, True), outer.reshape(len(Z), -1)).reshape(outer.shape)
+    products = mean_products(right, right) - mean_products(outer, solved)
+    w, change, _ = without_mean(products, solved, T)
+    failed = ~jnp.isfinite(w).all()
+    beta, alpha = unless(failed, (beta + T @ change, span.coefficients(w)))
+    fitted = with_free(mean.function, parts, beta)
+    return replace(fitted, centers=Z, coefficients=alpha.reshape(-1, *y.shape[1:])), failed
 
 
 @follows_data
@@ -312,84 +350,3 @@ def interpolate(
     f, y, parts = check_regression(kernel, X, y, mean, frozen)
     allowed = (default_tolerance(y.dtype), 0.0) if tol is None else (0.0, check_scalar(tol, "tol"))
     return _checked(_by_cholesky(f, y, 0.0, allowed, parts=parts), _NO_INTERPOLANT, throw)
-
-
-@follows_data
-def kernel_ridge_loo(
-    kernel: Kernel,
-    X: Any,
-    y: Any,
-    ridges: Any,
-    *,
-    mean: Mean = ZeroMean(),
-    frozen: Callable[[Any], Any] | None = None,
-) -> Float[Array, "*r"]:
-    """The mean squared leave-one-out error of `kernel_ridge` for each of `ridges`.
-
-    One eigendecomposition serves the whole path, and each ridge then costs O(n²). The mean, which
-    must be linear in its free parameters, is refitted without each row. A ridge too small for
-    working precision gets `inf`. The other arguments are those of `kernel_ridge`.
-
-    Example:
-        ```python
-        x, ridges = jnp.linspace(0.0, 1.0, 20), jnp.logspace(-6, 1, 30)
-        y = jnp.sin(6 * x) + 0.1 * jax.random.normal(jax.random.key(0), (20,))
-        best = ridges[jnp.argmin(jk.kernel_ridge_loo(jk.RBF(0.3), x, y, ridges))]
-        ```
-    """
-    f, y, parts = check_regression(kernel, X, y, mean, frozen)
-    ridges = as_nonnegative(ridges, "ridges", y.dtype)
-    if ridges.ndim > 1 or ridges.size == 0:
-        raise ValueError(f"ridges has shape {ridges.shape}, but must be a number or a vector.")
-    if y.size - y.size // len(y) < count(f, parts, Part.FREE):
-        raise ValueError(
-            f"y has shape {y.shape}, too few rows to refit the mean without one of them. Hold it "
-            "with frozen=lambda f: f.mean."
-        )
-    return _path(f, y, ridges.ravel(), parts=parts).reshape(ridges.shape)
-
-
-@program(mend="Choose the ridge on a subset of rows.")
-def _path(f: KernelFunction, y: Array, ridges: Array, parts: Parts) -> Float[Array, " r"]:
-    mean = _affine_mean(f, parts, "kernel_ridge_loo")
-    _, right, T = mean.centred(y.reshape(len(y), -1))
-    return _errors(dense(mean.kernel, f.centers), ridges, right, T)
-
-
-def _error(right: Array, solved: Array, diagonal: Array, T: Array) -> Float[Array, ""]:
-    """The error from `right` = [y − m, Q], A⁻¹ times it, and the diagonal of A⁻¹.
-
-    With P = A⁻¹ − A⁻¹Q(QᵀA⁻¹Q)⁻¹QᵀA⁻¹, the error at row i is Pᵢᵢ⁻¹αᵢ, in blocks of outputs.
-    """
-    (alpha, _, G), B = _without_mean(right, solved, T), solved[..., 1:]
-    blocks = diagonal[:, None, None] * jnp.eye(B.shape[1], dtype=B.dtype)
-    blocks -= B @ jnp.linalg.inv(G) @ B.mT
-    return jnp.mean(jnp.linalg.solve(blocks, alpha[..., None]) ** 2)
-
-
-@jax.custom_jvp
-def _errors(K: Array, ridges: Array, right: Array, T: Array) -> Float[Array, " r"]:
-    values, U = jnp.linalg.eigh(K)
-    rotated, squares = jnp.tensordot(U.T, right, 1), U**2
-
-    def one(ridge: Array) -> Array:
-        inverse = 1 / (values + ridge)
-        solved = jnp.tensordot(U, inverse[:, None, None] * rotated, 1)
-        unsound = values[0] + ridge < 10 * jnp.finfo(K.dtype).eps * values[-1]
-        return jnp.where(unsound, jnp.inf, _error(right, solved, squares @ inverse, T))
-
-    return jax.vmap(one)(ridges)
-
-
-@_errors.defjvp
-def _errors_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # Eigenvectors have no derivative where eigenvalues repeat, so go through the inverses.
-    def plain(K: Array, ridges: Array, right: Array, T: Array) -> Array:
-        def one(ridge: Array) -> Array:
-            inverse = jnp.linalg.inv(add_diagonal(K, ridge))
-            return _error(right, jnp.tensordot(inverse, right, 1), jnp.diagonal(inverse), T)
-
-        return jax.lax.map(jax.checkpoint(one), ridges)
-
-    with jax.default_matmul_precision("highest"):
-        return _errors(*primals), jax.jvp(plain, primals, tangents)[1]

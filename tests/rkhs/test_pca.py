@@ -103,7 +103,7 @@ def test_a_single_row_has_only_a_zero_component():
         ([0.0, np.nan], 1, "X has nan at row 1"),
         ([], 1, "at least one row"),
         ([0.0, 1e200], 1, "kernel is not finite"),
-        (np.zeros(10**6), 2, "subset of the rows"),
+        (np.zeros(10**6), 2, "solver=Sparse"),
     ],
 )
 def test_kernel_pca_refuses_bad_input_by_name(X, k, message):
