@@ -1,10 +1,11 @@
-"""`min_norm` beside its peers: `python -m benchmarks.constrained [growth|monotone]`.
+"""`min_norm` beside its peers: `python -m benchmarks.constrained [growth|monotone|first]`.
 
 Every timing starts from the kernel and the grid, and so includes building the matrices. The
 program `ipopt` must be on the PATH.
 """
 
 import sys
+import time
 
 import numpy as np
 
@@ -25,8 +26,8 @@ def library():
     return jax, jk
 
 
-def growth_ours(repeats=50, jitted=False):
-    """A plain call traces `equations` again, to see what it computes now. A jitted one does not."""
+def growth_solver():
+    """μ(0) as a function of the unknowns and k(0), and those unknowns."""
     jax, jk = library()
     rate = jk.KernelFunction(jk.Matern12(LENGTHSCALE), TIMES)
 
@@ -46,8 +47,34 @@ def growth_ours(repeats=50, jitted=False):
     def solve(unknowns, k0):
         return jk.min_norm(unknowns, equations, args=k0).value["mu0"]
 
-    solve = jax.jit(solve) if jitted else solve
+    return solve, unknowns
+
+
+def growth_ours(repeats=50, jitted=False):
+    """A plain call traces `equations` again, to see what it computes now. A jitted one does not."""
+    solve, unknowns = growth_solver()
+    solve = library()[0].jit(solve) if jitted else solve
     return measure(lambda: float(solve(unknowns, K0)), repeats)
+
+
+def first_call(run):
+    began = time.process_time()
+    return measure(run, 0) | {"CPU seconds": time.process_time() - began}
+
+
+def growth_derivative(order):
+    solve, unknowns = growth_solver()
+    for _ in range(order):
+        solve = library()[0].grad(solve, 1)
+    return first_call(lambda: float(solve(unknowns, K0)))
+
+
+def policy_ours():
+    """A policy that is applied to its own result, on 12 × 12 states with five shocks."""
+    jk = library()[1]
+    from tests.rkhs import economies
+
+    return first_call(lambda: int(jk.min_norm(**economies.cycle_problem(12)).steps))
 
 
 def growth_matrices():
@@ -163,7 +190,15 @@ def monotone_clarabel(n):
 
 
 if __name__ == "__main__":
-    if "monotone" not in sys.argv:
+    chosen = sys.argv[1:] or ["growth", "monotone", "first"]
+    if "first" in chosen:
+        results = {
+            "a policy with 144 coefficients": isolated(policy_ours),
+            "the growth model's derivative": isolated(growth_derivative, 1),
+            "its second derivative": isolated(growth_derivative, 2),
+        }
+        report("First calls", results)
+    if "growth" in chosen:
         results = {
             "jaxkern": isolated(growth_ours),
             "jaxkern, under jax.jit": isolated(growth_ours, 50, True),
@@ -172,7 +207,7 @@ if __name__ == "__main__":
             "SLSQP, Jacobian by hand": isolated(growth_slsqp, True),
         }
         report("Optimal growth on 41 times", results, rtol=1e-5)
-    for n in () if "growth" in sys.argv else (200, 1000):
+    for n in (200, 1000) if "monotone" in chosen else ():
         results = {
             "jaxkern": isolated(monotone_ours, n),
             "Clarabel": isolated(monotone_clarabel, n),

@@ -14,6 +14,7 @@ from benchmarks.harness import isolated, measure, report
 
 TIMES, GRID = np.linspace(0, 60, 81), np.linspace(0, 40, 41)
 QUANTILES, PENALTY, LENGTHSCALE = np.array([0.1, 0.25, 0.5, 0.75, 0.9]), 0.1, 0.3
+SPACETIME = np.random.default_rng(1).uniform([0, -1], [1, 1], (2000, 2))
 
 
 def matern52(D, lengthscale):
@@ -207,8 +208,60 @@ def pde_numpy():
     return result | {"error": abs(found - models.membrane(X)[0]).max()}
 
 
+def burgers_ours():
+    jax, jk = library()
+    from tests.rkhs import models
+
+    u, equations, known = models.burgers_problem(1000)
+    result = measure(lambda: jax.block_until_ready(jk.min_norm(u, equations, args=known)), 1)
+    found = result.pop("value")
+    errors = jk.evaluate(found.value, SPACETIME) - models.cole_hopf(SPACETIME)
+    return result | {"error": float(np.mean(errors**2) ** 0.5), "steps": int(found.steps)}
+
+
+def burgers_numpy():
+    """Gauss–Newton on the Gram matrix of the linearised equations, with a nugget of 1e-8."""
+    from tests.rkhs import models
+
+    (inner, edge, known), scales, n = models.burgers_points(1000), (1 / 3, 1 / 20), 1000
+    centers = np.vstack([inner, edge])
+
+    def derivatives(A):
+        """The kernel's derivatives in A, of order i in t and j in x."""
+        T, S = ((A[:, None, i] - centers[:, i]) / scales[i] for i in (0, 1))
+        K = np.exp(-(T**2 + S**2) / 2)
+        in_t = [K, -T * K / scales[0], (T**2 - 1) * K / scales[0] ** 2]
+        in_x = [
+            np.polynomial.hermite_e.hermeval(-S, np.eye(5)[j]) / scales[1] ** j for j in range(5)
+        ]
+        return lambda i, j: in_t[i] * in_x[j]
+
+    def with_rows(D, i, j, u, ux):
+        """The covariance of a derivative with each linearised equation."""
+        others = -D(i + 1, j) - u * D(i, j + 1) - models.VISCOSITY * D(i, j + 2)
+        return ux * D(i, j) + (np.arange(len(centers)) < n) * others
+
+    def run():
+        D, u, ux = derivatives(centers), np.zeros(len(centers)), np.zeros(len(centers))
+        for _ in range(20):
+            u[n:], ux[n:] = 0, 1
+            R, Rt, Rx, Rxx = (with_rows(D, *ij, u, ux) for ij in [(0, 0), (1, 0), (0, 1), (0, 2)])
+            G = ux[:, None] * R
+            G[:n] += (Rt + u[:, None] * Rx - models.VISCOSITY * Rxx)[:n]
+            factor = linalg.cho_factor(G + 1e-8 * np.diag(np.diag(G)))
+            weights, last = linalg.cho_solve(factor, np.r_[(u * ux)[:n], known]), (u, ux)
+            u, ux = R @ weights, Rx @ weights
+            if abs(u - last[0])[:n].max() < 1e-4:
+                return weights, last
+
+    result = measure(run, 1)
+    weights, last = result.pop("value")
+    errors = with_rows(derivatives(SPACETIME), 0, 0, *last) @ weights - models.cole_hopf(SPACETIME)
+    return result | {"error": np.mean(errors**2) ** 0.5}
+
+
 def main():
-    workloads = ["countries", "monotone", "quantiles", "pde"]
+    workloads = ["countries", "monotone", "quantiles", "pde", "burgers"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=workloads, help=" ".join(workloads))
     parser.add_argument("--minutes", type=float, default=20, help="after which Ipopt is stopped")
@@ -229,6 +282,9 @@ def main():
                 "Clarabel": isolated(quantiles_clarabel),
             }
             report("Five quantiles of 300 rows", results, rtol=1e-2)
+        elif work == "burgers":
+            results = {"jaxkern": isolated(burgers_ours), "NumPy": isolated(burgers_numpy)}
+            report("Burgers' equation with 4,200 functionals", results)
         else:
             results = {"jaxkern": isolated(pde_ours), "NumPy": isolated(pde_numpy)}
             report("A nonlinear PDE with 1,924 functionals", results)

@@ -137,7 +137,7 @@ def _local(
     problem: Problem, rows_at: Callable, bent: Callable, x: Array, multipliers: Array
 ) -> Local:
     k, (c, J, rounding) = problem.sizes.penalised, rows_at(x)
-    J, scales, _ = scaled(problem, x, c, J, rounding, 0 * x, None)
+    J, scales, _ = scaled(problem, x, c, J, rounding, 0 * x[None], None)
     goal, bend = norm_goal(x, k), functools.partial(bent, x, multipliers)
 
     def plan(rows: Array, softness: Array, damping: Array, _: Array) -> Plan:

@@ -247,7 +247,7 @@ class MatrixFree:
             curvature = abs(xp.append(bend(Z[0])[:k], bend(free_probe)[k:] / V[0, k:]))
         free = xp.where(reach > 0, _FREE_REACH / reach, 0)
         distances = xp.where(norms > 0, (c - along) / norms, 0)
-        unit, columns = units(problem, x, free, curvature, slope, distances)
+        unit, columns = units(problem, x, free, curvature[None], slope, distances)
 
         # Eight products give the size of the free unknowns' terms, and the others their reach.
         sizes = xp.where(np.arange(_BATCH)[:, None] < 8, x, columns)
@@ -282,9 +282,10 @@ class MatrixFree:
         x, rows, columns, n = point.x, point.rows, point.columns, len(point.x)
         eps, accuracy = jnp.finfo(x.dtype).eps, default_tolerance(x.dtype)
         push = functools.partial(_pushed, problem.values)
-        whitening = self._whitening(problem, push, x, rows, columns, 10 * eps)
+        softness = jnp.maximum(point.nugget, 10 * eps)
+        whitening = self._whitening(problem, push, x, rows, columns, softness)
         tol = jnp.asarray(self.tol or accuracy, x.dtype)
-        system = _System(x, rows, columns, whitening, jnp.asarray(10 * eps), tol)
+        system = _System(x, rows, columns, whitening, softness, tol)
         weights = problem.weights(point.multipliers)
         bend = functools.partial(equalities.bent, problem.values, x, weights)
         goal = norm_goal(x, 0)._replace(unit=point.unit, ridge=problem.ridge / point.unit)

@@ -173,7 +173,7 @@ class Ordered(Dense):
         J = _Rows(L, B, order)
         # The data's size is that of the residuals, which an offset in y does not change.
         residuals = c[k : 2 * k] - c[:k]
-        unit, columns = units(problem, x, free, 0 * x, slope, -abs(residuals) / size)
+        unit, columns = units(problem, x, free, 0 * x[None], slope, -abs(residuals) / size)
         C = _Rows(L / size, B * columns[k:-k] / size, order)
         scales = Scaling(size + 0 * c, columns, rounding + 0 * c, namespace(c).arange(len(c)) >= k)
         terms = abs(B @ x[k:-k]).max() + abs(x[-k:]).max()

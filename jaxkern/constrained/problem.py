@@ -79,6 +79,7 @@ class Problem(eqx.Module):
         values: c(x), and after it the loss, if there is a penalty.
         affine: Whether c is.
         linear: Whether the loss is too.
+        paired: Whether some rows stand for complementary pairs.
     """
 
     values: Constraints
@@ -86,11 +87,17 @@ class Problem(eqx.Module):
     sizes: Sizes = eqx.field(static=True)
     affine: bool = eqx.field(static=True, default=False)
     linear: bool = eqx.field(static=True, default=False)
+    paired: bool = eqx.field(static=True, default=False)
 
     @property
     def ridge(self) -> Any:
         """The weight of ½‖x[:k]‖²."""
         return 1 if self.penalty is None else self.penalty
+
+    @property
+    def factor(self) -> int:
+        """A user's objective over this one: the least norm is stated without the ½."""
+        return 2 if self.penalty is None else 1
 
     def split(self, values: Float[Array, "... m+1"]) -> tuple[Float[Array, "... m"], Any]:
         """The constraints' part of some values or derivatives, and the loss's."""
@@ -104,7 +111,11 @@ class Problem(eqx.Module):
 
 
 class Point(NamedTuple):
-    """An answer in the problem's own units, with the scales and active set of its derivative."""
+    """An answer in the problem's own units, with the scales and active set of its derivative.
+
+    Attributes:
+        nugget: In scaled rows, the constraints hold for c + nugget·λ. It is usually zero.
+    """
 
     x: Float[Array, " n"]
     multipliers: Float[Array, " m"]
@@ -114,6 +125,7 @@ class Point(NamedTuple):
     columns: Float[Array, " n"]
     unit: Float[Array, ""]
     saddle: Bool[Array, ""]
+    nugget: Float[Array, ""]
 
 
 class Goal(NamedTuple):
@@ -199,7 +211,7 @@ def loss_goal(
 
 
 def units(
-    problem: Problem, x: Array, free: Array, bend: Array, slope: Any, distances: Array
+    problem: Problem, x: Array, free: Array, bends: Array, slope: Any, distances: Array
 ) -> tuple[Float[Array, ""], Float[Array, " n"]]:
     """The unit of the objective, and the scale of each unknown.
 
@@ -207,16 +219,18 @@ def units(
         problem: The problem.
         x: The point.
         free: The scales that the constraints give to the free unknowns, or zero for none.
-        bend: The size of the Lagrangian's curvature in each unknown, without the penalty.
+        bends: The curvature in each unknown, without the penalty: in the first row the
+            Lagrangian's, and in the last the loss's. A unit that grew with λ would make λ grow.
         slope: The loss's gradient.
         distances: From the origin to each linearised constraint, signed as its value.
     """
-    xp, (k, e), one = namespace(x, bend), problem.sizes, x.dtype.type(1)
-    bend, given = xp.where(xp.isfinite(bend), abs(bend), 0), xp.append(np.ones(k, x.dtype), free)
+    xp, (k, e), one = namespace(x, bends), problem.sizes, x.dtype.type(1)
+    bends = xp.where(xp.isfinite(bends), abs(bends), 0)
+    bend, given = bends[0], xp.append(np.ones(k, x.dtype), free)
     columns, unit = xp.where(given > 0, given, xp.where(x == 0, 1, abs(x))), one
     if problem.penalty is not None:
         trusted = given if k else columns
-        curvature, data = (bend * trusted**2).max(), abs(violation(distances, e)).max()
+        curvature, data = (bends[-1] * trusted**2).max(), worst(distances, e)
         # A loss with no curvature, as one of slack variables, moves x about as far as the data.
         steepness = abs(slope * trusted).max() / select(data > 0, data, one)
         penalty = problem.penalty * (k > 0)
@@ -235,12 +249,14 @@ class Optimality(NamedTuple):
     """How far a point is from a solution.
 
     Attributes:
-        infeasibility: The largest violation of a constraint.
-        residual: The largest violation of any condition; NaN if the problem is not finite.
+        reach: What the violation of each constraint is a share of.
+        infeasibility: The largest such share.
+        imbalance: The largest violation of the other conditions; NaN if the problem is not finite.
     """
 
+    reach: Float[Array, " m"]
     infeasibility: Float[Array, ""]
-    residual: Float[Array, ""]
+    imbalance: Float[Array, ""]
 
 
 class _Distances(NamedTuple):
@@ -254,7 +270,7 @@ class _Distances(NamedTuple):
 def _distances(problem: Problem, x: Array, local: Local) -> _Distances:
     (k, e), eps = problem.sizes, float(np.finfo(x.dtype).eps)
     norm, free = length(x[:k]), abs(x / local.scales.columns)[k:].sum()
-    data = (abs(violation(local.c - local.sums.along, e)) / local.scales.rows).max()
+    data = worst((local.c - local.sums.along) / local.scales.rows, e)
     # A function that is lost in its intercept's rounding is judged to that, even by the rows that
     # the intercept cancels from, such as differences of f.
     lost, accuracy = eps**0.75 * free, default_tolerance(x.dtype)
@@ -264,16 +280,20 @@ def _distances(problem: Problem, x: Array, local: Local) -> _Distances:
     return _Distances(norm, norm, (10 * eps + lost) / accuracy)
 
 
-def _infeasibility(local: Local, e: int, distances: _Distances) -> Array:
-    """c = 0 or c ≥ 0, as a share of the smaller of the norm and the data.
+def _reach(local: Local, distances: _Distances) -> Float[Array, " m"]:
+    """A violation counts as a share of the smaller of the norm and the data.
 
     So a huge norm excuses no miss. But no row is held closer than its rounding allows.
     """
     c, scales, (norm, data, least) = local.c, local.scales, distances
     eps, accuracy = float(np.finfo(c.dtype).eps), default_tolerance(c.dtype)
     of_rounding = 1000 * eps * local.sums.free_terms + ~scales.genuine * norm * scales.rounding
-    reach = scales.rows * (namespace(c).minimum(norm, data) + least)
-    return (abs(violation(c, e)) / (reach + of_rounding / accuracy)).max()
+    return scales.rows * (namespace(c).minimum(norm, data) + least) + of_rounding / accuracy
+
+
+def worst(c: Float[Array, " m"], e: int) -> Float[Array, ""]:
+    """The largest violation among these values."""
+    return abs(violation(c, e)).max()
 
 
 def _imbalance(local: Local, multipliers: Array, e: int, distances: _Distances) -> Array:
@@ -289,6 +309,12 @@ def _imbalance(local: Local, multipliers: Array, e: int, distances: _Distances) 
     return xp.maximum(abs(gradient).max(), gap) / select(force == 0, 1, force)
 
 
+def objective(problem: Problem, x: Array, local: Local) -> Float[Array, ""]:
+    """The objective as a user states it."""
+    z, goal = x[: problem.sizes.penalised], local.goal
+    return problem.factor * goal.unit * (goal.loss + goal.ridge / 2 * (z @ z))
+
+
 def is_finite(local: Local) -> Array:
     """Whether the values and their derivatives are."""
     total = local.c @ local.scales.rounding + local.goal.loss + local.goal.force
@@ -298,7 +324,11 @@ def is_finite(local: Local) -> Array:
 def optimality(problem: Problem, x: Array, multipliers: Array, local: Local) -> Optimality:
     """Judge a point by the true values of its constraints."""
     distances, e = _distances(problem, x, local), problem.sizes.equalities
-    infeasibility = _infeasibility(local, e, distances)
-    imbalance = _imbalance(local, multipliers, e, distances)
-    residual = namespace(local.c).maximum(infeasibility, imbalance)
-    return Optimality(infeasibility, select(~is_finite(local), x.dtype.type(np.nan), residual))
+    reach, imbalance = _reach(local, distances), _imbalance(local, multipliers, e, distances)
+    imbalance = select(~is_finite(local), x.dtype.type(np.nan), imbalance)
+    return Optimality(reach, worst(local.c / reach, e), imbalance)
+
+
+def flat_enough(ridge: Array) -> Float[Array, ""]:
+    """The most negative curvature, in scaled unknowns, that does not make a saddle point."""
+    return 0.01 * namespace(ridge).maximum(ridge, np.finfo(ridge.dtype).eps ** 0.25)

@@ -222,7 +222,7 @@ GAINED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     "Neighboured": dict.fromkeys(("scales", "landmarks", "weights"), lambda old: None)
     | {"kept": lambda old: ()},
     "Posterior": _OF_RESULTS | {"_slots": lambda old: (), "_trend": lambda old: None},
-    "Solution": {"violation": lambda old: None, "multipliers": lambda old: None},
+    "Solution": dict.fromkeys(("violation", "multipliers", "quantities"), lambda old: None),
     "Solved": {"factor": lambda old: None},
     "Smoothed": {"column": lambda old: 0, "signed": lambda old: False},
     "Sparse": _UNNAMED,

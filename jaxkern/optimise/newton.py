@@ -29,6 +29,7 @@ class Look(NamedTuple):
         trouble: The status to end with if the method cannot go on, and otherwise RUNNING.
         advance: Takes the step, and returns the next state of the search.
         score: For a method that may get worse: a failure returns the answer where it was least.
+        figures: What a watcher sees beside the residual.
     """
 
     answer: Any
@@ -38,6 +39,7 @@ class Look(NamedTuple):
     trouble: Array
     advance: Callable[[], Any]
     score: Array | None = None
+    figures: Callable[[], dict[str, Array]] = dict
 
 
 class _State(NamedTuple):
@@ -57,7 +59,7 @@ def iterate(
     max_steps: Any,
     *,
     taken: Any = 0,
-    watch: Callable[[Any], None] | None = None,
+    watch: Callable[..., None] | None = None,
 ) -> tuple[Any, Report]:
     """Run a method to its end, on the host or under a trace.
 
@@ -67,7 +69,7 @@ def iterate(
         answer: Any pytree with the shapes of a `Look`'s answer, in the working precision.
         max_steps: The limit on steps.
         taken: The steps that count towards that limit already.
-        watch: Called on the host with the residual at each point.
+        watch: Called on the host with the residual and the figures at each point.
     """
 
     def step(last: _State) -> _State:
@@ -89,7 +91,7 @@ def iterate(
         old = last.answer, last.residual, last.score
         answer, residual, score = select(worse, old, (here.answer, here.residual, score))
         if watch:
-            watch(here.residual)
+            watch(here.residual, **here.figures())
         search = branch(going, here.advance, lambda: last.search)
         return _State(search, answer, residual, score, steps, outcome, going)
 
@@ -174,7 +176,8 @@ def minimise(
         within = (model.residual <= tol) & (search.damping == 0)
         advance = functools.partial(take, search, model, step)
         final = model.residual <= 1e-3 * tol
-        return Look(search.x, model.residual, within, final, trouble, advance)
+        figures = functools.partial(dict, objective=model.value)
+        return Look(search.x, model.residual, within, final, trouble, advance, figures=figures)
 
     def take(search: _Search, model: Expansion, step: Any) -> _Search:
         def attempt(t: Array, _: Attempt) -> Attempt:

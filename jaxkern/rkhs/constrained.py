@@ -14,9 +14,11 @@ from jaxkern.constrained.equalities import Factored
 from jaxkern.constrained.matrix_free import MatrixFree
 from jaxkern.constrained.problem import MEND, Method, Problem, Sizes
 from jaxkern.core.arrays import is_traced, namespace, to_host
+from jaxkern.core.errors import raise_if
 from jaxkern.core.parameters import replace
 from jaxkern.covariance.solve import Solver
 from jaxkern.optimise.implicit import constant, differentiable
+from jaxkern.rkhs.quantities import NO_VARIANCE, predicted
 from jaxkern.rkhs.statement import (
     DETAIL,
     RAN_AWAY,
@@ -44,7 +46,7 @@ from jaxkern.rkhs.unknowns import (
 from jaxkern.runtime import status
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.hoisting import hoisted
-from jaxkern.runtime.loops import watching
+from jaxkern.runtime.loops import watching_newton
 from jaxkern.runtime.memory import require_memory
 from jaxkern.runtime.programs import driver
 from jaxkern.runtime.status import Report
@@ -70,8 +72,8 @@ _MESSAGES = {
     status.RAN_AWAY: RAN_AWAY,
     status.STALLED: (
         "stalled short of tol. The constraints may have a corner at the solution, or be too "
-        "ill-conditioned: raise tol, take a rougher kernel or a shorter lengthscale, or fit them "
-        "with least_squares."
+        "ill-conditioned: take a rougher kernel, a shorter lengthscale or another start, raise "
+        "tol, or fit them with least_squares."
     ),
 }
 _OF_LOSS = (
@@ -103,6 +105,7 @@ def optimise(
     solver: Solver | None = None,
     progress: bool | None = None,
     method: Method | None = None,
+    quantities: Any = None,
 ) -> Solution:
     """The call `name`. Its `objective` is a loss and a penalty, or None for the squared norm."""
     loss, penalty = objective or (None, None)
@@ -115,15 +118,18 @@ def optimise(
     )
     require_pair(functions.complementarity)
     loss = None if penalty is None else traced_on(unknowns, args, loss, "loss")
+    if quantities is not None:
+        quantities = traced_on(unknowns, args, quantities, "quantities")
 
     n = arrangement.size
     if solver is None and method is None:  # the host's matrices are in no program
         shape = n + sum(map(count_numbers, functions)), n + count_numbers(functions.equalities)
         require_memory(6 * precision_of(unknowns).itemsize * math.prod(shape), shape, MEND)
     settings = _Settings(name, arrangement, method or _method(solver, functions, loss, n), progress)
-    problem = unknowns, functions, loss, penalty, args, *limits
+    problem = unknowns, functions, loss, penalty, quantities, args, *limits
     with threads_for_lapack():
-        solution, report, misses = _optimise(*problem, rows=0 if solver else n, settings=settings)
+        found = _optimise(*problem, rows=0 if solver else n, settings=settings)
+    solution, report, misses, lacks_variance = found
 
     more = _OF_LOSS * (loss is not None) + _OF_SOLVER * (solver is not None)
     messages = {
@@ -131,9 +137,10 @@ def optimise(
         for code, text in _MESSAGES.items()
     }
     failed = not is_traced(solution, report) and not report.converged
-    detail = f"{_worst(functions, np.asarray(misses))}{DETAIL}" if failed else DETAIL
+    detail = f"{_surplus(functions, n)}{_worst(functions, np.asarray(misses))}" if failed else ""
     throw = throw and (solver is None or solver.throw)
-    return checked_solution((solution, report), messages, throw, detail)
+    solution = checked_solution((solution, report), messages, throw, detail + DETAIL)
+    return raise_if(solution, lacks_variance, NO_VARIANCE) if throw and quantities else solution
 
 
 def matrix_free(solver: Solver, function: Traced | None) -> MatrixFree:
@@ -150,6 +157,14 @@ def _method(solver: Solver | None, functions: Functions, loss: Any, n: int) -> M
     e, *others = map(count_numbers, functions)
     is_plain = loss is None and not any(others) and e <= n
     return Factored() if is_plain and n >= _FACTORED_FROM else Dense()
+
+
+def _surplus(functions: Functions, n: int) -> str:
+    """A sentence on the number of equations, if that may be the cause."""
+    count = count_numbers(functions.equalities) + count_numbers(functions.complementarity) // 2
+    if count <= n:
+        return ""
+    return f"There are {count} equations and only {n} unknowns, so add centres or drop points. "
 
 
 def _worst(functions: Functions, misses: np.ndarray) -> str:
@@ -177,12 +192,13 @@ def _optimise(
     functions: Functions,
     loss: Traced | None,
     penalty: Array | None,
+    quantities: Traced | None,
     args: Any,
     tol: Array | None,
     max_steps: Array,
     *,
     settings: _Settings,
-) -> tuple[Solution, Report, Array]:
+) -> tuple[Solution, Report, Array, Array | None]:
     unknowns = Unknowns.of(tree, settings.arrangement)
     values, start = Stacked(unknowns, functions, args, loss), unknowns.start()
     e, i, sides = map(count_numbers, functions)
@@ -194,24 +210,30 @@ def _optimise(
     held = replace(constant(problem), values=hoisted(constant(values), start))
     limits = tolerance(tol, start.dtype), max_steps
 
-    with watching(settings.name, None, settings.progress, start, "residual") as watch:
-        if p:
-            rho, point, report = complementarity.solve(held, p, start, *limits, watch)
-            problem = complementarity.penalised(problem, rho, p)
-        else:
-            point, report = sqp.solve(held, start, *limits, method=settings.method, watch=watch)
+    searched = held
+    if p:
+        _, weights = to_host(complementarity.measured(held, start, p=p))
+        searched, problem = (complementarity.paired(each, weights) for each in (held, problem))
+    with watching_newton(settings.name, settings.progress, start) as watch:
+        point, report = sqp.solve(searched, start, *limits, method=settings.method, watch=watch)
     optimum = sqp.ConstrainedOptimum(unknowns, problem, point, settings.method)
-    x, multipliers = differentiable(optimum, (point.x, point.multipliers), report.converged)
+    x, multipliers = solved = differentiable(
+        optimum, (point.x, point.multipliers), report.converged
+    )
 
     xp = namespace(multipliers)
-    # The solver's objective is half of the squared norm.
-    multipliers = xp.where(point.active, multipliers, 0) * (2 if loss is None else 1)
+    multipliers = xp.where(point.active, multipliers, 0)[p:] * problem.factor
     named = (
         shaped_like(functions.equalities, multipliers[:e]),
         shaped_like(functions.inequalities, multipliers[e : e + i]),
     )
-    misses = complementarity.misses(point.c, sizes.equalities, p)
-    return *reported(unknowns.decode(x), report, misses.max(), named), misses
+    c = to_host(complementarity.measured(held, point.x, p=p))[0] if p else point.c
+    misses = complementarity.misses(c, sizes.equalities, p)
+    solution, failed = reported(unknowns.decode(x), report, misses.max(), named)[0], None
+    if quantities:
+        found, failed = predicted(optimum, solved, report.converged, quantities, unknowns, args)
+        solution = replace(solution, quantities=found)
+    return solution, report, misses, failed
 
 
 @follows_data
@@ -243,7 +265,8 @@ def min_norm(
         args: Any pytree. New values of the same shapes need no new compilation.
         frozen: Selects leaves or subtrees of `unknowns` to hold, as `lambda u: u["f"].mean`.
         tol: The largest relative violation of the Karush-Kuhn-Tucker conditions to accept:
-            1e-6 by default, and 1e-3 in float32.
+            1e-6 by default, and 1e-3 in float32. Nonlinear constraints that the kernel cannot
+            resolve so finely are met [up to a nugget](constraints.md#smooth-kernels).
         max_steps: The most quadratic programs to solve.
         throw: Whether to raise on failure. Otherwise `converged` is false, the value is the best
             point found, and derivatives are NaN.
@@ -251,7 +274,8 @@ def min_norm(
             b ≥ 0 and a·b = 0: a limit that binds at times, and its shadow price.
         solver: `Iterative()` never forms the Jacobian, for many thousands of unknowns. It takes
             only equalities, and does best if each is an array with an axis for the points.
-        progress: Whether to show a bar. By default, long solves do in a terminal or a notebook.
+        progress: True writes a line for each step to standard error, with the violation and the
+            objective. By default, long solves show a bar in a terminal or a notebook.
 
     Returns:
         A `Solution` whose `value` has the structure of `unknowns`.
@@ -300,6 +324,7 @@ def min_loss(
     throw: bool = True,
     solver: Solver | None = None,
     progress: bool | None = None,
+    quantities: Callable[[Any, Any], Any] | None = None,
 ) -> Solution:
     """Minimise loss + (penalty/2)·Σ αᵀKα under any of the constraints that `min_norm` takes.
 
@@ -321,6 +346,10 @@ def min_loss(
         throw: As for `min_norm`.
         solver: As for `min_norm`.
         progress: As for `min_norm`.
+        quantities: `g(unknowns, args)`, which returns any pytree of arrays. The solution's
+            `quantities` then has a `Prediction` for each, by Laplace's method within the
+            equalities. That reads the loss as a negative log likelihood, and the penalty as a
+            prior with the kernel's variance over `penalty`. Inequalities do not narrow it.
 
     Returns:
         A `Solution` whose `value` has the structure of `unknowns`.
@@ -343,6 +372,7 @@ def min_loss(
         unknowns,
         Functions(equalities, inequalities, complementarity),
         (loss, penalty),
+        quantities=quantities,
         args=args,
         frozen=frozen,
         tol=tol,

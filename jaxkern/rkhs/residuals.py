@@ -31,7 +31,7 @@ from jaxkern.rkhs.unknowns import Arrangement, Stacked, Unknowns, check_unknowns
 from jaxkern.runtime import status
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.hoisting import hoisted
-from jaxkern.runtime.loops import watching
+from jaxkern.runtime.loops import watching_newton
 from jaxkern.runtime.programs import driver
 from jaxkern.runtime.status import Report
 from jaxkern.runtime.traces import Traced
@@ -89,7 +89,7 @@ def least_squares(
         throw: Whether to raise on failure. Otherwise `converged` is false, and derivatives NaN.
         solver: `Iterative()` never forms the Jacobian. It suits many equations that can nearly
             all be met, and `tol` is then that of `min_norm`.
-        progress: Whether to show a bar. By default, long solves do in a terminal or a notebook.
+        progress: As for `min_norm`.
 
     Returns:
         A `Solution` whose `value` has the structure of `unknowns`.
@@ -132,7 +132,7 @@ def _least_squares(
     residuals, start = Stacked(unknowns, (function,), args), unknowns.start()
     k, ridge = unknowns.penalised, to_host(penalty).astype(start.dtype) / 2
     limits = tolerance(tol, start.dtype), max_steps
-    with watching("least_squares", None, progress, start, "residual") as watch:
+    with watching_newton("least_squares", progress, start) as watch:
         if method is None:
             held = constant(residuals), start, k, constant(ridge)
             x, report = gauss_newton.minimise(*held, *limits, watch)

@@ -158,6 +158,8 @@ class Solution(eqx.Module):
         multipliers: `{"equalities": λ, "inequalities": μ}`, each shaped like that function's
             result or None, for the Lagrangian objective − λᵀg − μᵀh with μ ≥ 0. Like `violation`,
             it is None in a file from release 0.1.
+        quantities: For `min_loss(..., quantities=g)`, a `Prediction` in place of each array that
+            g returns.
     """
 
     value: Any
@@ -166,6 +168,7 @@ class Solution(eqx.Module):
     residual: Float[Array, ""]
     violation: Float[Array, ""] | None = None
     multipliers: dict[str, Any] | None = eqx.field(default=None, repr=False)
+    quantities: Any = eqx.field(default=None, repr=False)
 
     def __repr__(self) -> str:
         return describe(self)

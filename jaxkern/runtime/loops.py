@@ -6,6 +6,7 @@ a compiled model works on NumPy arrays where the values are known. The same code
 """
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -89,13 +90,30 @@ def progress_bar(description: str, total: int | None, progress: bool | None) -> 
 
 @contextlib.contextmanager
 def watching(
-    description: str, total: int | None, progress: bool | None, state: Any, measure: str = "loss"
+    description: str, total: int | None, progress: bool | None, state: Any
 ) -> Iterator[Any]:
     """A function that counts a step and shows its loss, or None if there is no bar to show."""
     with progress_bar(description, total, False if is_traced(state) else progress) as bar:
 
         def watch(loss: Any) -> None:
-            bar.set_postfix_str(f"{measure} {loss:.6g}", refresh=False)
+            bar.set_postfix_str(f"loss {loss:.6g}", refresh=False)
             bar.update()
 
         yield None if bar.disable else watch
+
+
+@contextlib.contextmanager
+def watching_newton(description: str, progress: bool | None, state: Any) -> Iterator[Any]:
+    """`watching`, for a few long steps. `progress=True` gives each a line, which a log keeps."""
+    steps, hidden = itertools.count(), is_traced(state)
+    with progress_bar(description, None, False if progress or hidden else progress) as bar:
+
+        def watch(residual: Any, **figures: Any) -> None:
+            named = figures | {"residual": residual}
+            text = ", ".join(f"{name} {value:.6g}" for name, value in named.items())
+            if progress:
+                print(f"{description} step {next(steps)}: {text}", file=sys.stderr, flush=True)
+            bar.set_postfix_str(text, refresh=False)
+            bar.update()
+
+        yield None if hidden or bar.disable and not progress else watch

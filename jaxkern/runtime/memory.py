@@ -14,11 +14,12 @@ from jaxtyping import Array
 
 from jaxkern.core.arrays import abstract, is_traced
 from jaxkern.runtime.jaxprs import inner_equations
-from jaxkern.runtime.tiles import on_cpu
+from jaxkern.runtime.tiles import map_rows, on_cpu
 
 # The operations whose results XLA holds in memory. It may fuse any other away.
 _STORED = {"scan", "while", "dot_general", "buffer_callback", "sort", "cholesky", "eigh", "lu"}
 _STORED |= {"qr", "svd", "triangular_solve"}
+_CACHE = 2**21  # bytes
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
@@ -68,9 +69,9 @@ def _gigabytes(count: float) -> str:
     return f"{count / 1e9:,.{0 if count >= 1e10 else 2}f} GB"
 
 
-def _equations(jaxpr: Any, operations: set[str]) -> list[Any]:
+def _equations(jaxpr: Any, operations: set[str] | None = None) -> list[Any]:
     found = (step for outer in jaxpr.eqns for step in (outer, *inner_equations(outer)))
-    return [step for step in found if step.primitive.name in operations]
+    return [step for step in found if operations is None or step.primitive.name in operations]
 
 
 def _results(traced: Any, operations: set[str]) -> list[Any]:
@@ -93,6 +94,19 @@ def _stored_arrays(traced: Any) -> list[Any]:
 def largest_array(traced: Any) -> int:
     """The bytes of the largest array that a traced program is sure to hold."""
     return max(map(_bytes, _stored_arrays(traced)), default=0)
+
+
+def along_each(fn: Callable[[Array], Any], x: Array, V: Array) -> tuple[Any, Any]:
+    """fn(x), and its derivative along each row of V: so many at a time as stay in a CPU's cache."""
+    at_once = jax.jit(jax.vmap(lambda x, v: jax.jvp(fn, (x,), (v,)), (None, 0), (None, 0)))
+    steps = _equations(at_once.trace(x, V).jaxpr)
+    batched = [v.aval for step in steps for v in step.outvars if len(V) in v.aval.shape]
+    largest = max(map(_bytes, batched), default=0)
+    # Matrix products, whose arrays are about as wide as V, gain from having all of it.
+    if not on_cpu() or largest <= max(8 * _CACHE, 16 * _bytes(V)):
+        return at_once(x, V)
+    value, linear = jax.linearize(fn, x)
+    return value, map_rows(jax.vmap(linear), V, max(1, _CACHE * len(V) // largest))
 
 
 def peak_memory(traced: Any) -> int:

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 from jaxkern.runtime import hoisting
 from jaxkern.runtime.hoisting import hoisted
+from jaxkern.runtime.memory import along_each
 
 
 @pytest.mark.parametrize(("rounds", "reverse"), [(3, False), (3, True), (6, False)])
@@ -30,3 +31,15 @@ def test_a_jaxpr_that_cannot_be_read_is_run_as_it_is(monkeypatch):
     monkeypatch.setattr(hoisting, "_scan", lambda equation, _: equation.params["renamed"])
     plain = jax.tree_util.Partial(lambda a, x: jax.lax.map(lambda t: jnp.cos(t) * x, a), np.ones(3))
     assert_allclose(hoisted(plain, np.zeros(()))(np.float64(2)), 2 * np.cos(np.ones(3)))
+
+
+def test_derivatives_that_are_taken_a_few_at_a_time_are_the_jacobian():
+    t, x = np.linspace(0, 1, 200_000), np.linspace(1, 2, 13)
+
+    def moments(x):
+        return jnp.stack([jnp.mean(jnp.exp(x[0] * t)), x @ x])
+
+    along = jax.jit(lambda x: along_each(moments, x, np.eye(13)))
+    assert "while" in along.lower(x).as_text()
+    expected = np.c_[np.eye(13)[0] * np.mean(t * np.exp(t)), 2 * x]
+    assert_allclose(along(x)[1], expected)

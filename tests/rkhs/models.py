@@ -132,3 +132,58 @@ def borrowing_problem(n, kernel=jk.Matern12(5.0)):
     f = jk.KernelFunction(kernel, times)
     unknowns = {"da": f, "dc": f, "nu": f, "c0": 1.0}
     return {"unknowns": unknowns, "equalities": equations, "complementarity": limit}
+
+
+VISCOSITY = 0.02
+
+
+def burgers_points(n, seed=0):
+    """Random points (t, x): n inside, and n/5 on the boundary with the values of u there."""
+    rng, third = np.random.default_rng(seed), n // 15
+    inner = rng.uniform([0, -1], [1, 1], (n, 2))
+    sides = np.c_[rng.uniform(size=2 * third), np.repeat([-1.0, 1.0], third)]
+    first = np.c_[np.zeros(n // 5 - 2 * third), rng.uniform(-1, 1, n // 5 - 2 * third)]
+    edge = np.vstack([first, sides])
+    return inner, edge, -np.sin(np.pi * edge[:, 1]) * (edge[:, 0] == 0)
+
+
+def burgers_problem(n, seed=0):
+    """uₜ + uuₓ = 0.02uₓₓ, from u(0, x) = −sin πx and with u(t, ±1) = 0."""
+    inner, edge, known = burgers_points(n, seed)
+    ut, ux = (jk.observe.derivatives(inner, axis) for axis in (0, 1))
+    uxx = jk.observe.derivatives(inner, 1, order=2)
+    centers = jk.observe.stack(np.vstack([inner, edge]), ut, ux, uxx)
+
+    def equations(u, known):
+        value, dt, dx, dxx = (jk.evaluate(u, rows) for rows in (inner, ut, ux, uxx))
+        return dt + value * dx - VISCOSITY * dxx, jk.evaluate(u, edge) - known
+
+    return jk.KernelFunction(jk.RBF([1 / 3, 1 / 20]), centers), equations, known
+
+
+def cole_hopf(X):
+    """Burgers' u at rows (t, x), by Gauss–Hermite quadrature."""
+    nodes, weights = np.polynomial.hermite.hermgauss(80)
+    angle = np.pi * (X[:, 1:] - np.sqrt(4 * VISCOSITY * X[:, :1]) * nodes)
+    heat = weights * np.exp(-np.cos(angle) / (2 * np.pi * VISCOSITY))
+    return -(np.sin(angle) * heat).sum(1) / heat.sum(1)
+
+
+def logistic(t, r, K):
+    return K / (1 + (K / 0.1 - 1) * np.exp(-r * t))
+
+
+def logistic_problem(seed=0, n=30, kernel=jk.RBF(2.0)):
+    """u′ = ru(1 − u/K) from u(0) = 0.1, with r and K unknown. `args` is 30 noisy values of u."""
+    seen, times = np.linspace(0, 10, 31)[1:], np.linspace(0, 10, n)
+    y = logistic(seen, 0.8, 2.0) + 0.05 * np.random.default_rng(seed).normal(size=30)
+
+    def misfit(p, y):
+        return jnp.sum((jk.evaluate(p["u"], seen) - y) ** 2) / (2 * 0.05**2)
+
+    def law(p, _):
+        u, r, K = p["u"], p["r"], p["K"]
+        return u(0.0) - 0.1, jax.vmap(lambda t: jax.grad(u)(t) - r * u(t) * (1 - u(t) / K))(times)
+
+    unknowns = {"u": jk.KernelFunction(kernel, np.linspace(-1, 11, n + 10)), "r": 0.5, "K": 1.5}
+    return {"unknowns": unknowns, "loss": misfit, "penalty": 1.0, "equalities": law, "args": y}
