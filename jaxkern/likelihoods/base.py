@@ -150,7 +150,7 @@ class Likelihood(Module):
     @property
     def _keys_read(self) -> dict[str, Key]:
         """The keys of `given=` that `log_density` names."""
-        return named_by(self.log_density, after=2)
+        return named_by(type(self).log_density, after=3)
 
     @property
     def _keys_taken(self) -> dict[str, Key]:
@@ -167,7 +167,7 @@ class Likelihood(Module):
         """A user's y, unchecked, with codes in place of any labels that this reads."""
         return y
 
-    def _sites(self, y: Float[Array, " n"], **given: Any) -> tuple[Float[Array, "n k"], Array]:
+    def _sites(self, y: Float[Array, " n"], /, **given: Any) -> tuple[Float[Array, "n k"], Array]:
         """The targets and precisions of a regression that roughly gives the posterior."""
         centre = self._guess(y, **given).reshape(len(y), -1)
         if self._is_log_concave and self.n_latent == 1:
@@ -195,27 +195,28 @@ class Likelihood(Module):
 
     # What inference asks of one row. A closed form may stand in for each.
 
-    def _slope(self, y: Array, f: Array, **given: Any) -> Array:
+    def _slope(self, y: Array, f: Array, /, **given: Any) -> Array:
         """The derivative of log p in a scalar f."""
         return jax.grad(self.log_density, 1)(y, f, **given)
 
-    def _log_curvature(self, y: Array, f: Array, **given: Any) -> Array:
+    def _log_curvature(self, y: Array, f: Array, /, **given: Any) -> Array:
         """The logarithm of minus its second derivative, or −inf where that is not positive."""
         W = -jax.grad(self._slope, 1)(y, f, **given)
         return jnp.where(W <= 0, -jnp.inf, jnp.log(jnp.where(W <= 0, 1, W)))
 
-    def _log_tail(self, y: Array, f: Array, side: Array, **given: Any) -> Array:
+    def _log_tail(self, y: Array, f: Array, side: Array, /, **given: Any) -> Array:
         """log P(Y > y | f) for side 1, or log P(Y ≤ y | f) for −1."""
         cdf: Any = self._cdf(y, f, **given)
-        log_p = lambda y: self.log_density(y, f, **given)  # noqa: E731
-        return log_tail_from(cdf, log_p, y, side, self._is_discrete)
+        return log_tail_from(
+            cdf, lambda y: self.log_density(y, f, **given), y, side, self._is_discrete
+        )
 
-    def _expected(self, y: Array, mean: Array, variance: Array, **given: Any) -> Array:
+    def _expected(self, y: Array, mean: Array, variance: Array, /, **given: Any) -> Array:
         """E log p(y | f), for a normal f with independent entries."""
         return expectation(functools.partial(self.log_density, y, **given), mean, variance)
 
     def _log_average(
-        self, y: Array, mean: Array, variance: Array, std: Array, **given: Any
+        self, y: Array, mean: Array, variance: Array, std: Array, /, **given: Any
     ) -> Array:
         """log E p(y | f), for the same."""
         log_p = functools.partial(self.log_density, y, **given)
@@ -226,7 +227,7 @@ class Likelihood(Module):
         return logsumexp(at_nodes(log_p, mean, variance, nodes), b=weights.astype(mean.dtype))
 
     def _average_cdf(
-        self, y: Array, mean: Array, variance: Array, std: Array, **given: Any
+        self, y: Array, mean: Array, variance: Array, std: Array, /, **given: Any
     ) -> Array:
         """E P(Y ≤ y | f), for the same."""
         cdf: Any = functools.partial(self._cdf, y, **given)
@@ -237,11 +238,11 @@ class Likelihood(Module):
 
     # What predictions ask of all their rows. Any offset is in `latent` by then.
 
-    def _moments(self, latent: Prediction, **given: Any) -> Moments | None:
+    def _moments(self, latent: Prediction, /, **given: Any) -> Moments | None:
         """The mean, variance and covariance of observations of an uncertain f, if it knows them."""
         return moments_by_quadrature(self, latent, given)
 
-    def _ends(self, latent: Prediction, tail: Array, **given: Any) -> tuple[Array, Array]:
+    def _ends(self, latent: Prediction, tail: Array, /, **given: Any) -> tuple[Array, Array]:
         """The quantiles `tail` and 1 − `tail` of those observations."""
         return ends_by_bisection(self, latent, tail, given)
 
@@ -296,7 +297,7 @@ def _closed_form(name: str) -> Any:
 class ReplayedLikelihood(Likelihood, Replay):
     """A user's likelihood, whose hooks compute what they did when they were traced."""
 
-    def _as_traced(self, method: str, *args: Any, **given: Any) -> Any:
+    def _as_traced(self, method: str, /, *args: Any, **given: Any) -> Any:
         return self.traces.call(self.source, *args, method=method, keywords=given)
 
     def log_density(self, y: Array, f: Array, **given: Any) -> Array:

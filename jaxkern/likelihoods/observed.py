@@ -77,7 +77,7 @@ def moments_by_quadrature(likelihood: Any, latent: Prediction, given: Given) -> 
         return None
     nodes, weights = prediction_nodes(likelihood.n_latent)
 
-    def one(mean: Array, variance: Array, _: Array, **row: Any) -> tuple[Array, Array]:
+    def one(mean: Array, variance: Array, _: Array, /, **row: Any) -> tuple[Array, Array]:
         def both(f: Array) -> Array:
             return jnp.stack(jnp.broadcast_arrays(*likelihood._conditional_moments(f, **row)), -1)
 
@@ -113,7 +113,7 @@ def ends_by_bisection(
     """The quantiles `tail` and 1 − `tail` of the observations, from the likelihood's cdf."""
     require_tails(likelihood)
 
-    def one(mean: Array, variance: Array, std: Array, **row: Any) -> tuple[Array, Array]:
+    def one(mean: Array, variance: Array, std: Array, /, **row: Any) -> tuple[Array, Array]:
         def cdf(y: Array) -> Array:
             return likelihood._average_cdf(y, mean, variance, std, **row)
 

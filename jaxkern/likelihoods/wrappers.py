@@ -116,7 +116,7 @@ class ZeroInflated(Wrapper):
     def _guess(self, y: Array, **given: Any) -> Array:
         return self.likelihood._guess(self._stand_in(y, given), **given)
 
-    def _sites(self, y: Array, **given: Any) -> tuple[Array, Array]:
+    def _sites(self, y: Array, /, **given: Any) -> tuple[Array, Array]:
         return self.likelihood._sites(self._stand_in(y, given), **given)
 
     def _conditional_moments(self, f: Array, **given: Any) -> tuple[Array, Array] | None:
@@ -127,12 +127,12 @@ class ZeroInflated(Wrapper):
         p = self.probability
         return (1 - p) * mean, (1 - p) * (variance + p * mean**2)
 
-    def _log_tail(self, y: Array, f: Array, side: Array, **given: Any) -> Array:
+    def _log_tail(self, y: Array, f: Array, side: Array, /, **given: Any) -> Array:
         own = jnp.log1p(-self.probability) + self.likelihood._log_tail(y, f, side, **given)
         has_zero = (y >= 0) != (side > 0)
         return jnp.where(has_zero, jnp.logaddexp(jnp.log(self.probability), own), own)
 
-    def _expected(self, y: Array, mean: Array, variance: Array, **given: Any) -> Array:
+    def _expected(self, y: Array, mean: Array, variance: Array, /, **given: Any) -> Array:
         own = self.likelihood._expected(self._stand_in(y, given), mean, variance, **given)
         zero = super()._expected(0 * y, mean, variance, **given)
         return jnp.where(y == 0, zero, jnp.log1p(-self.probability) + own)
@@ -146,7 +146,7 @@ class ZeroInflated(Wrapper):
         own = self.likelihood._average_cdf(y, *moments, **given)
         return self.probability * (y >= 0) + (1 - self.probability) * own
 
-    def _moments(self, latent: Prediction, **given: Any) -> Moments | None:
+    def _moments(self, latent: Prediction, /, **given: Any) -> Moments | None:
         if (found := self.likelihood._moments(latent, **given)) is None:
             return None
         (mean, variance), covariance = self._thinned(*found[:2]), found[2]
@@ -155,7 +155,7 @@ class ZeroInflated(Wrapper):
             covariance = add_diagonal(covariance, variance.ravel() - jnp.diagonal(covariance))
         return mean, variance, covariance
 
-    def _ends(self, latent: Prediction, tail: Array, **given: Any) -> tuple[Array, Array]:
+    def _ends(self, latent: Prediction, tail: Array, /, **given: Any) -> tuple[Array, Array]:
         p = self.probability
 
         def end(which: int, own: Array) -> Array:

@@ -60,7 +60,7 @@ class _MeanOf(Likelihood):
     def _cdf(self, y: Array, f: Array, **given: Any) -> Array:
         return (self._mean(f, given) <= y).astype(y.dtype)
 
-    def _moments(self, latent: Prediction, **given: Any) -> Moments:
+    def _moments(self, latent: Prediction, /, **given: Any) -> Moments:
         (_, variance, _), (mean, _, _) = (
             super()._moments(latent, **given),  # type: ignore[misc]
             self.likelihood._moments(latent, **given),  # type: ignore[misc]

@@ -25,22 +25,22 @@ lml = jk.log_marginal_likelihood
 
 
 class Measured(jk.Likelihood):
-    """Normal noise with a known spread, and a bias that may be left out."""
+    """Normal noise whose mean may be left out. Its keys have the names of other arguments."""
 
-    def log_density(self, y, f, spread, bias=0.0):
-        return jax.scipy.stats.norm.logpdf(y, f + bias, spread)
+    def log_density(self, y, f, std, mean=0.0):
+        return jax.scipy.stats.norm.logpdf(y, f + mean, std)
 
-    def _allows(self, y, spread):
-        return spread > 0
+    def _allows(self, y, std):
+        return std > 0
 
     def _guess(self, y):
         return y
 
-    def _conditional_moments(self, f, spread, bias=0.0):
-        return f + bias, spread**2
+    def _conditional_moments(self, f, std, mean=0.0):
+        return f + mean, std**2
 
-    def _cdf(self, y, f, spread, bias=0.0):
-        return jax.scipy.stats.norm.cdf(y, f + bias, spread)
+    def _cdf(self, y, f, std, mean=0.0):
+        return jax.scipy.stats.norm.cdf(y, f + mean, std)
 
 
 def counts(inference, mean=jk.ZeroMean()):
@@ -137,7 +137,7 @@ def test_a_fit_and_its_standard_errors_count_each_row_by_its_weight():
 
 
 def test_a_users_hooks_get_the_keys_that_they_name():
-    given, noise = {"spread": SPREAD, "bias": 0.4}, {"y_variance": SPREAD**2}
+    given, noise = {"std": SPREAD, "mean": 0.4}, {"y_variance": SPREAD**2}
     y = REALS + 0.4
     assert_allclose(lml(MEASURED, X, y, given=given), lml(KNOWN, X, REALS, **noise), rtol=1e-7)
     found = jk.leave_one_out(MEASURED, X, y, given=given)
@@ -152,32 +152,32 @@ def test_a_hook_that_reads_a_key_sees_its_globals_afresh():
     factor = np.array([1.0])
 
     class Scaled(jk.Likelihood):
-        def log_density(self, y, f, spread=1.0, kind="plain"):
-            return jax.scipy.stats.norm.logpdf(y, f, spread * {"plain": jnp.sum(factor)}[kind])
+        def log_density(self, y, f, std=1.0, kind="plain"):
+            return jax.scipy.stats.norm.logpdf(y, f, std * {"plain": jnp.sum(factor)}[kind])
 
     model = jk.LatentGP(KERNEL, Scaled(), inference=jk.Laplace())
     for factor[0] in (1.0, 2.0):
         expected = lml(KNOWN, X, REALS, y_variance=(factor * SPREAD) ** 2)
-        assert_allclose(lml(model, X, REALS, given={"spread": SPREAD}), expected, rtol=1e-7)
+        assert_allclose(lml(model, X, REALS, given={"std": SPREAD}), expected, rtol=1e-7)
 
 
 @for_all(st.lists(st.booleans(), min_size=12, max_size=12).filter(any))
 def test_rows_that_are_left_out_may_lack_their_data(kept):
     kept = np.array(kept)
-    y, spread, offset, weight = (np.where(kept, a, np.nan) for a in (REALS, SPREAD, OFFSET, 1))
-    given = {"spread": spread, "offset": offset, "weight": weight}
+    y, std, offset, weight = (np.where(kept, a, np.nan) for a in (REALS, SPREAD, OFFSET, 1))
+    given = {"std": std, "offset": offset, "weight": weight}
     C = np.asarray(jk.gram(KERNEL, X)) + np.diag(SPREAD**2)
     expected = stats.multivariate_normal(OFFSET[kept], C[kept][:, kept]).logpdf(y[kept])
     assert_allclose(lml(MEASURED, X, y, where=kept, given=given), expected, rtol=1e-6)
-    noise = given.pop("spread") ** 2
+    noise = given.pop("std") ** 2
     assert_allclose(lml(KNOWN, X, y, y_variance=noise, where=kept, given=given), expected)
 
 
 def test_a_gap_is_predicted_with_its_own_data_if_it_has_them():
-    spread = np.where(np.arange(12) == 4, np.nan, SPREAD)
-    found = jk.leave_one_out(MEASURED, X, REALS, where=KEPT, given={"spread": spread})
+    std = np.where(np.arange(12) == 4, np.nan, SPREAD)
+    found = jk.leave_one_out(MEASURED, X, REALS, where=KEPT, given={"std": std})
     expected = jk.leave_one_out(KNOWN, X, REALS, where=KEPT, y_variance=SPREAD**2)
-    assert_allclose(found.variance, expected.variance + 0 * spread, rtol=1e-6)
+    assert_allclose(found.variance, expected.variance + 0 * std, rtol=1e-6)
 
 
 def test_data_as_users_hold_them_give_the_same():
@@ -197,16 +197,16 @@ def test_data_as_users_hold_them_give_the_same():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({}, "lacks the key 'spread'"),
-        ({"spread": 1, "trials": 3}, "key 'trials', but Measured reads only"),
-        ({"spread": SPREAD[:5]}, r"shape \(5,\)"),
-        ({"spread": np.where(X[7] == X, np.nan, 1)}, r"given\['spread'\] has nan at row 7"),
-        ({"spread": [1] * 11 + [None]}, "nan at row 11"),
-        ({"spread": ["wide"] * 12}, "holds text"),
-        ({"spread": 1 - np.eye(12)[3]}, "y has .* at row 3"),
-        ({"spread": 1, "weight": -np.eye(12)[5]}, r"\['weight'\] has -1.0 at row 5"),
-        ({"spread": 1, "weight": 0}, "every row without weight"),
-        ({"spread": pd.Series(SPREAD)[::-1]}, "another order"),
+        ({}, "lacks the key 'std'"),
+        ({"std": 1, "trials": 3}, "key 'trials', but Measured reads only"),
+        ({"std": SPREAD[:5]}, r"shape \(5,\)"),
+        ({"std": np.where(X[7] == X, np.nan, 1)}, r"given\['std'\] has nan at row 7"),
+        ({"std": [1] * 11 + [None]}, "nan at row 11"),
+        ({"std": ["wide"] * 12}, "holds text"),
+        ({"std": 1 - np.eye(12)[3]}, "y has .* at row 3"),
+        ({"std": 1, "weight": -np.eye(12)[5]}, r"\['weight'\] has -1.0 at row 5"),
+        ({"std": 1, "weight": 0}, "every row without weight"),
+        ({"std": pd.Series(SPREAD)[::-1]}, "another order"),
         (SPREAD, "must be a dict"),
     ],
 )
@@ -216,10 +216,10 @@ def test_bad_keys_and_values_are_refused(given, message):
 
 
 def test_new_rows_need_their_keys_and_only_observations_take_them():
-    with pytest.raises(ValueError, match="'spread', which Measured needs for each new row"):
+    with pytest.raises(ValueError, match="'std', which Measured needs for each new row"):
         jk.predict(MEASURED, QUERIES, noisy=True)
     with pytest.raises(ValueError, match="needs noisy=True"):
-        jk.predict(MEASURED, QUERIES, given={"spread": 1})
+        jk.predict(MEASURED, QUERIES, given={"std": 1})
     with pytest.raises(ValueError, match="GP reads only .* use a LatentGP"):
         lml(KNOWN, X, REALS, given={"exposure": 1})
 
