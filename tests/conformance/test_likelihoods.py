@@ -93,6 +93,17 @@ CONCAVE = dict(list(LIKELIHOODS.items())[:9])
 each_likelihood = pytest.mark.parametrize(
     ("likelihood", "y", "given"), LIKELIHOODS.values(), ids=LIKELIHOODS
 )
+# Each of these checks compiles for several seconds, so some likelihoods wait for a release.
+LATER = "Normal", "Gamma", "Beta", "Ordinal", "Censored", "ZeroInflated"
+each_in_time = pytest.mark.parametrize(
+    ("likelihood", "y", "given"),
+    [
+        pytest.param(
+            *line, id=name, marks=pytest.mark.release if name in LATER else pytest.mark.slow
+        )
+        for name, line in LIKELIHOODS.items()
+    ],
+)
 
 
 def log_p(distribution, y):
@@ -146,8 +157,7 @@ def test_the_evidence_is_laplaces_approximation_of_the_density(likelihood, y, gi
     )
 
 
-@pytest.mark.slow
-@each_likelihood
+@each_in_time
 def test_the_bound_is_that_of_the_posterior_that_condition_keeps(likelihood, y, given):
     gp, k = model(likelihood, jk.Variational()), likelihood.n_latent
     q = jk.predict(jk.condition(gp, X, y, given=keys(likelihood)), X, full_covariance=True)
@@ -183,20 +193,17 @@ def test_predictions_of_y_are_those_of_the_mixture(likelihood, y, given):
         assert (below < level + 1e-6).all() and (at > level - 1e-6).all()
 
 
-@pytest.mark.slow
-@each_likelihood
+@each_in_time
 def test_jit_vmap_and_grad_hold(likelihood, y, given):
     assert_transformations_hold(answers_for(y), model(likelihood), 3e-5)
 
 
-@pytest.mark.slow
-@each_likelihood
+@each_in_time
 def test_float32_holds(likelihood, y, given):
     assert_float32_holds(answers_for(y), model(likelihood), 1e-3)
 
 
-@pytest.mark.slow
-@each_likelihood
+@each_in_time
 def test_a_saved_posterior_predicts_the_same(likelihood, y, given, tmp_path):
     posterior = jk.condition(model(likelihood), X, y, given=keys(likelihood))
     found, expected = (

@@ -8,7 +8,7 @@ from scipy import optimize, special, stats
 
 import jaxkern as jk
 
-pytestmark = [pytest.mark.slow, pytest.mark.heavy]
+pytestmark = [pytest.mark.release, pytest.mark.heavy]
 
 NONE = jk.Columns(jk.Constant(1e-8), [0])  # no kernel to speak of
 
@@ -23,7 +23,6 @@ def assert_within(found, expected, margins):
     assert_allclose((np.asarray(found) - expected) / margins, 0, atol=1)
 
 
-@pytest.mark.release
 def test_the_prevalence_of_loa_loa_has_the_slopes_of_a_sampler(dataset):
     table = dataset("loaloa").assign(elevation=lambda t: t.elevation / 1000)
     kernel = jk.Columns(jk.Geographic(jk.Matern12()), ["lon", "lat"])
@@ -34,7 +33,6 @@ def test_the_prevalence_of_loa_loa_has_the_slopes_of_a_sampler(dataset):
     assert_within(trend.std[1:], errors, errors / 3)
 
 
-@pytest.mark.release
 def test_censored_survival_times_have_the_estimates_of_survreg(dataset):
     table = dataset("leukemia")
     mean = jk.Trend(["age", "sex", "wbc", "deprivation"])
@@ -45,7 +43,6 @@ def test_censored_survival_times_have_the_estimates_of_survreg(dataset):
     assert_allclose(posterior.model.likelihood.likelihood.variance**0.5, 1.9648, rtol=0.01)
 
 
-@pytest.mark.release
 def test_ratings_of_wine_have_the_estimates_of_polr(dataset):
     table, errors = dataset("wine_ratings"), np.array([0.53, 0.48])
     rating = table.rating.astype(pd.CategoricalDtype(range(1, 6), ordered=True))

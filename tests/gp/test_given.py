@@ -224,7 +224,7 @@ def test_new_rows_need_their_keys_and_only_observations_take_them():
         lml(KNOWN, X, REALS, given={"exposure": 1})
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("name", ["GP", "Laplace", "sites", "points"])
 def test_traced_data_have_derivatives_and_bad_ones_are_impossible(name):
     (model, y), h = MODELS[name], 1e-5

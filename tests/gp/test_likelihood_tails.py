@@ -108,7 +108,7 @@ def test_a_bound_has_the_chance_of_its_tail(likelihood, y, given, at):
         assert_allclose(slopes, change, rtol=1e-5, atol=10 * margin(likelihood))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @each_line
 def test_predictions_hold_far_into_the_tails(likelihood, y, given, at):
     mean, std = np.array([-4, -4, 3, 0.5]), np.array([0.03, 0.3, 0.1, 2.5])
@@ -181,6 +181,7 @@ def test_successes_are_so_many_labels_and_an_exposure_is_an_offset():
     assert_allclose(value(jk.Poisson(), X, y, exposure=trials), expected)
 
 
+@pytest.mark.slow
 def test_further_zeros_of_a_positive_number_say_nothing_of_f():
     y = np.array([0, 1.3, 0.2, 0, 4.0, 2.2])
     inflated, plain = (jk.LatentGP(KERNEL, a) for a in (jk.ZeroInflated(GAMMA, 0.3), GAMMA))
@@ -210,7 +211,7 @@ def test_further_zeros_thin_the_covariance():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("points", [None, X[:4]])
+@pytest.mark.parametrize("points", [None, pytest.param(X[:4], marks=pytest.mark.release)])
 def test_a_trend_beside_any_likelihood_is_a_flat_prior(points):
     class Noise(jk.Likelihood):  # not known to be log-concave
         def log_density(self, y, f):
@@ -249,7 +250,7 @@ def test_an_ordered_category_is_read_as_its_codes():
     [
         (jk.ConstantMean(), ["kernel"], True),
         (jk.ConstantMean(), ["kernel", "mean"], False),
-        (jk.Trend(lambda x: jnp.array([2.0])), ["kernel"], True),
+        pytest.param(jk.Trend(lambda x: 2.0), ["kernel"], True, marks=pytest.mark.release),
     ],
 )
 def test_the_cuts_leave_the_level_to_a_mean_that_has_one(mean, frozen, is_held):
