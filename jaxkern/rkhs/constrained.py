@@ -1,5 +1,6 @@
 """The functions of smallest norm or loss that meet equalities, inequalities and complementarity."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from jaxkern.constrained import complementarity, sqp
 from jaxkern.constrained.dense import Dense
 from jaxkern.constrained.equalities import Factored
 from jaxkern.constrained.matrix_free import MatrixFree
-from jaxkern.constrained.problem import MEND, Method, Problem, Sizes
+from jaxkern.constrained.problem import MEND, Method, Point, Problem, Sizes
 from jaxkern.core.arrays import is_traced, namespace, to_host
 from jaxkern.core.errors import raise_if
 from jaxkern.core.parameters import replace
@@ -36,7 +37,6 @@ from jaxkern.rkhs.statement import (
     tolerance,
 )
 from jaxkern.rkhs.unknowns import (
-    Arrangement,
     Stacked,
     Unknowns,
     check_unknowns,
@@ -44,7 +44,7 @@ from jaxkern.rkhs.unknowns import (
     traced_on,
 )
 from jaxkern.runtime import status
-from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.float64 import deferred, follows_data
 from jaxkern.runtime.hoisting import hoisted
 from jaxkern.runtime.loops import watching_newton
 from jaxkern.runtime.memory import require_memory
@@ -125,11 +125,15 @@ def optimise(
     if solver is None and method is None:  # the host's matrices are in no program
         shape = n + sum(map(count_numbers, functions)), n + count_numbers(functions.equalities)
         require_memory(6 * precision_of(unknowns).itemsize * math.prod(shape), shape, MEND)
-    settings = _Settings(name, arrangement, method or _method(solver, functions, loss, n), progress)
-    problem = unknowns, functions, loss, penalty, quantities, args, *limits
+    settings = _Settings(name, method or _method(solver, functions, loss, n), progress)
+    static = {"rows": 0 if solver else n, "settings": settings}
     with threads_for_lapack():
-        found = _optimise(*problem, rows=0 if solver else n, settings=settings)
-    solution, report, misses, lacks_variance = found
+        problem = _problem(
+            Stacked(Unknowns.of(unknowns, arrangement), functions, args, loss), penalty
+        )
+        found = deferred(functools.partial(_search, **static), *constant((problem, *limits)))
+        solution, lacks_variance = _solution(problem, found, quantities, **static)
+    report = found.report
 
     more = _OF_LOSS * (loss is not None) + _OF_SOLVER * (solver is not None)
     messages = {
@@ -137,7 +141,7 @@ def optimise(
         for code, text in _MESSAGES.items()
     }
     failed = not is_traced(solution, report) and not report.converged
-    detail = f"{_surplus(functions, n)}{_worst(functions, np.asarray(misses))}" if failed else ""
+    detail = _surplus(functions, n) + _worst(functions, to_host(found.misses)) if failed else ""
     throw = throw and (solver is None or solver.throw)
     solution = checked_solution((solution, report), messages, throw, detail + DETAIL)
     return raise_if(solution, lacks_variance, NO_VARIANCE) if throw and quantities else solution
@@ -181,59 +185,62 @@ def _worst(functions: Functions, misses: np.ndarray) -> str:
 
 class _Settings(NamedTuple):
     name: str
-    arrangement: Arrangement
     method: Method
     progress: bool | None
 
 
-@driver(mend=MEND, host_algebra=True)
-def _optimise(
-    tree: Any,
-    functions: Functions,
-    loss: Traced | None,
-    penalty: Array | None,
-    quantities: Traced | None,
-    args: Any,
-    tol: Array | None,
-    max_steps: Array,
-    *,
-    settings: _Settings,
-) -> tuple[Solution, Report, Array, Array | None]:
-    unknowns = Unknowns.of(tree, settings.arrangement)
-    values, start = Stacked(unknowns, functions, args, loss), unknowns.start()
-    e, i, sides = map(count_numbers, functions)
-    sizes, p = Sizes(unknowns.penalised, e if e + i + sides else 1), sides // 2
-    penalty = None if penalty is None else to_host(penalty).astype(start.dtype)
-    affine = constant(values).is_affine(start, with_loss=False)
-    linear = affine and constant(values).is_affine(start, with_loss=True)
-    problem = Problem(values, penalty, sizes, affine, linear)
-    held = replace(constant(problem), values=hoisted(constant(values), start))
-    limits = tolerance(tol, start.dtype), max_steps
+class _Found(NamedTuple):
+    point: Point
+    report: Report
+    misses: Array  # of each constraint, in its own units
+    weights: Array | None  # of the pairs' sides
 
-    searched = held
+
+def _problem(values: Stacked, penalty: Array | None) -> Problem:
+    (e, *others), dtype = map(count_numbers, values.functions), precision_of(values.unknowns.tree)
+    sizes = Sizes(values.unknowns.penalised, e if e or any(others) else 1)
+    penalty = None if penalty is None else to_host(penalty).astype(dtype)
+    affine = values.is_affine(with_loss=False)
+    return Problem(values, penalty, sizes, affine, affine and values.is_affine(with_loss=True))
+
+
+@driver(mend=MEND, host_algebra=True)
+def _search(problem: Any, tol: Array | None, max_steps: Array, *, settings: _Settings) -> _Found:
+    problem, max_steps = to_host((problem, max_steps))
+    start, p = problem.values.unknowns.start(), count_numbers(problem.values.functions[2]) // 2
+    searched = problem = replace(problem, values=hoisted(problem.values, start))
+    limits, weights = (tolerance(tol, start.dtype), max_steps), None
     if p:
-        _, weights = to_host(complementarity.measured(held, start, p=p))
-        searched, problem = (complementarity.paired(each, weights) for each in (held, problem))
+        _, weights = to_host(complementarity.measured(problem, start, p=p))
+        searched = complementarity.paired(problem, weights)
     with watching_newton(settings.name, settings.progress, start) as watch:
         point, report = sqp.solve(searched, start, *limits, method=settings.method, watch=watch)
-    optimum = sqp.ConstrainedOptimum(unknowns, problem, point, settings.method)
-    x, multipliers = solved = differentiable(
-        optimum, (point.x, point.multipliers), report.converged
-    )
+    c = to_host(complementarity.measured(problem, point.x, p=p))[0] if p else point.c
+    return _Found(point, report, complementarity.misses(c, problem.sizes.equalities, p), weights)
 
-    xp = namespace(multipliers)
-    multipliers = xp.where(point.active, multipliers, 0)[p:] * problem.factor
+
+@driver(mend=MEND)
+def _solution(
+    problem: Any, found: _Found, quantities: Traced | None, *, settings: _Settings
+) -> tuple[Solution, Array | None]:
+    """The solution with its derivative, and whether its quantities lack a variance."""
+    values, (point, report, misses, weights) = problem.values, to_host(found)
+    unknowns, (e, i, sides) = values.unknowns, map(count_numbers, values.functions)
+    problem = problem if weights is None else complementarity.paired(problem, weights)
+    optimum = sqp.ConstrainedOptimum(unknowns, problem, point, settings.method)
+    solved = differentiable(optimum, (point.x, point.multipliers), report.converged)
+
+    x, multipliers = solved
+    multipliers = namespace(x).where(point.active, multipliers, 0)[sides // 2 :] * problem.factor
     named = (
-        shaped_like(functions.equalities, multipliers[:e]),
-        shaped_like(functions.inequalities, multipliers[e : e + i]),
+        shaped_like(values.functions[0], multipliers[:e]),
+        shaped_like(values.functions[1], multipliers[e : e + i]),
     )
-    c = to_host(complementarity.measured(held, point.x, p=p))[0] if p else point.c
-    misses = complementarity.misses(c, sizes.equalities, p)
-    solution, failed = reported(unknowns.decode(x), report, misses.max(), named)[0], None
-    if quantities:
-        found, failed = predicted(optimum, solved, report.converged, quantities, unknowns, args)
-        solution = replace(solution, quantities=found)
-    return solution, report, misses, failed
+    solution, _ = reported(unknowns.decode(x), report, misses.max(), named)
+    if not quantities:
+        return solution, None
+    predictions, failed = predicted(optimum, solved, report.converged, quantities, values)
+    return replace(solution, quantities=predictions), failed
 
 
 @follows_data

@@ -17,7 +17,7 @@ from jaxkern.core.errors import unless
 from jaxkern.core.parameters import replace
 from jaxkern.prediction import Prediction
 from jaxkern.rkhs.statement import flattened, shaped_like
-from jaxkern.rkhs.unknowns import Unknowns
+from jaxkern.rkhs.unknowns import Stacked
 from jaxkern.runtime.programs import program
 from jaxkern.runtime.traces import Traced
 
@@ -30,12 +30,7 @@ NO_VARIANCE = (
 
 @program(mend="Ask for fewer quantities, or use fewer centres.")
 def predicted(
-    optimum: ConstrainedOptimum,
-    solution: tuple,
-    converged: Array,
-    g: Traced,
-    unknowns: Unknowns,
-    args: Any,
+    optimum: ConstrainedOptimum, solution: tuple, converged: Array, g: Traced, stated: Stacked
 ) -> tuple[Any, Bool[Array, ""]]:
     """A `Prediction` for each array that g returns, and whether any has failed."""
     (x, multipliers), point = solution, optimum.point
@@ -43,7 +38,7 @@ def predicted(
     within = replace(optimum, point=point._replace(active=is_equality))
 
     def values(x: Array) -> Array:
-        return flattened(g(unknowns.decode(x), args), x.dtype)
+        return flattened(g(stated.unknowns.decode(x), stated.args), x.dtype)
 
     def variance_along(slope: Array) -> Array:
         variance = slope @ within.solve(solution, (slope, 0 * multipliers))[0]

@@ -240,10 +240,12 @@ class Stacked(eqx.Module):
     def _plain(self, x: Float[Array, " n"]) -> Array:
         return jnp.concatenate([*self._rows(self.unknowns.decode(x), x.dtype), 0 * x[:1]])
 
-    def is_affine(self, x: Float[Array, " n"], *, with_loss: bool) -> bool:
+    def is_affine(self, *, with_loss: bool) -> bool:
         """Whether the functions are, apart from what is done with infinities."""
         functions = *self.functions, self.loss if with_loss else None
         parts = Stacked(self.unknowns, functions, self.args)
+        tree, kinds = self.unknowns.tree, (Part.PENALISED, Part.FREE)
+        x: Any = np.zeros(count(tree, self.unknowns.parts, *kinds), precision_of(tree))
         return is_affine(jax.tree_util.Partial(Stacked._plain, parts), x)
 
 

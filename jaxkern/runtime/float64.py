@@ -21,7 +21,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxkern.core.arrays import in_64_bit_mode, is_traced, read_only
+from jaxkern.core.arrays import in_64_bit_mode, is_traced, on_host, read_only, to_device
 from jaxkern.core.parameters import Module
 from jaxkern.runtime.jaxprs import opened
 from jaxkern.runtime.pinning import Result
@@ -164,11 +164,39 @@ def _as_one_operation(compute: Callable[[], T]) -> T:
         with enable_x64(True):
             return _evaluated(jaxpr, *_filled(known, operands))
 
-    given, types = tuple(operand.dtype for operand in traced), tuple(closed.out_avals)
+    return eqx.combine(_bound(run, traced, closed, shapes), others)
+
+
+def _bound(run: Any, operands: list[Any], closed: Any, shapes: T) -> T:
+    """The operation that calls `run`, whose results are those of this jaxpr."""
+    given, types = tuple(operand.dtype for operand in operands), tuple(closed.out_avals)
     results = _call.bind(
-        *traced, run=run, given=given, types=types, side_effects=frozenset(closed.effects)
+        *operands, run=run, given=given, types=types, side_effects=frozenset(closed.effects)
     )
-    return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), results), others)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def deferred(fn: Callable[..., T], *args: Any) -> T:
+    """`fn(*args)` for a driver and arguments that carry no derivative.
+
+    A call is traced to be differentiated, even outside `jit`. As one operation, the driver meets
+    known values again when that trace is run, and so its loop needs no compilation.
+    """
+    if on_host(args) or not in_64_bit_mode():
+        return fn(*args)
+    leaves, structure = jax.tree.flatten(args)
+    traced, known = list(filter(is_traced, leaves)), [None if is_traced(a) else a for a in leaves]
+
+    def compute(*operands: Any) -> T:
+        return fn(*structure.unflatten(_filled(known, operands)))
+
+    def run(*operands: Any) -> list[Any]:
+        with enable_x64(True):
+            pairs = zip(jax.tree.leaves(compute(*operands)), closed.out_avals, strict=True)
+            return to_device([result.astype(kind.dtype) for result, kind in pairs])
+
+    closed, shapes = jax.make_jaxpr(compute, return_shape=True)(*traced)
+    return _bound(run, traced, closed, shapes)
 
 
 def _evaluated(jaxpr: Any, *values: Any) -> list[Any]:
