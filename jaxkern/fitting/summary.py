@@ -63,10 +63,12 @@ class _Row(NamedTuple):
     @property
     def cells(self) -> tuple[str, ...]:
         """Its text."""
-        if math.isnan(self.error):
+        if not self.error > 0:
             return self.name, f"{self.estimate:.6g}", self.cause, "", ""
-        ends = (f"{end:.4g}" for end in self.interval)
-        return self.name, f"{self.estimate:.6g}", f"{self.error:.3g}", *ends
+        # An estimate that is far larger than its error needs further digits.
+        digits = 3 + int(math.log10(min(max(abs(self.estimate) / self.error, 10), 1e9)))
+        ends = (f"{end:.{digits}g}" for end in self.interval)
+        return self.name, f"{self.estimate:.{max(6, digits)}g}", f"{self.error:.3g}", *ends
 
 
 def _product_of(factors: list[_Row], relative_error: float) -> _Row:

@@ -42,7 +42,7 @@ def _basis(kernel: Kernel, X: Array) -> tuple[Float[Array, "n r"], Float[Array, 
 
 
 def owners_of(kernel: Kernel, X: Array) -> tuple[int, ...]:
-    """For each column of Φ, the part of the sum that it is from. None if there is no small Φ."""
+    """For each column of Φ, the part of the sum that it is from. Empty if there is no small Φ."""
     shapes = jax.eval_shape(lambda k, X: [_basis(part, X) for part in parts_of(k)], kernel, X)
     if None in shapes:
         return ()
