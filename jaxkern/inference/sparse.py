@@ -170,10 +170,10 @@ def ready_for(method: Any, kernel: Any, X: Any, schema: Schema) -> Any:
         kernel = method._through_points(kernel, len(schema.names)) if schema.names else kernel
     # Inducing points need only the columns that their kernel reads.
     columns = marked(schema.columns, keys_read(kernel)) if schema.columns else None
-    return _with_points_as(method, Schema(columns))
+    return with_points_as(method, Schema(columns))
 
 
-def _with_points_as(method: Any, schema: Schema) -> Any:
+def with_points_as(method: Any, schema: Schema) -> Any:
     """The method, with any inducing points that came as a frame in the training inputs' columns."""
     own = getattr(method, "_schema", Schema())
     if not own.columns or own == schema:
