@@ -503,7 +503,7 @@ def test_coverage_is_nominal_on_data_from_the_prior():
 @pytest.mark.release
 @pytest.mark.heavy
 @pytest.mark.parametrize("is_counts", [False, True])
-def test_quantiles_are_those_of_nuts_over_the_latent_function(is_counts):
+def test_quantiles_are_those_of_nuts(is_counts):
     import numpyro
     from numpyro import distributions, infer
 
@@ -512,26 +512,24 @@ def test_quantiles_are_those_of_nuts_over_the_latent_function(is_counts):
     def model():
         logs = numpyro.sample("logs", distributions.Normal(jnp.array([0.5, 0, -1.5]), 1))
         K = jnp.exp(logs[1] - ((x[:, None] - x) / jnp.exp(logs[0])) ** 2 / 2) + 1e-8 * np.eye(25)
-        z = numpyro.sample("z", distributions.Normal(jnp.zeros(25), 1))
         level = numpyro.sample("level", distributions.Normal(0, 2))
-        f = numpyro.deterministic("f", level + jnp.linalg.cholesky(K) @ z)[:20]
-        noise = (
-            distributions.Poisson(jnp.exp(f))
-            if is_counts
-            else distributions.Normal(f, jnp.exp(logs[2] / 2))
-        )
-        numpyro.sample("y", noise, obs=COUNTS if is_counts else y)
+        z = numpyro.sample("z", distributions.Normal(jnp.zeros(25 if is_counts else 5), 1))
+        if is_counts:
+            f = numpyro.deterministic("f", level + jnp.linalg.cholesky(K) @ z)
+            numpyro.sample("y", distributions.Poisson(jnp.exp(f[:20])), obs=COUNTS)
+            return
+        # At the training rows, f is integrated out.
+        L = jnp.linalg.cholesky(K + jnp.exp(logs[2]) * np.diag(np.arange(25) < 20))
+        numpyro.sample("y", distributions.MultivariateNormal(level, scale_tril=L[:20, :20]), obs=y)
+        known = jax.scipy.linalg.solve_triangular(L[:20, :20], y - level, lower=True)
+        numpyro.deterministic("f", level + L @ jnp.r_[known, z])
 
     def prior(gp):
         values = gp.kernel.lengthscale, gp.kernel.variance, getattr(gp, "noise_variance", 1.0)
         return log_normals(*values) - sum(map(jnp.log, values)) - gp.mean.value**2 / 8
 
-    mcmc = infer.MCMC(
-        infer.NUTS(model, target_accept_prob=0.9),
-        num_warmup=500,
-        num_samples=6000,
-        progress_bar=False,
-    )
+    nuts = infer.NUTS(model, max_tree_depth=6)
+    mcmc = infer.MCMC(nuts, num_warmup=500, num_samples=6000, progress_bar=False)
     mcmc.run(KEY)
     f = mcmc.get_samples()["f"][:, 20:]
     gp = jk.LatentGP(jk.RBF(), jk.Poisson(), jk.ConstantMean()) if is_counts else GP
