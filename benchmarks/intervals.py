@@ -115,7 +115,7 @@ def by_nuts(target):
         return mixed(jnp.full(count, 1 / count), each).interval()
 
     errors = [error_against_a_grid(*data(100, seed)) for seed in SEEDS]
-    for count in (100, 400, 1600):
+    for count in (50, 200, 800):
         run, times, found = jax.jit(ends, static_argnums=3), [], []
         for seed in SEEDS:
             began = time.perf_counter()

@@ -123,14 +123,19 @@ class _Search:
         return path._replace(converged=path.converged | is_mixed)
 
     def _tilted(self, loss: lbfgs.Loss) -> lbfgs.Loss:
-        loss, level = self.prior.added_to(loss), list[tuple[float, Any]]()
-        self.seen.append(level)
+        """The loss with the prior. It notes where it is level, and ends a start at a known mode."""
+        loss, modes = self.prior.added_to(loss), list[tuple[float, Any]]()
+        self.seen.append(level := list[tuple[float, Any]]())
 
         def noted(x: Array) -> Any:
-            value, _, gradient = found = loss(x)
-            if abs(gradient).max(initial=0) < 0.2:
-                level.append((float(value), x))
-            return found
+            value, error, gradient = loss(x)
+            # Points nearer than this are the search's own last steps, or give it a curvature.
+            if any(value > low and 0.05 < abs(x - mode).max() < 0.4 for low, mode in modes):
+                return value, error, 0 * gradient
+            for points, slope in [(level, 0.2), (modes, 1e-3)]:
+                if abs(gradient).max(initial=0) < slope:
+                    points.append((float(value), x))
+            return value, error, gradient
 
         return noted
 

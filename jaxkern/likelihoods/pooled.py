@@ -107,6 +107,11 @@ class _Pooled:
         logs = stacked_for(len(self._weights), lambda i: take(parts, i).log_density(y), parts)
         return log_averaged(self._weights, logs)
 
+    def _above(self: Any, threshold: Any) -> Array:
+        parts = to_host(self._parts)
+        each = stacked_for(len(self._weights), lambda i: take(parts, i)._above(threshold), parts)
+        return averaged(*to_host((self._weights, each)))
+
     def interval(self: Any, level: Any = 0.95) -> tuple[Array, Array]:
         """The lower and upper ends of the central interval with probability `level`."""
         parts = to_host(self._parts)

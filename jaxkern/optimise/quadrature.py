@@ -22,7 +22,7 @@ _DEGREES = 6  # of freedom, of each proposal
 _STEP = 0.01  # of the differences that give a curvature
 _WIDEST = 3.0  # the largest standard deviation that a curvature is believed for
 _MOST_MODES = 4
-_BATCHES = 8  # of importance draws, which cost about as much as the chains do
+_BATCHES = 16  # of importance draws, which cost about as much as the chains do
 _CHAINS = 8
 
 
@@ -111,7 +111,7 @@ def _weighed(
     Every draw is weighed against the mixture of all the proposals so far. It stops when the sample
     is worth `size`, or plainly never will be.
     """
-    k, batch = len(broad.centre), max(32, 8 * size // 3)
+    k, batch = len(broad.centre), max(16, 8 * size // 7)
     cube = iter(qmc.Sobol(k + 1, rng=0).random_base2(int(np.log2(2 * _BATCHES * batch)) + 1))
     used: list[tuple[int, Proposal]] = []
     points, energies = np.empty((0, k)), np.empty(0)
@@ -132,7 +132,7 @@ def _weighed(
         if not np.isfinite(logs).any():
             return Sample(modes[0].centre[None], np.ones(1)), modes[0]
         sample = Sample(points, scipy.special.softmax(logs))
-        if sample.size >= size or done > 1 and sample.size * (_BATCHES / done) ** 1.5 < size:
+        if sample.size >= size or done > 3 and sample.size * (_BATCHES / done) ** 1.5 < size:
             break
         weights = _tempered(logs, 2 * k + 4)
         nearest = np.argmax([mode.log_density(points) for mode in modes], axis=0)
