@@ -26,12 +26,22 @@ def workflow(integrates, n):
     import jaxkern as jk
 
     gp, (X, y) = jk.GP(jk.RBF(), jk.ConstantMean()), data(n)
+    posterior = jk.infer(gp, X, y) if integrates else jk.condition(jk.fit(gp, X, y).model, X, y)
+    return np.array(jk.predict(posterior, QUERIES).interval())
 
-    def run():
-        posterior = jk.infer(gp, X, y) if integrates else jk.condition(jk.fit(gp, X, y).model, X, y)
-        return np.array(jk.predict(posterior, QUERIES).interval())
 
-    return measure(run, 15 if n <= 100 else 1 if n <= 1000 else 0)
+def timed(integrates, n, rounds):
+    """The first call, and then the warm ones of both sides in turn, since the machine drifts."""
+    import jaxkern  # noqa: F401
+
+    def once(integrates):
+        return measure(lambda: workflow(integrates, n), 0)["first"]
+
+    found = {"seconds": once(integrates)}
+    if rounds:
+        warm = [(once(False), once(True)) for _ in range(rounds + 1)][1:]
+        found |= dict(zip(("warm fit", "warm infer"), np.median(warm, axis=0), strict=True))
+    return found
 
 
 def moments(X, y, logs):
@@ -144,9 +154,15 @@ def main():
                 {"infer": ours, "NUTS": isolated(by_nuts, ours["error"])},
             )
         else:
-            sides = {"fit, condition": False, "infer": True}
-            results = {side: isolated(workflow, how, int(name)) for side, how in sides.items()}
-            report(f"A posterior and its intervals, {name} rows", results, rtol=0.3)
+            n = int(name)
+            rounds = (
+                15 if n <= 100 else 1 if n <= 1000 else 0
+            )  # beyond, compiling is next to nothing
+            results = {
+                "fit": isolated(timed, False, n, 0),
+                "infer": isolated(timed, True, n, rounds),
+            }
+            report(f"The first posterior and its intervals, {n} rows", results)
 
 
 if __name__ == "__main__":
