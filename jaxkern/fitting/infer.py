@@ -4,7 +4,6 @@ import collections
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 import optax
@@ -294,12 +293,11 @@ def infer(
         ```
     """
     require_model(model)
-    if not on_host(model, [leaf for leaf in jax.tree.leaves((X, y)) if eqx.is_array(leaf)]):
+    if not on_host(model, rows := Arrays(X, y, y_variance, where, given)):
         raise ValueError(
             "infer chooses its effort from the data, so it does not run under jit, vmap or grad. "
             "Call it outside, and predict inside; or use fit and condition, which do."
         )
-    rows = Arrays(X, y, y_variance, where, given)
     options: dict[str, Any] = {
         "frozen": frozen,
         "bounds": bounds,
