@@ -37,6 +37,7 @@ from jaxkern.runtime.threads import threads_for
 from jaxkern.runtime.tiles import take
 
 _MOST = 200  # numbers to integrate over
+_MOST_MEMBERS = 64
 _NEAR = 8  # nats above the best, within which a start may have ended at a mode that matters
 _ELSE = (
     "Hold some with frozen=, or narrow them with bounds= or log_prior=. Or sample them with "
@@ -70,7 +71,7 @@ def _count(model: Model, data: Data, frozen: Frozen) -> int:
             f"The model has {k:,} numbers to integrate over, but infer takes up to {_MOST} on so "
             f"few rows. {_ELSE}"
         )
-    return int(np.clip(2 ** np.floor(np.log2(1000 * k / n)), 8, 64))
+    return int(np.clip(2 ** np.floor(np.log2(1000 * k / n)), 8, _MOST_MEMBERS))
 
 
 def _ignores_mean(log_prior: Any, model: Model) -> bool:
@@ -174,8 +175,10 @@ def _integrated(search: _Search, mode: Model, count: int, progress: Any) -> tupl
 
         start, others = best[free].astype(float), [x[free].astype(float) for x in search.ends()]
         region = prior.centre[free], 1.5 * prior.positive[free]
-        sample = quadrature.draws(energy, start, others, *region, 7 * count // 8)
-    if sample is None:
+        # The fewest rows have the oddest posteriors, and the cheapest draws.
+        size = 2 * count if count == _MOST_MEMBERS else 7 * count // 8
+        sample = quadrature.draws(energy, start, others, *region, size)
+    if sample is None or not prior.is_weak and _runs_off(sample, prior, free):
         raise ConvergenceError(
             about_precision(
                 "infer cannot trust its weights, since its draws do not cover the posterior of the "
@@ -189,6 +192,12 @@ def _integrated(search: _Search, mode: Model, count: int, progress: Any) -> tupl
     values = np.where(free, values, ravel(problem.trained(at_mode), values[0]))
     found = stacked_for(count, lambda i: coordinates.unravel(values[i]), ())
     return _with_leaves(_repeated(mode, count), found), weights
+
+
+def _runs_off(sample: quadrature.Sample, prior: Prior, free: np.ndarray) -> bool:
+    """Whether values e⁴⁰ from the data's scales have weight. Only overflow holds such a density."""
+    apart = (sample.points - prior.centre[free]) * (prior.positive * prior.coordinates.units)[free]
+    return sample.weights @ (abs(apart) > 40).any(axis=1) > 0.01
 
 
 def _with_leaves(tree: Any, source: Any) -> Any:

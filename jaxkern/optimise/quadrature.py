@@ -207,7 +207,7 @@ def _wandered(energy: Energy, start: Sample, proposal: Proposal, size: int) -> S
         count = len(paths) * _CHAINS
         return Sample(paths.reshape(count, -1), np.full(count, 1 / count))
 
-    length = 2 * max(6, size // 5)
+    length = 2 * int(np.clip(size // 5, 6, 12))
     proposal = proposal.refitted(pooled(places(run(length // 3, tunes=True))))
     run(length // 6, tunes=True)
     for _ in range(3):

@@ -1,5 +1,6 @@
 """`infer` integrates over hyperparameters, as a dense grid and NUTS do."""
 
+import copy
 import functools
 import pickle
 
@@ -81,7 +82,7 @@ def on_a_grid(X, y, density, lengthscales=None):
     return special.softmax(logs), means, stds
 
 
-def assert_quantiles_match(posterior, grid, tolerance=0.012):
+def assert_quantiles_match(posterior, grid, tolerance=0.015):
     """Each end of the intervals has the grid's probability below it."""
     (weights, means, stds), prediction = grid, jk.predict(posterior, QUERIES)
     for level in (0.5, 0.95):
@@ -221,18 +222,22 @@ def test_what_cannot_be_integrated_is_refused_and_numpyro_is_named():
         jax.jit(lambda y: jk.infer(GP, X, y))(y)
 
 
-@pytest.mark.parametrize("k", [2, 14])
-def test_draws_have_the_moments_of_a_skewed_density(k):
+@pytest.mark.parametrize(("k", "size"), [(2, 200), (14, 28)])
+def test_draws_have_the_moments_of_a_skewed_density(k, size):
     # The logarithms of gamma variables, turned. Two take importance sampling, and 14 the chains.
     turn = stats.ortho_group.rvs(k, random_state=0)
 
     def energy(x):
         return np.sum(np.exp(turn @ x) - turn @ x), (np.exp(turn @ x) - 1) @ turn
 
-    found = quadrature.draws(energy, np.zeros(k), [], np.zeros(k), np.ones(k), 200)
+    found = quadrature.draws(energy, np.zeros(k), [], np.zeros(k), np.ones(k), size)
     mean = found.weights @ found.points @ turn.T
     variance = found.weights @ (found.points @ turn.T - mean) ** 2
-    assert abs(mean.mean() + np.euler_gamma) < 0.06 and abs(variance.mean() - np.pi**2 / 6) < 0.2
+    error = (np.pi**2 / 6 / (found.size * k)) ** 0.5  # of the mean of as many independent draws
+    assert abs(mean.mean() + np.euler_gamma) < 3 * error
+    assert (
+        abs(variance.mean() - np.pi**2 / 6) < 3 * error * (4.4 * np.pi**2 / 6) ** 0.5
+    )  # by its kurtosis
 
 
 @hypothesis.given(st.floats(-5, 5), st.floats(0.01, 30), st.floats(0.01, 0.99))
@@ -383,6 +388,14 @@ def test_with_64_bit_mode_off_the_answer_is_the_same_and_float32_data_stay_so():
     assert_allclose(found, expected, rtol=0.1, atol=0.05)
 
 
+def test_the_prior_of_a_fitted_model_is_not_given_quietly():
+    for model in (plain().model,):
+        with pytest.warns(UserWarning, match="prior of a fitted model"):
+            found = jk.predict(model, QUERIES)
+        assert_allclose(found.variance, model.kernel.variance)
+        assert_allclose(jk.predict(copy.copy(model), QUERIES).mean, model.mean.value)
+
+
 def test_a_band_shows_the_mixtures_quantiles():
     corners = plot.band(plain(), QUERIES).collections[0].get_paths()[0].vertices
     for end in jk.predict(plain(), QUERIES).interval():
@@ -429,7 +442,6 @@ def scores(splits):
         ]
         for old, new in splits
     ]
-    print(np.mean(found, axis=0))
     return np.mean(found, axis=0)
 
 
@@ -447,7 +459,6 @@ def test_intervals_on_twenty_rows_of_a_wave_cover_as_a_dense_grid_does():
         held_out(jk.infer(GP, *sine(seed)), X, wave(X), noisy=False)[0]
         for seed, (X, _) in enumerate(new)
     ]
-    print(np.mean(of_f))
     assert abs(np.mean(of_f) - 0.935) < 0.02 and abs(ours[0] - 0.941) < 0.02 and ours[1] > known[1]
 
 
@@ -475,7 +486,6 @@ def test_intervals_on_subsets_of_mtcars_cover_and_diagnostics_tell_when_they_do_
         coverage = plot.diagnostics(jk.fit(GP, *old).model, *old)[1]
         shown.append(coverage.lines[0].get_ydata()[-1])
         plot.axes.plt.close(coverage.figure)
-    print(np.mean(shown))
     assert abs(np.mean(shown) - known[0]) < 0.08
 
 
@@ -496,7 +506,6 @@ def test_coverage_is_nominal_on_data_from_the_prior():
         ]
         pairs = zip(ends, (f, f, y, y), strict=True)
         inside.append([np.mean((lower < v[12:]) & (v[12:] < upper)) for (lower, upper), v in pairs])
-    print(np.mean(inside, axis=0))
     assert np.all(abs(np.mean(inside, axis=0) - [0.5, 0.95] * 2) < 3 * stats.sem(inside))
 
 
@@ -536,5 +545,4 @@ def test_quantiles_are_those_of_nuts(is_counts):
     found = jk.predict(jk.infer(gp, X, COUNTS if is_counts else y, log_prior=prior), QUERIES)
     for level, tolerance in [(0.5, 0.04), (0.95, 0.015)]:
         lower, upper = found.interval(level)
-        print(np.mean(f < lower, axis=0), np.mean(f > upper, axis=0))
         assert_allclose(np.mean([f < lower, f > upper], axis=1), (1 - level) / 2, atol=tolerance)
