@@ -140,8 +140,10 @@ def _errors_in_span(data: Any, V: Array, inverses: Array) -> Float[Array, " r"]:
     products = mean_products(right, right) - jax.vmap(mean_products, (None, 0))(outer, weights)
 
     def term(cross: Array, right: Array, W: Array, inverses: Array, *rest: Array) -> Array:
-        F, (weights, products, T) = cross @ W, rest
-        solved = right - jnp.einsum("nm,rmpq->rnpq", F, weights)
-        return jax.vmap(_squares, (0, 0, 1, None))(products, solved, 1 - F**2 @ inverses.T, T)
+        F, (weights, products, T) = W @ cross, rest
+        solved = right - jnp.moveaxis(weights @ F, -1, 1)
+        return jax.vmap(_squares, (0, 0, 0, None))(products, solved, 1 - inverses @ F**2, T)
 
-    return span.summed(term, right, span.U @ V, inverses, weights, products, T)
+    return span.summed(
+        term, right, (span.U @ V).T, inverses, jnp.moveaxis(weights, 1, -1), products, T
+    )

@@ -19,7 +19,7 @@ from jaxkern.covariance.matrices import check_like
 from jaxkern.covariance.nystrom import block_size, landmark_gram, spread_rows, whitener
 from jaxkern.inference.sparse import Sparse, with_points_as
 from jaxkern.kernels.base import Kernel
-from jaxkern.linalg.cholesky import cross_product, mirror, times_upper
+from jaxkern.linalg.cholesky import mirror, symmetric_product
 from jaxkern.observe.functionals import Rows
 from jaxkern.observe.kernels import on_arrays
 from jaxkern.runtime.tiles import require_automatic, stream, to_tiles
@@ -53,13 +53,13 @@ class Span(eqx.Module):
         return (self.U @ w)[np.argsort(_order(len(w)))]
 
     def summed(self, term: Callable[..., Any], rows: Array, *shared: Any) -> Any:
-        """The sum over blocks of `term(k(X, Z), rows, *shared)`, with zeros for padding in both."""
+        """The sum over blocks of `term(k(Z, X), rows, *shared)`, with zeros for padding in both."""
 
         def block(known: Any, tile: Any) -> tuple[Any, None]:
             (kernel, G, shared), (X, real, rows) = known, tile
-            return term(real * kernel._block(kernel._features(X), G), rows, *shared), None
+            return term(real * kernel._block(G, kernel._features(X)), rows, *shared), None
 
-        real = jnp.ones((len(rows), 1), rows.dtype)
+        real = jnp.ones(len(rows), rows.dtype)
         X = to_tiles(self.X, block_size(), self.mesh, "edge")
         tiles = X, *to_tiles((real, rows), block_size(), self.mesh)
         return stream(block, (self.kernel, self.G, shared), tiles, self.mesh)[0]
@@ -75,12 +75,14 @@ class Span(eqx.Module):
         at_the_end = jax.lax.stop_gradient(condition**2 * jnp.finfo(U.dtype).eps < 0.01)
 
         def term(cross: Array, R: Array, U: Array, at_the_end: Array) -> tuple[Array, Array]:
-            A = jax.lax.cond(at_the_end, lambda: cross, lambda: times_upper(cross, U))
-            return cross_product(A, A), (R.T @ A).T
+            def sums(B: Array) -> tuple[Array, Array]:
+                return symmetric_product(B, B), B @ R
+
+            return jax.lax.cond(at_the_end, sums, lambda cross: sums(U.T @ cross), cross)
 
         inner, outer = self.summed(term, R.reshape(len(R), -1), U, at_the_end)
         W = jnp.where(at_the_end, U, jnp.eye(len(U), dtype=U.dtype))
-        return mirror(W.T @ mirror(inner) @ W), (W.T @ outer).reshape(len(U), *R.shape[1:])
+        return mirror(W.T @ inner @ W), (W.T @ outer).reshape(len(U), *R.shape[1:])
 
 
 def _order(m: int) -> np.ndarray:
