@@ -73,8 +73,8 @@ if __name__ == "__main__":
         results = {"jaxkern": isolated(wages_jaxkern)}
         results |= {"lme4": wages_lme4()} if shutil.which("Rscript") else {}
         report("wages: 28,013 rows in 4,696 groups", results, 1e-6)
-    for within, repeats in ("slopes", 1), ("curves", 0):
+    for within, most, repeats in ("slopes", 100_000, 1), ("curves", 10_000, 0):
         if only in (None, within):
-            sizes = {f"{10 * g:,} rows": g for g in (10_000, 100_000)}
+            sizes = {f"{10 * g:,} rows": g for g in (most // 10, most)}
             results = {name: isolated(simulated, g, within, repeats) for name, g in sizes.items()}
             report(f"random intercepts and {within}, ten rows for each group", results)

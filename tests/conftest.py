@@ -68,6 +68,10 @@ def dataset():
     | meuse_grid | x, y, dist, ... | Pebesma, as in R's sp |
     | jura | x, y, Cd, Ni, Zn, test, ... | Atteia et al.; Goovaerts, as in R's gstat |
     | births | date, births, holiday | the National Vital Statistics System, as in R's mosaicData |
+    | sleepstudy | Reaction, Days, Subject | Belenky et al., as in R's lme4 |
+    | cbpp | herd, incidence, size, period | Lesnoff et al., as in R's lme4 |
+    | chick_weight | weight, Time, Chick | Crowder and Hand, as in R's datasets |
+    | wages | idcode, t, five inputs, ln_wage | the National Longitudinal Survey |
     | heaton_modis | lon, lat, temp, test | NASA's MODIS; Heaton et al. |
     | ames | twelve inputs, Sale_Price, test | De Cock, as in R's modeldata |
     | loaloa | lon, lat, examined, infected, elevation, ndvi | Diggle et al., as in R's PrevMap |
