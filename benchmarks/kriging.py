@@ -127,14 +127,18 @@ def their_pm10():
     return found | {"seconds": time.perf_counter() - began}
 
 
-def labels(n):
-    """Labels of Matern32(0.05) through a logit, and f at 5,000 new sites, from random waves."""
-    rng = np.random.default_rng(0)
-    X, count = rng.uniform(size=(n + 5000, 2)), 4000
+def field(rng, X, count=4000):
+    """A draw of Matern32(0.05) at the rows, from random waves."""
     waves = rng.normal(size=(2, count)) * np.sqrt(3 / rng.chisquare(3, count)) / 0.05
     phases = rng.uniform(0, 2 * np.pi, count)
-    f = np.hstack([np.cos(x @ waves + phases).sum(axis=1) for x in np.array_split(X, n // 500)])
-    f *= np.sqrt(2 / count)
+    f = [np.cos(x @ waves + phases).sum(axis=1) for x in np.array_split(X, len(X) // 500)]
+    return np.hstack(f) * np.sqrt(2 / count)
+
+
+def labels(n):
+    """Labels of that field through a logit, and its values at 5,000 new sites."""
+    rng = np.random.default_rng(0)
+    f = field(rng, X := rng.uniform(size=(n + 5000, 2)))
     return X[:n], (rng.uniform(size=n) < expit(f[:n])).astype(float), X[n:], f[n:]
 
 

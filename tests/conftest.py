@@ -73,6 +73,7 @@ def dataset():
     | chick_weight | weight, Time, Chick | Crowder and Hand, as in R's datasets |
     | wages | idcode, t, five inputs, ln_wage | the National Longitudinal Survey |
     | heaton_modis | lon, lat, temp, test | NASA's MODIS; Heaton et al. |
+    | pm10 | station, x, y, date, PM10, part | the European Environment Agency, as in R's gstat |
     | ames | twelve inputs, Sale_Price, test | De Cock, as in R's modeldata |
     | loaloa | lon, lat, examined, infected, elevation, ndvi | Diggle et al., as in R's PrevMap |
     | leukemia | days, died, age, sex, wbc, deprivation | Henderson et al., as in GPstuff |

@@ -33,6 +33,7 @@ from jaxkern.fitting.objective import Coordinates, Problem
 from jaxkern.fitting.search import from_starts, sketched
 from jaxkern.fitting.starts import filled_in, left_out, with_column_lengthscales
 from jaxkern.gp.model import Data, Model, prepared, sized
+from jaxkern.gp.posterior import noting_model
 from jaxkern.gp.reading import Arrays, read_to_fit
 from jaxkern.gp.suiting import chooses, method_of, revised, with_method
 from jaxkern.gp.verbs import check_problem
@@ -163,6 +164,7 @@ def _warn(path: lbfgs.Path, limit: int) -> None:
     warn(about_precision(message), ConvergenceWarning)
 
 
+@noting_model
 @follows_data
 def fit(
     model: Any,

@@ -1,6 +1,7 @@
 """The default fit: L-BFGS from several starts."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -109,7 +110,8 @@ def resuming(problem: Problem, coordinates: Coordinates) -> lbfgs.Loss | None:
 
 
 _MOST = 64  # coordinates, past which their curvature is not worth its evaluations
-_ENOUGH = 1e-6  # nats for each row: far less than a sketch, or `Vecchia`, is off by
+# A gain that is far less than a sketch, or `Vecchia`, is off by: in nats for each row, and in all.
+_ENOUGH, _AT_MOST = 1e-5, 0.2
 _STEP = 0.01  # of differences: long, since a gradient may rest on an inner search
 
 
@@ -124,8 +126,22 @@ def _axes(sketch: lbfgs.Loss, x: Array) -> tuple[Any, Any]:
     return np.eye(len(x), dtype=x.dtype), np.ones_like(x)
 
 
-def from_sketch(
-    sketch: lbfgs.Loss,
+def _refined(
+    sketch: lbfgs.Loss, loss: lbfgs.Loss, x: Array, steps: int, limits: lbfgs.Limits, watch: Any
+) -> lbfgs.Path:
+    vectors, sizes = _axes(sketch, x)
+
+    def whitened(z: Array) -> tuple[Array, Array, Array]:
+        value, error, gradient = loss(x + vectors @ (z / sizes))
+        return value, error, gradient @ vectors / sizes
+
+    own = lbfgs.Limits(3 * sizes, limits.retreat @ vectors * sizes, limits.enough, TRUE)
+    path = lbfgs.minimise(whitened, 0 * x[None], steps, own, watch)
+    return path._replace(x=x + vectors @ (path.x / sizes))
+
+
+def from_sketches(
+    sketches: list[lbfgs.Loss],
     loss_near: Callable[[Array], lbfgs.Loss] | None,
     enough: Array,
     starts: Array,
@@ -134,26 +150,22 @@ def from_sketch(
     watch: Any,
     **further: Any,
 ) -> lbfgs.Path:
-    """`lbfgs.minimise` on the host, with the starts compared on the sketch alone.
+    """`lbfgs.minimise` on the host, with the starts compared on the first, roughest sketch alone.
 
-    That search ends where a gain is not `enough`. Without `loss_near`, its path is the result.
+    Sketches are searched until a gain is not `enough`. Without `loss_near`, the first is all.
     """
-    rough = lbfgs.minimise(sketch, starts, steps, limits._replace(enough=enough), watch, **further)
+    roughly = limits._replace(enough=enough)
+    path = lbfgs.minimise(sketches[0], starts, steps, roughly, watch, **further)
     if loss_near is None:
-        return rough
-    loss = loss_near(rough.x)
-    if math.isfinite(rough.value) and rough.x.size:
-        vectors, sizes = _axes(sketch, rough.x)
-
-        def whitened(z: Array) -> tuple[Array, Array, Array]:
-            value, error, gradient = loss(rough.x + vectors @ (z / sizes))
-            return value, error, gradient @ vectors / sizes
-
-        own = lbfgs.Limits(3 * sizes, limits.retreat @ vectors * sizes, limits.enough, TRUE)
-        path = lbfgs.minimise(whitened, 0 * starts[:1], steps, own, watch)
-        if math.isfinite(path.value):
-            return path._replace(x=rough.x + vectors @ (path.x / sizes))
-    return lbfgs.minimise(loss, starts, steps, limits, watch, **further)
+        return path
+    losses = [*sketches, loss_near(path.x)]
+    for sketch, loss in itertools.pairwise(losses):
+        if math.isfinite(path.value) and path.x.size:
+            own = limits if loss is losses[-1] else roughly
+            path = _refined(sketch, loss, path.x, steps, own, watch)
+    if math.isfinite(path.value) and path.x.size:
+        return path
+    return lbfgs.minimise(losses[-1], starts, steps, limits, watch, **further)
 
 
 @program(mend=TOO_LARGE)
@@ -186,14 +198,17 @@ def sketched(problem: Problem) -> tuple[Any, Any] | None:
     return pinned_to(problem.model, problem.traces)._sketched(problem.data)
 
 
-def _sketch(problem: Problem) -> lbfgs.Loss | None:
+def _sketches(problem: Problem) -> list[lbfgs.Loss]:
+    """The losses of those likenesses, the roughest first."""
     if (found := sketched(problem)) is None:
-        return None
+        return []
     model, data = unpinned(found[0]), found[1]
     coordinates = Coordinates.of(to_host(replace(problem, model=model)))
-    loss = loss_of(replace(problem, model=model, data=data), coordinates)
+    loss = loss_of(own := replace(problem, model=model, data=data), coordinates)
     weight = len(problem.data.y) / len(data.y)
-    return lambda x: tuple(weight * part for part in loss(x))  # type: ignore[return-value]
+    # Fewer rows still would be too far apart to show the lengthscales.
+    rougher = _sketches(own) if weight == 1 else []
+    return [*rougher, lambda x: tuple(weight * part for part in loss(x))]  # type: ignore[list-item]
 
 
 def _is_rounding(loss: lbfgs.Loss, path: lbfgs.Path, n: int) -> Array:
@@ -273,19 +288,18 @@ def from_starts(
         coordinates.each(lambda _, role: 3 if role.positive else np.inf),
         # Shorter lengthscales take a Gram matrix away from being singular.
         coordinates.each(lambda _, role: -1 if role.positive and role.units == "x" else 0),
-        enough * (problem.objective is None and chooses(problem.model)),
+        np.minimum(enough, _AT_MOST) * (problem.objective is None and chooses(problem.model)),
     )
-    sketch = _sketch(padded)
-    loss, sketch = tilted(loss_of(padded, coordinates)), sketch and tilted(sketch)
+    loss, sketches = tilted(loss_of(padded, coordinates)), list(map(tilted, _sketches(padded)))
     if resumes:
         starts, further = coordinates.vector(coordinates.template)[None], dict[str, Any]()
     else:
-        starts, again = starting_points(held, coordinates, sketch or loss, key)
+        starts, again = starting_points(held, coordinates, [*sketches, loss][0], key)
         further = {"probes": PROBES, "again": again}
     search = functools.partial(lbfgs.minimise, loss)
-    if sketch is not None:
+    if sketches:
         near = None if roughly else lambda x: tilted(_sized_loss(padded, coordinates, x))
-        search = functools.partial(from_sketch, sketch, near, enough)
+        search = functools.partial(from_sketches, sketches, near, enough)
     with watching("fit", None, progress, starts) as watch:
         path = search(starts, steps, limits, watch, **further)
     # An optimum counts for little if a line through the data could not even be tried.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, PartitionSpec
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from jaxkern.core.arrays import namespace, to_host
 
@@ -64,8 +64,9 @@ def from_tiles(tiles: Any, n: int, mesh: Mesh | None = None) -> Any:
     devices = count_devices(mesh)
 
     def join(leaf: Array) -> Array:
-        rest = leaf.shape[2:]
-        return leaf.reshape(devices, -1, *rest)[:, : -(-n // devices)].reshape(-1, *rest)[:n]
+        tiles, b, *rest = leaf.shape
+        shares = leaf.reshape(devices, tiles * b // devices, *rest)[:, : -(-n // devices)]
+        return jax.lax.collapse(shares, 0, 2)[:n]
 
     return jax.tree.map(join, tiles)
 
@@ -77,6 +78,20 @@ def map_rows(fn: Callable[[Any], Any], rows: Any, size: int) -> Any:
         return fn(rows)
     tiles = to_tiles(rows, size, mode="edge")
     return from_tiles(jax.lax.map(jax.checkpoint(fn, prevent_cse=False), tiles), n)
+
+
+@jax.custom_jvp
+def stored(values: Array, never: Bool[Array, ""]) -> Array:
+    """The values, through a loop that never runs. XLA fuses across any plainer barrier.
+
+    A kernel that is fused with the gathers around it is not vectorised, and is five times slower.
+    """
+    if not on_cpu():
+        return values
+    return jax.lax.while_loop(lambda s: s[0], lambda s: (~s[0], -s[1]), (never, values))[1]
+
+
+stored.defjvp(lambda primals, tangents: (stored(*primals), tangents[0]))
 
 
 def shared_size(n: int) -> int:

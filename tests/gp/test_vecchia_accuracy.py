@@ -289,7 +289,7 @@ def test_an_accelerator_takes_few_large_steps(monkeypatch, rank):
 
 
 def test_predicted_rows_fall_into_few_levels_that_depend_on_lower_ones():
-    new, data = uniform(10_000, 2), uniform(10, 2)
-    *_, earlier, _, levels = neighbours._graph(new, data, np.ones(10), 1, 30, 0, "maxmin", 10_000)
+    new, search = uniform(10_000, 2), neighbours.Search(((1.0, 1.0),), 30, "maxmin")
+    _, earlier, _, levels = neighbours._graph(new, new, search, 10_000)
     assert (np.diff(levels) >= 0).all() and levels[-1] < 500
     assert (np.where(earlier < 0, 0, levels[earlier]) < levels[:, None]).all()

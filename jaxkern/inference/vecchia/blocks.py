@@ -119,7 +119,7 @@ class OnSites(Inference):
         F, basis = kernel._features(X), Basis.of(kernel, Z).at(kernel, X)
 
         def block(rows: Array) -> Array:
-            return remainder(kernel._block(*[take(F, rows)] * 2), basis[rows], rows >= 0)
+            return remainder(kernel._block(*[take(F, rows)] * 2), basis[rows], rows)
 
         R = map_rows(jax.vmap(block), members, _tile_length())
         return cls(method, Blocks(members, places, basis[members], R))

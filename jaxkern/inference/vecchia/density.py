@@ -28,7 +28,7 @@ from jaxkern.inference.trend import Coefficients
 from jaxkern.inference.vecchia.landmarks import Basis
 from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.cholesky import cholesky, inverse_root, pivots_hold
-from jaxkern.runtime.tiles import on_cpu, take
+from jaxkern.runtime.tiles import from_tiles, on_cpu, stored, take, to_tiles
 
 
 class Rows(NamedTuple):
@@ -56,20 +56,6 @@ class Terms(NamedTuple):
 def _tile_length(size: int, rank: int) -> int:
     """How many families to hold at once: enough for a CPU's cache, or to fill an accelerator."""
     return max(1, (2**17 if on_cpu() else 2**25) // (size * (size + rank // 4)))
-
-
-@jax.custom_jvp
-def _stored(values: Array, never: Bool[Array, ""]) -> Array:
-    """The values, through a loop that never runs. XLA fuses across any plainer barrier.
-
-    A kernel that is fused with the gathers around it is not vectorised, and is five times slower.
-    """
-    if not on_cpu():
-        return values
-    return jax.lax.while_loop(lambda s: s[0], lambda s: (~s[0], -s[1]), (never, values))[1]
-
-
-_stored.defjvp(lambda primals, tangents: (_stored(*primals), tangents[0]))
 
 
 def _partners(size: int) -> np.ndarray:
@@ -105,11 +91,11 @@ def _factors(
     """Each family's L. A missing member is independent of the others."""
     k, t = variance.shape
     both = present & _of_partners(present.ravel(), k).reshape(between.shape)
-    between = jnp.where(both, _stored(between, never), 0)
+    between = jnp.where(both, stored(between, never), 0)
     places, own = np.diag(np.arange(k)), np.arange(k)
     places[own, _partners(k)] = k + np.arange(between.size // t).reshape(-1, k)
     places = np.where(places == 0, places.T, places)
-    entries = _stored(jnp.vstack([variance, between.reshape(-1, t)]), never)
+    entries = stored(jnp.vstack([variance, between.reshape(-1, t)]), never)
     C = entries[np.tril(places) + np.tril(places, -1).T].T
     if basis.size:
         C -= jnp.where(present.T[..., None] & present.T[:, None], matmul(basis, basis.mT), 0)
@@ -150,18 +136,18 @@ class _Tile(NamedTuple):
 
 
 def _over_tiles(step: Callable[..., Any], first: Any, rows: Rows, terms: Terms) -> Any:
-    """Fold `step(total, a tile's rows, its terms)`."""
-    count, size = terms.members.shape
-    tiles = -(-count // _tile_length(size, rows.basis.shape[1]))
-    members = jnp.pad(terms.members, ((0, -count % tiles), (0, 0)), constant_values=-1)
-    weights = jnp.pad(terms.weights, (0, -count % tiles))
+    """Scan `step(total, a tile's rows, its terms)`, which also gives a result for each term."""
+    length = _tile_length(terms.members.shape[1], rows.basis.shape[1])
+    # The padding is a family with no member.
+    members, weights = to_tiles((terms.members + 1, terms.weights), length)
 
-    def body(total: Any, terms: Terms) -> tuple[Any, None]:
+    def body(total: Any, terms: Terms) -> Any:
         own = Rows(*take(rows[:-1], terms.members.T), rows.basis[terms.members])  # type: ignore[call-arg]
-        return step(total, own, terms), None
+        return step(total, own, terms)
 
-    tiled = Terms(members.reshape(tiles, -1, size), weights.reshape(tiles, -1))
-    return jax.lax.scan(jax.checkpoint(body, prevent_cse=False), first, tiled)[0]
+    tiled = Terms(members - 1, weights)
+    total, each = jax.lax.scan(jax.checkpoint(body, prevent_cse=False), first, tiled)
+    return total, from_tiles(each, len(terms.weights))
 
 
 def _scattered(totals: Any, values: Any, members: Array) -> Any:
@@ -173,26 +159,36 @@ def _combined(u: Float[Array, "k t"], basis: Float[Array, "t k r"]) -> Float[Arr
     return matmul(u.T[:, None], basis)[:, 0]
 
 
+class _Whitened(NamedTuple):
+    """For each term: u, uᵀr and uᵀΦ."""
+
+    u: Float[Array, "t k"]
+    e: Float[Array, "t p"]
+    a: Float[Array, "t r"]
+
+
+def _whitened(kernel: Kernel, rows: Rows, terms: Terms) -> tuple[Array, Any, _Whitened]:
+    """`integrated`, and what it is made of. A program keeps only the parts that it reads."""
+
+    def step(total: Array, rows: Rows, terms: Terms) -> Any:
+        tile = _Tile.of(_entries(kernel, rows.features), rows, terms)
+        u = tile.last_and(rows.r[..., :0])
+        e = jnp.sum(u * jnp.where(tile.present, rows.r, 0), axis=0)
+        return total + tile.total(e), _Whitened(u[..., 0].T, e, _combined(u[..., 0], rows.basis))
+
+    value, each = _over_tiles(step, jnp.zeros((), rows.r.dtype), rows, terms)
+    if not (rank := rows.basis.shape[1]):
+        return value, None, each
+    weighted = each.a.T * terms.weights
+    root = inverse_root(cholesky(jnp.eye(rank, dtype=value.dtype) + matmul(weighted, each.a)))
+    w = matmul(root.T, matmul(weighted, each.e))
+    value += jnp.sum(w**2) / 2 + rows.r.shape[1] * jnp.sum(jnp.log(jnp.diagonal(root)))
+    return value, Coefficients(matmul(root, w), root), each
+
+
 def integrated(kernel: Kernel, rows: Rows, terms: Terms) -> tuple[Array, Coefficients | None]:
     """The log density, or NaN, and the posterior of β if there is a low-rank part."""
-    (_, p), rank = rows.r.shape, rows.basis.shape[1]
-
-    def step(totals: Any, rows: Rows, terms: Terms) -> Any:
-        tile = _Tile.of(_entries(kernel, rows.features), rows, terms)
-        e = tile.whiten(rows.r)[-1]
-        if not rank:
-            return totals[0] + tile.total(e), totals[1]
-        a = _combined(tile.last_and(rows.r[..., :0])[..., 0], rows.basis)
-        return add(totals, (tile.total(e), matmul(a.T * tile.weights, jnp.hstack([a, e]))))
-
-    first = jnp.zeros((), rows.r.dtype), jnp.eye(rank, rank + p, dtype=rows.r.dtype)
-    value, products = _over_tiles(step, first, rows, terms)
-    if not rank:
-        return value, None
-    root = inverse_root(cholesky(products[:, :rank]))
-    w = matmul(root.T, products[:, rank:])
-    value += jnp.sum(w**2) / 2 + p * jnp.sum(jnp.log(jnp.diagonal(root)))
-    return value, Coefficients(matmul(root, w), root)
+    return _whitened(kernel, rows, terms)[:2]
 
 
 def _value_and_slopes(kernel: Kernel, rows: Rows, terms: Terms) -> tuple[Array, Kernel, Rows]:
@@ -215,9 +211,9 @@ def _value_and_slopes(kernel: Kernel, rows: Rows, terms: Terms) -> tuple[Array, 
         u, v = u * tile.weights, v - 0.5 * (w[-1, :, 0] + p) * u
         # In a circle of even length, opposite members meet twice.
         shares = np.where(2 * _partners(k)[:, :1] == k, 0.5, 1).astype(u.dtype)
-        both = _stored(jnp.stack([u, v]).reshape(2, -1), never := terms.members[0, 0] < -1)
+        both = stored(jnp.stack([u, v]).reshape(2, -1), never := terms.members[0, 0] < -1)
         crossed = both[::-1, None] * _of_partners(both, k)
-        slopes = _stored(shares * (crossed[0] + crossed[1]), never)
+        slopes = stored(shares * (crossed[0] + crossed[1]), never)
         d_kernel, d_features = back(slopes.reshape(entries.shape))
         d_rows = d_features, u * v, -u[..., None] * e
         d_rows, d_basis = _scattered(totals[2][:-1], d_rows, terms.members.T), totals[2].basis
@@ -226,10 +222,12 @@ def _value_and_slopes(kernel: Kernel, rows: Rows, terms: Terms) -> tuple[Array, 
             along_v = -tile.weights[:, None] * a
             change = u.T[..., None] * along_u[:, None] + v.T[..., None] * along_v[:, None]
             d_basis = _scattered(d_basis, change, terms.members)
-        return *add(totals[:2], (tile.total(e), d_kernel)), Rows(*d_rows, d_basis)  # type: ignore[call-arg]
+        d_rows = Rows(*d_rows, d_basis)  # type: ignore[call-arg]
+        return (*add(totals[:2], (tile.total(e), d_kernel)), d_rows), None
 
     zeros = jax.tree.map(jnp.zeros_like, eqx.filter((kernel, rows), eqx.is_inexact_array))
-    total, d_kernel, d_rows = _over_tiles(step, (jnp.zeros((), rows.r.dtype), *zeros), rows, terms)
+    first = jnp.zeros((), rows.r.dtype), *zeros
+    total, d_kernel, d_rows = _over_tiles(step, first, rows, terms)[0]
     return total if beta is None else value, d_kernel, d_rows  # which then takes one pass
 
 
@@ -247,16 +245,19 @@ def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 def precision(kernel: Kernel, rows: Rows, terms: Terms) -> tuple[Float[Array, "n p"], Array]:
     """The precision matrix times r, and its diagonal."""
-    if (beta := integrated(kernel, rows, terms)[1]) is not None:
-        rows = rows._replace(r=rows.r - matmul(rows.basis, beta.mean))
+    value, beta, (u, e, a) = _whitened(kernel, rows, terms)
+    weighted = unless(jnp.isnan(value), terms.weights[:, None] * u)
 
-    def step(totals: Any, rows: Rows, terms: Terms) -> Any:
-        tile = _Tile.of(_entries(kernel, rows.features), rows, terms)
-        u = tile.last_and(rows.r[..., :0])
-        weighted, a = tile.weights[:, None] * u, _combined(u[..., 0], rows.basis)
-        values = weighted * jnp.sum(u * rows.r, 0), (weighted * u)[..., 0], weighted * a
-        return _scattered(totals, values, terms.members.T)
+    def spread(values: Float[Array, "t c"]) -> Float[Array, "n c"]:
+        """Σ u·values, a member at a time."""
 
-    zeros = tuple(map(jnp.zeros_like, (rows.r, rows.variance, rows.basis)))
-    solved, own, shared = _over_tiles(step, zeros, rows, terms)
-    return solved, own if beta is None else own - jnp.sum(matmul(shared, beta.root) ** 2, axis=1)
+        def scatter(total: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
+            return total.at[column[0]].add(column[1][:, None] * values), None
+
+        zeros = jnp.zeros((len(rows.r), values.shape[1]), u.dtype)
+        return jax.lax.scan(scatter, zeros, (terms.members.T, weighted.T))[0]
+
+    own = jnp.zeros_like(rows.variance).at[terms.members].add(weighted * u)
+    if beta is None:
+        return spread(e), own
+    return spread(e - matmul(a, beta.mean)), own - jnp.sum(spread(matmul(a, beta.root)) ** 2, 1)

@@ -2,23 +2,29 @@
 
 Then f = Bf + shift + scale·ε for a sparse, strictly lower triangular B and standard normal ε
 (Katzfuss, Guinness, Gong and Zilber, 2020). Beside a low-rank part, f is what remains.
+
+Earlier rows carry the data round a gap into it. But under parts on different columns they may be
+far away, and one that is seen without its own observations misleads: a new station's level is
+confused with the weather of that day. There each row has its mean and variance from observations
+alone, and only its correlations from B.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxkern.core.precision import matmul, safe_sqrt
 from jaxkern.covariance.draws import as_draws
 from jaxkern.covariance.matrices import tile_size
-from jaxkern.covariance.nystrom import nugget
 from jaxkern.inference.base import AtRows
 from jaxkern.inference.vecchia.landmarks import remainder
 from jaxkern.inference.vecchia.neighbours import Graph
+from jaxkern.inference.vecchia.selection import floored
 from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.cholesky import add_diagonal, cholesky
 from jaxkern.runtime.tiles import map_rows, on_cpu, take
@@ -41,7 +47,7 @@ class Joint(NamedTuple):
 
     def _solve(self, right: Float[Array, "m c"]) -> Float[Array, "m c"]:
         """(I − B)⁻¹ `right`. The rows of a level do not depend on each other, so share a step."""
-        (_, _, earlier, _, levels), B, m = self.graph, self.B, len(right)
+        earlier, levels, B, m = self.graph.earlier, self.graph.levels, self.B, len(right)
         width = jnp.arange(min(m, 4 if on_cpu() else 1024), dtype=jnp.int32)
 
         def product(x: Array) -> Array:
@@ -115,31 +121,69 @@ class Seen(NamedTuple):
     targets: Float[Array, "n p"]
 
 
-def joint(
-    kernel: Kernel, X: Array, basis: Float[Array, "m r"], graph: Graph, whole: Kernel, seen: Seen
-) -> Joint:
-    """The distribution under `kernel`, given data whose own kernel is `whole`.
+class NewRows(NamedTuple):
+    """Rows of f under `kernel`, each with some rows of data whose own kernel is `whole`.
 
-    Its columns are for the targets, and then for the data's basis. Every neighbour has at least
-    the nugget for its noise, so rows may meet.
+    The columns of their means are for the targets, and then for the data's basis.
     """
-    data = seen._replace(X=(whole._features(seen.X), kernel._features(seen.X)))  # type: ignore[arg-type]
-    new, j = (kernel._features(X[graph.order]), basis[graph.order]), graph.observed.shape[1]
 
-    def one(place: Array, observed: Array, earlier: Array) -> Any:
-        near, (F, own) = take(data, observed), take(new, jnp.append(earlier, place))
-        cross = kernel._block(near.X[1], F)
-        K = jnp.block([[whole._block(near.X[0], near.X[0]), cross], [cross.T, kernel._block(F, F)]])
-        present, variance = jnp.hstack([observed, earlier, place]) >= 0, jnp.diagonal(K)[:-1]
-        K = remainder(K, jnp.vstack([near.basis, own]), present)
-        floor = jnp.where(variance == 0, 1, nugget(K.dtype) * variance)
-        noises = jnp.maximum(jnp.pad(near.noise, (0, len(earlier))), floor)
-        L = cholesky(add_diagonal(K[:-1, :-1], jnp.where(present[:-1], noises, 1)))
-        w = solve_triangular(L, K[-1, :-1], lower=True)
-        weights = solve_triangular(L, w, lower=True, trans=1)
-        shift = jnp.append(matmul(weights[:j], near.targets), matmul(weights[:j], near.basis))
-        return weights[j:], shift, safe_sqrt(K[-1, -1] - jnp.sum(w**2))
+    kernel: Kernel
+    X: Array
+    basis: Float[Array, "m r"]
+    observed: Int[Array, "m j"]
+    whole: Kernel
+    seen: Seen
 
-    rows, k = (jnp.arange(len(X), dtype=jnp.int32), *graph[1:3]), j + graph.earlier.shape[1]
-    size = max(1, 2 * tile_size() ** 2 // (k * (k + basis.shape[1])))
-    return Joint(graph, *map_rows(lambda tile: jax.vmap(one)(*tile), rows, size))
+    def _given(self, order: Array, earlier: Int[Array, "m k"]) -> tuple[Array, Array, Array]:
+        """B, the shift and the scale. Every neighbour has at least the nugget for its noise."""
+        kernel, whole, seen, j = self.kernel, self.whole, self.seen, self.observed.shape[1]
+        data = seen._replace(X=(whole._features(seen.X), kernel._features(seen.X)))  # type: ignore[arg-type]
+        new = kernel._features(self.X[order]), self.basis[order]
+
+        def one(place: Array, observed: Array, earlier: Array) -> Any:
+            near, (F, own) = take(data, observed), take(new, jnp.append(earlier, place))
+            among, cross = whole._block(near.X[0], near.X[0]), kernel._block(near.X[1], F)
+            K = jnp.block([[among, cross], [cross.T, kernel._block(F, F)]])
+            family = jnp.hstack([observed, earlier, place])
+            variance = jnp.append(whole._diagonal(near.X[0]), kernel._diagonal(F))[:-1]
+            K = remainder(K, jnp.vstack([near.basis, own]), family)
+            noises = floored(jnp.pad(near.noise, (0, len(earlier))), variance)
+            L = cholesky(add_diagonal(K[:-1, :-1], jnp.where(family[:-1] >= 0, noises, 1)))
+            w = solve_triangular(L, K[-1, :-1], lower=True)
+            weights = solve_triangular(L, w, lower=True, trans=1)
+            shift = jnp.append(matmul(weights[:j], near.targets), matmul(weights[:j], near.basis))
+            return weights[j:], shift, safe_sqrt(K[-1, -1] - jnp.sum(w**2))
+
+        rows = jnp.arange(len(order), dtype=jnp.int32), self.observed[order], earlier
+        k = j + earlier.shape[1]
+        size = max(1, 2 * tile_size() ** 2 // (k * (k + self.basis.shape[1])))
+        return map_rows(lambda tile: jax.vmap(one)(*tile), rows, size)
+
+    def joint(self, graph: Graph) -> Joint:
+        """Their distribution, with each given the earlier ones too."""
+        return Joint(graph, *self._given(graph.order, graph.earlier))
+
+    def alone(self) -> tuple[Float[Array, "m c"], Float[Array, " m"]]:
+        """The mean and standard deviation of each, given its observations alone."""
+        return self._given(jnp.arange(len(self.X)), self.observed[:, :0])[1:]
+
+
+def with_marginals(joint: Callable[[], Joint], mean: Array, std: Array, p: int) -> AtRows:
+    """The distribution with these moments and the correlations of `joint`, which is made on use."""
+
+    def standardised() -> tuple[AtRows, Array]:
+        f = joint()
+        own = f.variance()
+        return f._replace(shift=0 * mean).at_rows(p), std * jax.lax.rsqrt(
+            jnp.where(own > 0, own, 1)
+        )
+
+    def covariance() -> Array:
+        f, factor = standardised()
+        return f.covariance() * factor * factor[:, None]
+
+    def sample(key: PRNGKeyArray, count: int) -> Array:
+        f, factor = standardised()
+        return mean[:, :p] + factor[:, None] * f.sample(key, count)
+
+    return AtRows(lambda: (mean, std**2), covariance, sample)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxkern.core.parameters import replace
 from jaxkern.core.precision import matmul
@@ -20,10 +20,10 @@ from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.cholesky import add_diagonal, lower_factor
 from jaxkern.observe.kernels import Observed
-from jaxkern.runtime.tiles import map_rows, take
+from jaxkern.runtime.tiles import map_rows, stored, take
 
 _POOL = 3  # candidates of each kind, for each landmark
-_SPENT = 1e-3  # a part's largest remaining variance, as a share of any part's
+_SPENT = 0.02  # what a part's next landmark explains, as a share of any part's
 
 
 def _noise(variance: Array) -> Array:
@@ -41,28 +41,34 @@ def parts_of(kernel: Kernel) -> tuple[Kernel, ...]:
 def choose_landmarks(kernel: Kernel, X: Array, order: Int[Array, " n"], rank: int) -> Array:
     """Rows, each followed by the number of a part, by a pivoted Cholesky factorisation of each.
 
-    The parts take turns, for as long as they have variance left. The candidates are the first rows
+    The parts take turns, for as long as they have enough to tell. The candidates are the first rows
     of the `order`, which ends in −1 for each gap, and others from all along it. Each pivot is the
     first that is near the best, so rounding seldom moves it.
     """
     if not rank:
-        return X[:0]
+        return jnp.zeros((0, X.shape[1] + 1), X.dtype)
     places, count = jnp.arange(_POOL * rank), jnp.maximum(jnp.sum(order >= 0), 1)
     along = (places * (count / len(places))).astype(places.dtype)
-    pool = X[order[jnp.append(places % count, along)]]
+    pool = X[chosen_from := order[jnp.append(places % count, along)]]
     parts, rows = jax.lax.stop_gradient((parts_of(kernel), pool))
     features = [part._features(rows) for part in parts]
     prior = jnp.stack([part._diagonal(F) for part, F in zip(parts, features, strict=True)])
+    numbers = jnp.arange(len(parts))
 
     def pivot(state: tuple[Array, Array, Array], i: Array) -> tuple[Any, tuple[Array, Array]]:
         factor, left, owners = state
-        turns = jnp.sum(owners[:, None] == jnp.arange(len(parts)), axis=0)
-        is_spent = jnp.max(left, axis=1) < _SPENT * jnp.max(left)
-        owner = jnp.argmin(jnp.where(is_spent, rank, turns))
-        best = jnp.argmax(left[owner] >= 0.7 * jnp.max(left[owner]))
-        each = [k._block(take(F, best[None]), F)[0] for k, F in zip(parts, features, strict=True)]
-        column = jnp.stack(each)[owner] - matmul(factor[:, best] * (owners == owner), factor)
-        column *= jax.lax.rsqrt(jnp.maximum(left[owner, best], 0) + _noise(prior[owner, best]))
+        best = jnp.argmax(left >= 0.7 * jnp.max(left, axis=1, keepdims=True), axis=1)
+        each = [
+            k._block(take(F, b[None]), F)[0] for k, F, b in zip(parts, features, best, strict=True)
+        ]
+        is_own = owners == numbers[:, None]
+        columns = jnp.stack(each) - matmul(factor[:, best].T * is_own, factor)
+        pivots = jnp.maximum(left[numbers, best], 0) + _noise(prior[numbers, best])
+        columns *= jax.lax.rsqrt(pivots)[:, None]
+        # What a landmark tells of other rows than its own, neighbours might not.
+        told = jnp.sum(columns**2 * (chosen_from != chosen_from[best, None]), axis=1)
+        owner = jnp.argmin(jnp.where(told < _SPENT * jnp.max(told), rank, jnp.sum(is_own, axis=1)))
+        column, best = columns[owner], best[owner]
         state = factor.at[i].set(column), left.at[owner].add(-(column**2)), owners.at[i].set(owner)
         return state, (best, owner)
 
@@ -110,7 +116,8 @@ def _cross(parts: dict[int, Kernel], X: Array, Z: Array, owners: Array) -> Float
 
 
 def remainder(
-    K: Float[Array, "k k"], basis: Float[Array, "k r"], present: Bool[Array, " k"]
+    K: Float[Array, "k k"], basis: Float[Array, "k r"], family: Int[Array, " k"]
 ) -> Float[Array, "k k"]:
     """K − ΦΦᵀ among a family's members, and zero for those that are missing."""
+    present, K = family >= 0, stored(K, family[0] < -1)
     return jnp.where(present[:, None] & present, K - matmul(basis, basis.T), 0)

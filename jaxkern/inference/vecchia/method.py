@@ -22,12 +22,13 @@ from jaxkern.inference.base import TOO_LARGE, Conditioned, Evidence, Inference
 from jaxkern.inference.exact import Exact
 from jaxkern.inference.vecchia.blocks import OnSites
 from jaxkern.inference.vecchia.density import Rows, Terms, integrated, log_density, precision
-from jaxkern.inference.vecchia.joint import Seen, joint
+from jaxkern.inference.vecchia.joint import NewRows, Seen
 from jaxkern.inference.vecchia.landmarks import Basis, choose_landmarks
-from jaxkern.inference.vecchia.neighbours import families, graph
+from jaxkern.inference.vecchia.neighbours import Search, families, graph
 from jaxkern.inference.vecchia.posterior import Neighboured, informative_rows
-from jaxkern.inference.vecchia.review import Review, review
-from jaxkern.inference.vecchia.scales import scales_of, sites_of
+from jaxkern.inference.vecchia.review import DENSE, Review, review
+from jaxkern.inference.vecchia.scales import scales_of, sites_of, stretches_of
+from jaxkern.inference.vecchia.selection import CANDIDATES, selected
 from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.cholesky import least_jitter
 from jaxkern.optimise.implicit import constant
@@ -35,11 +36,10 @@ from jaxkern.runtime.programs import program
 
 T = TypeVar("T")
 
-_SKETCHED = 3000  # terms
+_SKETCHED = 2000  # terms
 _MOST_NEIGHBORS = 1000
-_USUAL_RANK, _HIGH_RANK = 256, 768
+_LOW_RANK, _USUAL_RANK, _HIGH_RANK = 128, 256, 768
 _ENTRIES = 2**26  # of the low-rank part, at the most that the method chooses
-_DENSE = 4096  # rows, up to which `Exact` costs no more than further neighbours
 
 _TOO_FAR = (
     "Vecchia is too far from exact on these rows. With {size.neighbors} neighbours and a rank of "
@@ -61,6 +61,11 @@ class Plan(NamedTuple):
 
     scales: Int[Array, " d"]
     landmarks: Array
+    members: Int[Array, "n k"]  # the families, if they depend on more than the scales; else empty
+
+    def serves(self, X: Array) -> bool:
+        """Whether it has the families of these rows. A sample of them has its own."""
+        return len(self.members) == len(X)
 
 
 def _as_ordering(ordering: Any) -> str:
@@ -109,14 +114,27 @@ class Vecchia(Inference):
         """Those to try for n rows, in turn."""
         if self.rank is not None or n <= _USUAL_RANK:
             return [Size(self.neighbors, _USUAL_RANK if self.rank is None else self.rank)]
-        most, count = max(32, _ENTRIES // n), self.neighbors
-        more = max(count, min(2 * max(count, 30), _MOST_NEIGHBORS))
-        usual, high = min(_USUAL_RANK, most), min(_HIGH_RANK, most)
-        last = [Size(more, _DENSE)] if n <= _DENSE else [Size(more, usual), Size(more, high)]
-        return [Size(count, 0), Size(count, usual), *last]
+        count, more = (
+            self.neighbors,
+            max(self.neighbors, min(2 * self.neighbors, _MOST_NEIGHBORS), 60),
+        )
+        if n <= DENSE:  # a size then takes longer to compile than to compute
+            return [Size(count, 0), Size(count, _USUAL_RANK), Size(more, DENSE)]
+        low, usual, high = (
+            min(rank, max(32, _ENTRIES // n)) for rank in (_LOW_RANK, _USUAL_RANK, _HIGH_RANK)
+        )
+        sizes = (count, 0), (count, low), (count, usual), (more, usual), (more, high)
+        return list(dict.fromkeys(Size(*size) for size in sizes))
 
     def _size(self, n: int) -> Size:
-        return Size(*self._chosen) if self._is_chosen(n) else self._sizes(n)[:2][-1]
+        """The one that was chosen, or else the largest with the neighbours that were asked for."""
+        if self._is_chosen(n):
+            return Size(*self._chosen)
+        return max(
+            size
+            for size in self._sizes(n)
+            if size.neighbors == self.neighbors and size.rank <= (self.rank or _USUAL_RANK)
+        )
 
     def _is_chosen(self, n: int) -> bool:
         return self._held is not None or self._chosen in self._sizes(n)
@@ -138,12 +156,45 @@ class Vecchia(Inference):
         """Whether the size is yet to be chosen."""
         return self.rank is None and not self._is_chosen(len(X)) and not self._covers(X)
 
-    def _plan(self, kernel: Kernel, X: Array, informative: Bool[Array, " n"]) -> tuple[Plan, Array]:
-        """The plan, and the families that follow from it."""
-        (count, rank), held = self._size(len(X)), self._held
+    def _search(self, kernel: Kernel, X: Array) -> Search:
+        return Search(stretches_of(kernel, X), self._size(len(X)).neighbors, self.ordering)
+
+    def _nearest(
+        self, kernel: Kernel, X: Array, informative: Bool[Array, " n"], selects: bool = False
+    ) -> tuple[Plan, Array]:
+        """The plan, and each row's nearest earlier ones: more, if it `selects` from among them."""
+        held, search = self._held, self._search(kernel, X)
+        if selects and len(search.stretches) > 1:
+            search = search._replace(neighbors=CANDIDATES * search.neighbors)
         scales = scales_of(kernel, X, informative, self.neighbors) if held is None else held.scales
-        members = families(sites_of(kernel, X, scales), informative, count, self.ordering)
-        return held or Plan(scales, choose_landmarks(kernel, X, members[:, -1], rank)), members
+        table = families(sites_of(kernel, X, scales), informative, search)
+        rank = self._size(len(X)).rank
+        return held or Plan(
+            scales, choose_landmarks(kernel, X, table[:, -1], rank), table[:0, :0]
+        ), table
+
+    def _plan(self, kernel: Kernel, X: Array, noise: Array) -> tuple[Plan, Array]:
+        """The plan, and the families that follow from it."""
+        held, count = self._held, self._size(len(X)).neighbors
+        if held is not None and held.serves(X):
+            return held, held.members
+        plan, table = self._nearest(kernel, X, informative_rows(kernel, X, noise), held is None)
+        members = selected(kernel, X, noise, plan.landmarks, table, count)
+        return plan if members is table else plan._replace(members=members), members
+
+    def _holding(self, kernel: Kernel, X: Array, noise: Array) -> Self:
+        if self._covers(X) or self._is_open(X):
+            return self
+        return replace(self._with(self._size(len(X))), _held=self._plan(kernel, X, noise)[0])
+
+    def _alone(self, kernel: Kernel, X: Array, noise: Array) -> Float[Array, " n"]:
+        """The precision of each row that has no family, as a gap has not, and zero elsewhere."""
+        has_family = informative_rows(kernel, X, noise)
+        if self._held is not None and self._held.serves(X):
+            has_family = jnp.isin(
+                jnp.arange(len(X)), self._held.members[:, -1], method="binary_search"
+            )
+        return ~has_family / jnp.where(has_family, 1, noise + constant(diagonal(kernel, X)))
 
     def _terms(self, members: Array, dtype: Any) -> Terms:
         return Terms(members, (members[:, -1] >= 0).astype(dtype))
@@ -151,8 +202,9 @@ class Vecchia(Inference):
     def _review(self, kernel: Kernel, X: Array, noise: Array) -> Review:
         if self._covers(X):
             return Review(*jnp.array([0, 0, len(X)], noise.dtype))
-        plan, members = self._plan(kernel, X, informative_rows(kernel, X, noise))
-        return review(kernel, X, noise, sites_of(kernel, X, plan.scales), members, plan.landmarks)
+        plan, table = self._nearest(kernel, X, informative_rows(kernel, X, noise), True)
+        sites = sites_of(kernel, X, plan.scales)
+        return review(kernel, X, noise, plan.landmarks, sites, table, self._search(kernel, X))
 
     # Outside `jit` the host chooses the size, and only that one is compiled.
 
@@ -182,7 +234,7 @@ class Vecchia(Inference):
         """`compute` at the size that suits, or NaN where only the host could choose one."""
         if not self._is_open(X):
             return compute(self)
-        plain, usual = map(self._with, self._sizes(len(X))[:2])
+        plain, usual = self._with(Size(self.neighbors, 0)), self._with(self._size(len(X)))
 
         def with_rank() -> T:
             return unless(~usual._review(kernel, X, noise).is_usable(False), compute(usual))
@@ -202,31 +254,39 @@ class Vecchia(Inference):
         if self._held is None:
             return None
         size, problem = self._size(len(X)), constant((kernel, X, noise))
+        method, is_unselected = (
+            self._with(size),
+            not self._held.serves(X) and len(stretches_of(kernel, X)) > 1,
+        )
         if not on_host(problem):
             is_settled = times > 0 or len(self._held.scales) == 1 and not size.rank
-            return None if is_settled else self._with(size)._prepare(kernel, X)
+            return None if is_settled else _holding(method, *problem)
         needed = self._with(())._suited(*problem, predicts=False, throw=True)._size(len(X))
-        method = self._with(max(size, needed))._prepare(kernel, X)
-        if method._held is None or needed > size:
-            return method
-        moved = np.ptp(to_host(method._held.scales) - to_host(self._held.scales))
-        return method if moved >= 2 and times < 4 else None
+        if needed <= size and not is_unselected:
+            plain = _planned(Vecchia(self.neighbors, rank=0), *problem[:2])
+            if times >= 4 or np.ptp(to_host(plain.scales) - to_host(self._held.scales)) < 2:
+                return None
+        return _holding(self._with(max(size, needed)), *problem)
 
     def _sketch(self, rows: int) -> Inference | None:
         if rows <= 3 * _SKETCHED:
             return None
-        held = self._held and self._held._replace(landmarks=self._held.landmarks[:0])
-        sketch = _Sketch(self.neighbors, ordering=self.ordering, rank=0)
+        held = self._held and Plan(
+            self._held.scales, self._held.landmarks[:0], self._held.members[:0, :0]
+        )
+        count = rows // 7 if rows > 20 * _SKETCHED else _SKETCHED
+        sketch = _Sketch(self.neighbors, count, ordering=self.ordering, rank=0)
         return replace(sketch._with(Size(self.neighbors, 0)), _held=held)
 
     def _for_sites(self, kernel: Kernel, X: Array, noise: Array) -> Inference:
         if self._covers(X):
             return OnSites(self, None)
-        plan = self._plan(kernel, X, informative_rows(kernel, X, noise))[0]
-        return OnSites.of(self, kernel, X, sites_of(kernel, X, plan.scales), plan.landmarks)
+        method = self._holding(kernel, X, noise)
+        plan = method._nearest(kernel, X, informative_rows(kernel, X, noise))[0]
+        return OnSites.of(method, kernel, X, sites_of(kernel, X, plan.scales), plan.landmarks)
 
     def _problem(self, kernel: Kernel, X: Array, B: Array, noise: Array) -> tuple[Rows, Terms]:
-        plan, members = self._plan(kernel, X, informative_rows(kernel, X, noise))
+        plan, members = self._plan(kernel, X, noise)
         return Rows.of(kernel, X, noise, B, plan.landmarks), self._terms(members, noise.dtype)
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
@@ -236,10 +296,8 @@ class Vecchia(Inference):
         def density(method: Self) -> Array:
             return log_density(kernel, *method._problem(kernel, X, residual, noise))
 
-        # A row that says nothing of f is its noise alone.
-        informative = informative_rows(kernel, X, noise)[:, None]
-        alone = jnp.where(informative, 1, noise[:, None])
-        rest = jnp.sum(~informative * (residual**2 / alone + jnp.log(2 * math.pi * alone)))
+        alone = self._alone(kernel, X, noise)[:, None]
+        rest = jnp.sum(alone * residual**2 - jnp.log(jnp.where(alone > 0, alone / math.tau, 1)))
         return Evidence(or_impossible(self._by_size(density, kernel, X, noise) - rest / 2))
 
     def _precision(self, kernel: Kernel, X: Array, B: Array, noise: Array) -> tuple[Array, Array]:
@@ -250,8 +308,7 @@ class Vecchia(Inference):
             X,
             noise,
         )
-        informative = informative_rows(kernel, X, noise)
-        alone = ~informative / jnp.where(informative, 1, noise)
+        alone = self._alone(kernel, X, noise)
         return solved + alone[:, None] * B, own + alone
 
     def _solved(self, kernel: Kernel, X: Array, B: Array, noise: Array) -> Array:
@@ -274,7 +331,10 @@ class Vecchia(Inference):
         if self._covers(X):
             jitter = Exact()._condition(kernel, X, residual, noise).jitter
             return Neighboured(X, residual, jitter, kernel, noise, method)
-        plan, members = self._plan(kernel, X, informative := informative_rows(kernel, X, noise))
+        (plan, members), informative = (
+            self._plan(kernel, X, noise),
+            informative_rows(kernel, X, noise),
+        )
         rows = Rows.of(kernel, X, noise, residual, plan.landmarks)
         terms = self._terms(members, noise.dtype)
         jitter, beta = (
@@ -286,7 +346,7 @@ class Vecchia(Inference):
             jitter = unless(jnp.isnan(value), jitter)
         if self._is_open(X):
             jitter = unless(~self._review(kernel, X, noise).is_usable(True), jitter)
-        return Neighboured(X, residual, jitter, kernel, noise, method, *plan, beta)
+        return Neighboured(X, residual, jitter, kernel, noise, method, *plan[:2], beta)
 
     def _update(self, state: Any, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Any:
         if not isinstance(state, Neighboured):
@@ -299,13 +359,13 @@ class Vecchia(Inference):
     ) -> Array:
         if (method := self._with(()))._covers(X):
             return super()._sample_prior(key, kernel, X, count, p)
-        plan = method._plan(kernel, X, jnp.ones(len(X), bool))[0]
+        plan = method._nearest(kernel, X, jnp.ones(len(X), bool))[0]
         # What remains is the posterior, given one row that is not informative.
         sites, H = sites_of(kernel, X, plan.scales), Basis.of(kernel, plan.landmarks).at(kernel, X)
         nothing = jnp.zeros((1, p), sites.dtype)
-        options = self.neighbors, self.ordering, len(X), False
-        found = graph(sites, sites[:1], jnp.zeros(1, bool), *options)
-        f = joint(kernel, X, H, found, kernel, Seen(X[:1], H[:1], nothing[:, 0], nothing))
+        seen, observed = Seen(X[:1], H[:1], nothing[:, 0], nothing), jnp.full((len(X), 1), -1)
+        found = graph(sites, sites, method._search(kernel, X), len(X))
+        f = NewRows(kernel, X, H, observed, kernel, seen).joint(found)
         normals = jax.random.normal(jax.random.fold_in(key, 1), (count, H.shape[1], p), H.dtype)
         return f.at_rows(p).sample(key, count) + matmul(H, normals)
 
@@ -330,6 +390,7 @@ def _jitter(
 
 
 _reviewed = program(Vecchia._review, mend=TOO_LARGE)
+_holding = program(Vecchia._holding, mend=TOO_LARGE)
 
 
 def _accuracy(method: Vecchia, kernel: Kernel, X: Array, noise: Array) -> dict[str, Any]:
@@ -347,14 +408,24 @@ def _accuracy(method: Vecchia, kernel: Kernel, X: Array, noise: Array) -> dict[s
 
 @program(mend=TOO_LARGE)
 def _planned(method: Vecchia, kernel: Kernel, X: Array) -> Plan:
-    return method._plan(cast(kernel, float_dtype(X)), X, jnp.ones(len(X), bool))[0]
+    return method._nearest(cast(kernel, float_dtype(X)), X, jnp.ones(len(X), bool))[0]
 
 
 class _Sketch(Vecchia):
     """A weighted sample of the terms. It keeps more of the early ones, which see long distances."""
 
+    count: int = eqx.field(static=True, default=_SKETCHED)
+
+    def _sketch(self, rows: int) -> Inference | None:
+        return replace(self, count=_SKETCHED) if self.count > _SKETCHED else None
+
+    def _search(self, kernel: Kernel, X: Array) -> Search:
+        # The scales are those of a start, which may be far off, so its searches differ far more.
+        search = super()._search(kernel, X)
+        return search._replace(stretches=tuple(tuple(x**3 for x in s) for s in search.stretches))
+
     def _terms(self, members: Array, dtype: Any) -> Terms:
         weights = super()._terms(members, dtype).weights
-        edges = np.unique((len(members) * np.linspace(0, 1, _SKETCHED) ** 2).astype(int))
+        edges = np.unique((len(members) * np.linspace(0, 1, self.count) ** 2).astype(int))
         chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
         return Terms(members[chosen], weights[chosen] * np.diff(edges).astype(dtype))

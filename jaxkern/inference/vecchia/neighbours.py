@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from scipy.spatial import KDTree
+from scipy.special import ndtri
 
 from jaxkern.runtime.callbacks import ask_host
 
 Sites = Float[np.ndarray, "n d"]
+Stretches = tuple[tuple[float, ...], ...]  # a factor for each coordinate, in each search
 
 _ENTRIES = 2**20  # of one query's answer
-_THINNING = (1, 4, 16, 64)  # of the sites, for each ring of further neighbours
+_REACH = 4  # of further neighbours, in distances to the last of the nearest
 _FINEST = 1e-10  # the share of the sites' extent below which they count as tied
 
 
@@ -76,27 +78,23 @@ def nearest(sites: Sites, queries: Sites, count: int) -> Int[np.ndarray, "m coun
     return found
 
 
-def further(sites: Sites, queries: Sites, near: np.ndarray, count: int) -> np.ndarray:
-    """Rings of `count` sites beyond those that are `near`, from ever thinner samples of the sites.
+def around(sites: Sites, queries: Sites, near: np.ndarray, count: int) -> np.ndarray:
+    """The sites nearest to `count` points on a spiral, beyond those `near` each query.
 
-    They reach across a gap, whose nearest sites all lie on one side.
+    They lie on all sides of a gap, whose nearest sites all lie on one.
     """
-    rings = np.full((len(_THINNING), len(queries), count), -1, np.int32)
-    if len(sites) > near.shape[1]:
-        sites, queries = _nudged(sites), queries - sites[0]
-        shuffled = np.random.default_rng(0).permutation(len(sites))
-        radius = np.linalg.norm(sites[near[:, -1]] - queries, axis=1)
-        for ring, thinning in zip(rings, _THINNING, strict=True):
-            kept = shuffled[::thinning]
-            tree, asked = KDTree(sites[kept]), min(len(kept), near.shape[1] + count)
-            for rows in _batches(np.arange(len(queries)), asked):
-                found = kept[_query(tree, queries[rows], asked)]
-                distances = np.linalg.norm(sites[found] - queries[rows, None], axis=2)
-                places = np.cumsum(is_beyond := distances > radius[rows, None], axis=1)
-                i, j = np.nonzero(is_beyond & (places <= count))
-                ring[rows[i], places[i, j] - 1] = found[i, j]
-                np.maximum.at(radius, rows[i], distances[i, j])
-    return np.hstack(list(rings))
+    if not len(sites):
+        return np.full((len(queries), count), -1, np.int32)
+    # Multiples of irrational numbers spread the directions evenly.
+    steps = ndtri(
+        np.outer(np.arange(1, count + 1), 3 ** (1 / np.arange(2, sites.shape[1] + 2))) % 1
+    )
+    steps *= (np.geomspace(1, _REACH, count) / np.linalg.norm(steps, axis=1))[:, None]
+    radius = np.linalg.norm(sites[near] - queries[:, None], axis=2).max(
+        1, where=near >= 0, initial=0
+    )
+    points = queries[:, None] + radius[:, None, None] * steps
+    return nearest(sites, points.reshape(-1, sites.shape[1]), 1).reshape(-1, count)
 
 
 def nearest_earlier(sites: Sites, count: int) -> Int[np.ndarray, "n count"]:
@@ -122,6 +120,24 @@ def nearest_earlier(sites: Sites, count: int) -> Int[np.ndarray, "n count"]:
             waiting, asked = np.concatenate(unserved), 2 * asked
         end = start
     return found
+
+
+def _distinct(found: np.ndarray) -> np.ndarray:
+    """Each row's sites in their order, without repeats, and then −1."""
+    ranked = np.argsort(found, axis=1, kind="stable")
+    ascending = np.take_along_axis(found, ranked, axis=1)
+    ascending[np.diff(ascending, axis=1, prepend=-1) == 0] = -1
+    np.put_along_axis(found, ranked, ascending, axis=1)
+    return np.take_along_axis(found, np.argsort(found < 0, axis=1, kind="stable"), axis=1)
+
+
+def in_turn(search: Callable[[Any, int], np.ndarray], stretches: Stretches, count: int) -> Any:
+    """`count` distinct sites for each query, from `search(stretch, number)` for each in turn."""
+    if len(stretches) == 1:
+        return search(stretches[0], count)
+    each = -(-3 * count // (2 * len(stretches)))
+    found = np.stack([search(stretch, each) for stretch in stretches], axis=2)
+    return _distinct(found.reshape(len(found), -1))[:, :count]
 
 
 def _colours(sites: Sites, earlier: np.ndarray, reach: np.ndarray, count: int) -> np.ndarray:
@@ -185,29 +201,36 @@ def _renumbered(found: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return np.append(rows, -1).astype(np.int32)[found]
 
 
-def _families(sites: np.ndarray, informative: np.ndarray, count: int, ordering: str) -> Any:
+def _earlier(sites: Sites, stretches: Stretches, count: int) -> np.ndarray:
+    return in_turn(lambda stretch, k: nearest_earlier(sites * stretch, k), stretches, count)
+
+
+def _families(sites: Any, informative: Any, stretches: Stretches, count: int, ordering: str) -> Any:
     (rows,) = np.nonzero(informative)
-    rows, table = (
-        rows[_order(sites[rows], ordering)],
-        np.full((len(sites), count + 1), -1, np.int32),
-    )
-    table[: len(rows), :-1] = _renumbered(nearest_earlier(sites[rows], count), rows)
+    rows = rows[_order(sites[rows], ordering)]
+    table = np.full((len(sites), count + 1), -1, np.int32)
+    table[: len(rows), :-1] = _renumbered(_earlier(sites[rows], stretches, count), rows)
     table[: len(rows), -1] = rows
     return (table,)
 
 
-def families(
-    sites: Array, informative: Bool[Array, " n"], count: int, ordering: str
-) -> Int[Array, "n count+1"]:
+class Search(NamedTuple):
+    """How neighbours are found."""
+
+    stretches: Stretches
+    neighbors: int
+    ordering: str
+
+
+def families(sites: Array, informative: Bool[Array, " n"], search: Search) -> Int[Array, "n k+1"]:
     """In order, each informative row's nearest earlier ones, and then that row. The rest is −1."""
-    return from_host(_families, (count, ordering), [(len(sites), count + 1)], sites, informative)[0]
+    return from_host(_families, search, [(len(sites), search.neighbors + 1)], sites, informative)[0]
 
 
 class Graph(NamedTuple):
-    """How new rows depend on the data and on each other. All but `order` are in that order."""
+    """How new rows depend on each other. All but `order` are in that order."""
 
     order: Int[Array, " m"]
-    observed: Int[Array, "m j"]  # rows of the data
     earlier: Int[Array, "m k"]  # the places of the nearest new rows that come before
     colours: Int[Array, " m"]
     levels: Int[Array, " m"]  # which rise, and are higher than those of the `earlier` rows
@@ -220,27 +243,34 @@ def _levels(earlier: np.ndarray) -> np.ndarray:
     return found[:-1]
 
 
-def _graph(
-    new: Any, sites: Any, informative: Any, j: int, k: int, ring: int, ordering: str, colours: int
-) -> Any:
-    order, (rows,) = _order(new, ordering), np.nonzero(informative)
-    new, rows = new[order], rows[np.lexsort(sites[rows].T)]
-    near = nearest(sites[rows], new, j)
-    near = np.hstack([near, further(sites[rows], new, near, ring)]) if ring else near
-    observed, earlier = _renumbered(near, rows), nearest_earlier(new, k)
-    reach = np.linalg.norm(new - sites[observed[:, 0]], axis=1)
+def _nearby(new: Any, sites: Any, informative: Any, stretches: Stretches, j: int, far: int) -> Any:
+    (rows,) = np.nonzero(informative)
+    rows = rows[np.lexsort(sites[rows].T)]
+    near = in_turn(lambda by, k: nearest(sites[rows] * by, new * by, k), stretches, j)
+    near = _distinct(np.hstack([near, around(sites[rows], new, near, far)])) if far else near
+    return (_renumbered(near, rows),)
+
+
+def nearby(new: Array, sites: Array, informative: Array, search: Search, is_far: bool) -> Array:
+    """The rows of the data for each `new` site: from each search, and perhaps from `around` it."""
+    j = min(search.neighbors * len(search.stretches), len(sites))
+    far = is_far * (4 * min(search.neighbors, j) // 3)
+    options = search.stretches, j, far
+    return from_host(_nearby, options, [(len(new), j + far)], new, sites, informative)[0]
+
+
+def _graph(new: Any, closest: Any, search: Search, colours: int) -> Any:
+    order = _order(new, search.ordering)
+    new, reach = new[order], np.linalg.norm(new - closest, axis=1)[order]
+    earlier = _earlier(new, search.stretches, search.neighbors)
     coloured, levels = _colours(new, earlier, reach, colours), _levels(earlier)
     ranked = np.argsort(levels, kind="stable")
     earlier = _renumbered(earlier, np.argsort(ranked))
-    return tuple(a[ranked] for a in (order.astype(np.int32), observed, earlier, coloured, levels))
+    return tuple(a[ranked] for a in (order.astype(np.int32), earlier, coloured, levels))
 
 
-def graph(
-    new: Array, sites: Array, informative: Array, count: int, ordering: str, colours: int, far: bool
-) -> Graph:
-    """Up to `count` neighbours of each kind for the `new` sites, and if `far`, `further` ones."""
-    m, j, k = len(new), min(count, len(sites)), min(count, max(len(new) - 1, 1))
-    ring = far * -(-j // 3)
-    shapes = [(m,), (m, j + len(_THINNING) * ring), (m, k), (m,), (m,)]
-    options = j, k, ring, ordering, colours
-    return Graph(*from_host(_graph, options, shapes, new, sites, informative))
+def graph(new: Array, closest: Array, search: Search, colours: int) -> Graph:
+    """That of the `new` sites, given the site of the data that is closest to each."""
+    m, k = len(new), min(search.neighbors, max(len(new) - 1, 1))
+    options = search._replace(neighbors=k), colours
+    return Graph(*from_host(_graph, options, [(m,), (m, k), (m,), (m,)], new, closest))

@@ -15,9 +15,9 @@ from jaxkern.covariance.matrices import diagonal
 from jaxkern.inference.base import NOT_POSITIVE, AtRows, Conditioned, is_informative
 from jaxkern.inference.exact import Exact
 from jaxkern.inference.trend import Coefficients
-from jaxkern.inference.vecchia.joint import Seen, count_colours, joint
+from jaxkern.inference.vecchia.joint import Joint, NewRows, Seen, count_colours, with_marginals
 from jaxkern.inference.vecchia.landmarks import Basis, parts_of
-from jaxkern.inference.vecchia.neighbours import graph
+from jaxkern.inference.vecchia.neighbours import graph, nearby
 from jaxkern.inference.vecchia.scales import sites_of
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
@@ -59,21 +59,33 @@ class Neighboured(Conditioned):
         if self.method._covers(centers):
             return Exact()._condition(self.kernel, centers, targets, noise)._at(kernel, X)
         scales, informative = self.scales, informative_rows(self.kernel, centers, self.noise)
-        sites = sites_of(self.kernel, X, scales), sites_of(self.kernel, centers, scales)
-        count, u = self.method._size(len(centers)).neighbors, self.weights
-        found = graph(*sites, informative, count, "maxmin", count_colours(len(X)), u is not None)
+        new, sites = sites_of(self.kernel, X, scales), sites_of(self.kernel, centers, scales)
+        search, u = self.method._search(self.kernel, centers), self.weights
+        observed = nearby(new, sites, informative, search, u is not None)
+        closest, p = sites[observed[:, 0]], targets.shape[1]
         basis = Basis.of(self.kernel, centers[:0] if self.landmarks is None else self.landmarks)
-        if (observed := found.observed).size < len(centers):  # the basis is for those rows alone
+        if observed.size < len(centers):  # the basis is for those rows alone
             centers, targets, noise = take((centers, targets, noise), observed.ravel())
             places = jnp.arange(observed.size, dtype=observed.dtype).reshape(observed.shape)
-            found = found._replace(observed=jnp.where(observed < 0, -1, places))
-        seen, p = Seen(centers, basis.at(self.kernel, centers), noise, targets), targets.shape[1]
-        f = joint(kernel, X, H := basis.at(kernel, X, self.kept), found, self.kernel, seen)
+            observed = jnp.where(observed < 0, -1, places)
+        seen = Seen(centers, basis.at(self.kernel, centers), noise, targets)
+        rows = NewRows(kernel, X, H := basis.at(kernel, X, self.kept), observed, self.kernel, seen)
+
+        def joint() -> Joint:
+            in_order = search._replace(ordering="maxmin")
+            return rows.joint(graph(new, closest, in_order, count_colours(len(X))))
+
+        def columns(mean: Array) -> Array:
+            return mean if u is None else u.columns(mean[:, :p], mean[:, p:])
+
+        if len(search.stretches) == 1:
+            f = (found := joint())._replace(shift=columns(found.shift)).at_rows(p)
+        else:
+            mean, std = rows.alone()
+            f = with_marginals(joint, columns(mean), std, p)
         if u is None:
-            return f.at_rows(p)
-        # The low-rank part is a trend whose coefficients have a prior.
-        f = f._replace(shift=u.columns(f.shift[:, :p], f.shift[:, p:]))
-        whole = u.added_to(f.at_rows(p), H)
+            return f
+        whole = u.added_to(f, H)  # the low-rank part is a trend whose coefficients have a prior
         # A `Trend` around this one folds the same number into its key, for draws of its own.
         return whole._replace(sample=lambda key, n: whole.sample(jax.random.fold_in(key, 2), n))
 

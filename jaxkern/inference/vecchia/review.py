@@ -11,18 +11,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from jaxkern.covariance.matrices import tile_size
-from jaxkern.covariance.nystrom import nugget
 from jaxkern.inference.vecchia.landmarks import Basis, remainder
-from jaxkern.inference.vecchia.neighbours import from_host
+from jaxkern.inference.vecchia.neighbours import Search, from_host
+from jaxkern.inference.vecchia.selection import floored, selected
 from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.cholesky import add_diagonal, lower_factor
 from jaxkern.runtime.tiles import map_rows, take
 
 _SAMPLED, _CORRELATED = 128, 32
-_CLOSE, _USABLE = 0.002, 0.005  # nats for each row
+DENSE = 4096  # rows, up to which `Exact` costs no more than further neighbours
+_CLOSE, _USABLE = 0.002, 0.004  # nats for each row
 _CLOSE_MEANS, _USABLE_MEANS = 0.15, 0.4
 # The places of the further neighbours, among the earlier rows that are not neighbours, by distance.
 _FURTHER = np.append(np.arange(80), np.geomspace(80, 4000, 32).astype(int))
@@ -43,39 +44,45 @@ class Review(NamedTuple):
 
     def is_close(self, predicts: bool) -> Bool[Array, ""]:
         """Whether to spend no more. A NaN, which spoils the result by itself, asks for nothing."""
-        return ~((self.nats > 0.5 + _CLOSE * self.rows) | predicts & (self.means > _CLOSE_MEANS))
+        is_far = (self.rows <= DENSE) & (self.nats > 0.5 + _CLOSE * self.rows)
+        return self.is_usable(False) & ~(is_far | predicts & (self.means > _CLOSE_MEANS))
 
     def is_usable(self, predicts: bool) -> Bool[Array, ""]:
         """Whether a result may be returned, if no more can be spent."""
         return ~((self.nats > 5 + _USABLE * self.rows) | predicts & (self.means > _USABLE_MEANS))
 
 
-def _sample(sites: np.ndarray, order: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """A place from each of equal stretches of the order, and its row's further neighbours."""
-    rows = order[order >= 0].astype(int)
+def _sample(sites: np.ndarray, order: np.ndarray, search: Search) -> tuple[np.ndarray, np.ndarray]:
+    """A place from each of equal parts of the order, and its row's further neighbours."""
+    rows, count = order[order >= 0].astype(int), search.neighbors // len(search.stretches)
     shares = (np.arange(_SAMPLED) + np.random.default_rng(0).random(_SAMPLED)) / _SAMPLED
-    places, columns = (shares * len(rows)).astype(np.int32), sites[rows].T.copy()
-    further = np.full((_SAMPLED, len(_FURTHER)), -1, np.int32)
-    for found, place in zip(further, places, strict=True):
-        if len(wanted := count + _FURTHER[count + _FURTHER < place]):
-            squares: Any = sum((column[:place] - column[place]) ** 2 for column in columns)
-            near = np.argpartition(squares, wanted[-1])[: wanted[-1] + 1]
-            found[: len(wanted)] = rows[near[np.argsort(squares[near])[wanted]]]
-    return places, further
+    places = (shares * len(rows)).astype(np.int32)
+    further = np.full((len(search.stretches), _SAMPLED, len(_FURTHER)), -1, np.int32)
+    for stretch, each in zip(search.stretches, further, strict=True):
+        columns = (sites[rows] * stretch).T.copy()
+        for found, place in zip(each, places, strict=True):
+            if len(wanted := count + _FURTHER[count + _FURTHER < place]):
+                squares: Any = sum((column[:place] - column[place]) ** 2 for column in columns)
+                near = np.argpartition(squares, wanted[-1])[: wanted[-1] + 1]
+                found[: len(wanted)] = rows[near[np.argsort(squares[near])[wanted]]]
+    return places, np.hstack(list(further))
 
 
 def review(
-    kernel: Kernel, X: Array, noise: Array, sites: Array, members: Int[Array, "n k"], Z: Array
+    kernel: Kernel, X: Array, noise: Array, Z: Array, sites: Array, table: Array, search: Search
 ) -> Review:
-    """The review of these families, beside a low-rank part through the landmarks Z."""
+    """The review of the families from this table of candidates, beside the landmarks Z."""
     kernel, X, noise, Z = jax.lax.stop_gradient((kernel, X, noise, Z))
-    (n, size), order, basis = members.shape, members[:, -1], Basis.of(kernel, Z)
-    shapes = [(_SAMPLED,), (_SAMPLED, len(_FURTHER))]
-    places, further = from_host(_sample, (size - 1,), shapes, sites, order)
+    n, size, order, basis = len(X), search.neighbors + 1, table[:, -1], Basis.of(kernel, Z)
+    shapes = [(_SAMPLED,), (_SAMPLED, len(search.stretches) * len(_FURTHER))]
+    places, further = from_host(_sample, (search,), shapes, sites, order)
+    members = selected(kernel, X, noise, Z, table[places], search.neighbors)
+    if table.shape[1] > size:
+        further = jnp.hstack([table[places, :-1], further])
     F, ordered = kernel._features(X), kernel._features(X[order])
     prior, rows = kernel._diagonal(F), jnp.sum(order >= 0).astype(noise.dtype)
-    floored = jnp.where(prior + noise == 0, 1, jnp.maximum(noise, nugget(noise.dtype) * prior))
-    weights = jax.lax.rsqrt(prior + floored)[order]
+    noise = floored(noise, prior)
+    weights = jax.lax.rsqrt(prior + noise)[order]
 
     def correlated(place: Array) -> Array:
         own = kernel._block(take(ordered, place[None]), ordered)[0]
@@ -85,13 +92,13 @@ def review(
         return jnp.where(best < place, order[best], -1)
 
     others = map_rows(jax.vmap(correlated), places, max(1, 4 * tile_size() ** 2 // n))
-    families = jnp.hstack([members[places, :-1], further, others, members[places, -1:]])
+    families = jnp.hstack([members[:, :-1], further, others, members[:, -1:]])
 
     def one(family: Array) -> tuple[Array, Array]:
-        present = (family >= 0) & ~jnp.tril(family[:, None] == family, -1).any(axis=1)
-        K = remainder(kernel._block(*[take(F, family)] * 2), basis.at(kernel, X[family]), present)
-        last = lower_factor(add_diagonal(K, jnp.where(present, floored[family], 1)))[-1] ** 2
-        gain, own = jnp.sum(last[size - 1 : -1]), floored[family[-1]]
+        family = jnp.where(jnp.tril(family[:, None] == family, -1).any(axis=1), -1, family)
+        K = remainder(kernel._block(*[take(F, family)] * 2), basis.at(kernel, X[family]), family)
+        last = lower_factor(add_diagonal(K, jnp.where(family >= 0, noise[family], 1)))[-1] ** 2
+        gain, own = jnp.sum(last[size - 1 : -1]), noise[family[-1]]
         # The low-rank part has a variance too, and f is not known better than all the rows tell.
         of_f = jnp.maximum(last[-1] - own, 0) + own * (len(Z) + 1) / rows
         return jnp.log1p(gain / last[-1]) / 2, gain / of_f

@@ -6,7 +6,7 @@ to a typical neighbour does. Lengths are rounded to powers of √2, so that simi
 search.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
@@ -15,11 +15,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxkern.core.inputs import float_dtype
-from jaxkern.inference.vecchia.neighbours import from_host
+from jaxkern.inference.vecchia.neighbours import Stretches, from_host
 from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.wrappers import Columns
 
 _MOVED, _MOVES = 16, 20  # rows, and moves of each along a column
 _FAINTEST = -120  # the least of the scales
+_STRETCH, _MOST_STRETCHES = 16.0, 5
 
 
 def _coordinates(kernel: Kernel, X: Array) -> dict[Hashable, Array]:
@@ -38,6 +40,27 @@ def sites_of(kernel: Kernel, X: Array, scales: Any = None) -> Float[Array, "n d"
     columns = list(_coordinates(kernel, X).values()) or [0 * X[:, 0]]
     sites = jnp.stack(columns, axis=1).astype(float_dtype(X))
     return sites if scales is None else sites * 2 ** (jnp.asarray(scales, sites.dtype) / 2)
+
+
+def _read_together(kernel: Kernel, columns: list[int]) -> Iterator[set[int]]:
+    for node in jax.tree.leaves(kernel, is_leaf=lambda node: isinstance(node, Columns)):
+        if isinstance(node, Columns):
+            yield set(own := node._selected(columns))
+            yield from _read_together(node.kernel, own)
+
+
+def stretches_of(kernel: Kernel, X: Array) -> Stretches:
+    """Factors for the coordinates, for each search: ones, and then for each part's own columns.
+
+    Stretching space finds a station's other days, and stretching time that day's other stations.
+    """
+    made_from = list(map(_columns_in, _coordinates(kernel, X)))
+    found = [(1.0,) * max(1, len(made_from))]
+    for read in _read_together(kernel, list(range(X.shape[1]))):
+        is_own = np.array([columns <= read for columns in made_from])
+        if is_own.any() and not is_own.all():
+            found += [tuple(np.where(side, _STRETCH, 1).tolist()) for side in (is_own, ~is_own)]
+    return tuple(dict.fromkeys(found))[:_MOST_STRETCHES]
 
 
 def _moves(columns: np.ndarray, informative: np.ndarray) -> tuple[np.ndarray, ...]:
