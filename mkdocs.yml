@@ -4,31 +4,32 @@ theme:
   highlightjs: false
 nav:
   - index.md
-  - guide.md
-  - intervals.md
-  - data.md
-  - kernels.md
-  - fitting.md
-  - observations.md
-  - latent.md
-  - groups.md
-  - kriging.md
-  - scaling.md
-  - combinations.md
-  - constraints.md
-  - rkhs.md
-  - posteriors.md
-  - svm_pca.md
-  - structured_kernels.md
-  - bayesopt.md
-  - extending.md
-  - files.md
-  - sklearn.md
-  - precision.md
-  - performance.md
-  - migrating.md
-  - changes.md
-  - reference.md
+  - Getting started:
+      - guide.md
+      - intervals.md
+      - data.md
+      - kernels.md
+      - fitting.md
+      - posteriors.md
+  - Other kinds of data:
+      - latent.md
+      - groups.md
+      - kriging.md
+      - observations.md
+  - Large data:
+      - scaling.md
+      - combinations.md
+      - performance.md
+  - Other kernel methods:
+      - rkhs.md
+      - constraints.md
+      - bayesopt.md
+  - Reference:
+      - sklearn.md
+      - precision.md
+      - extending.md
+      - changes.md
+      - reference.md
 markdown_extensions:
   - pymdownx.superfences
 plugins:
