@@ -16,13 +16,14 @@ from jaxkern.gp.model import Data, rows_each, unviewed, view
 from jaxkern.gp.posterior import Posterior, require_posterior
 from jaxkern.gp.reading import Arrays, groups_with_noise, read_targets
 from jaxkern.gp.regression import Gaussian
-from jaxkern.gp.suiting import chooses, method_of, rough_regression, suited
+from jaxkern.gp.suiting import chooses, method_of, rough_regression, suited, with_method
 from jaxkern.gp.verbs import check_problem, evidence
 from jaxkern.inference.base import AFRESH, TOO_LARGE, Conditioned
 from jaxkern.inference.centred import Centred
 from jaxkern.inference.iterative.method import Iterative
 from jaxkern.inference.panel.method import Panel
 from jaxkern.kernels.algebra import Sum
+from jaxkern.kernels.base import Kernel
 from jaxkern.means import Silenced, Trend, ZeroMean
 from jaxkern.observe.functionals import Slots, joined, points_of, slots_of
 from jaxkern.runtime.float64 import follows_data
@@ -142,6 +143,13 @@ def _update(posterior: Any, data: Data, *, slots: Slots) -> Conditioned:
     return model._update(state, data, slots)
 
 
+@program
+def _whole_regression(posterior: Any, data: Data, *, slots: Slots) -> tuple[Kernel, Array, Array]:
+    """The kernel, rows and noise after an update, for a method that chooses how much to spend."""
+    state: Any = _update(posterior, data, slots=slots)
+    return state.kernel, state.centers, state.noise
+
+
 @follows_data
 def update(
     posterior: Posterior,
@@ -157,7 +165,7 @@ def update(
 
     With `Exact` it extends the Cholesky factor, in O(n²) for each new row, and factorises afresh
     only if the new rows call for more jitter. With `Sparse` it costs O(m³) and needs none of the
-    old rows, and `StateSpace` and `Panel` start again, in O(n). The hyperparameters are held.
+    old rows. `StateSpace`, `Vecchia` and `Panel` start again, in O(n). Hyperparameters are held.
 
     Args:
         posterior: The result of `condition` or `update`, for a `GP` or a `MultiOutputGP`.
@@ -209,6 +217,10 @@ def update(
     data = model._check_targets(X, y, rows.y_variance, rows.where, rows.given)
     pinned.model._check_problem(data)
     slots = joined(posterior._slots, slots_of(X))
+    if chooses(model) and model.inference.rank is None:
+        whole = _whole_regression(pinned, data, slots=slots)
+        model = with_method(model, model.inference._suited(*whole, predicts=True, throw=True))
+        pinned = restored(posterior := replace(posterior, model=model))
     state = _update(pinned, data, slots=slots)
     schema = schema.having(rows=schema.rows and data.rows and schema.rows + data.rows)
     return replace(posterior, _state=unpinned(state).checked(), _slots=slots, _schema=schema)

@@ -125,6 +125,15 @@ def test_the_default_spends_on_a_rank_only_where_neighbours_fall_short():
 
 
 @pytest.mark.slow
+def test_update_chooses_the_size_for_all_the_rows():
+    (_, X, new, _), (y, _, mean, variance) = LAYOUTS["repeats"], dense("repeats")
+    posterior = jk.update(jk.condition(model("repeats"), X[:200], y[:200]), X[200:], y[200:])
+    whole = jk.condition(model("repeats"), X, y)
+    assert posterior.model.inference == whole.model.inference
+    assert_near(jk.predict(posterior, new), mean, variance)
+
+
+@pytest.mark.slow
 def test_the_estimated_error_is_the_divergence_from_the_dense_model():
     # Its expectation is the difference of the log determinants, which zero targets give.
     (kernel, X, _, noise), zeros = LAYOUTS["square"], np.zeros(N)

@@ -39,6 +39,8 @@ def test_each_parts_columns_get_a_search_of_their_own():
     assert scales.stretches_of(KERNEL, X) == ((1, 1, 1), (16, 16, 1), (1, 1, 16))
     nested = jk.Columns(WEATHER, [3, 1, 0])
     assert scales.stretches_of(nested, np.ones((2, 4))) == ((1, 1, 1), (16, 16, 1), (1, 1, 16))
+    groups = jk.Grouped(jk.Columns(jk.RBF(), [1]), 0)
+    assert scales.stretches_of(groups, X) == ((1, 1), (1, 16), (16, 1))
 
 
 @given(st.integers(0, 100), st.integers(2, 4), st.integers(1, 12))

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxkern.core.inputs import float_dtype
 from jaxkern.inference.vecchia.neighbours import Stretches, from_host
 from jaxkern.kernels.base import Kernel
+from jaxkern.kernels.grouped import Grouped
 from jaxkern.kernels.wrappers import Columns
 
 _MOVED, _MOVES = 16, 20  # rows, and moves of each along a column
@@ -43,8 +44,8 @@ def sites_of(kernel: Kernel, X: Array, scales: Any = None) -> Float[Array, "n d"
 
 
 def _read_together(kernel: Kernel, columns: list[int]) -> Iterator[set[int]]:
-    for node in jax.tree.leaves(kernel, is_leaf=lambda node: isinstance(node, Columns)):
-        if isinstance(node, Columns):
+    for node in jax.tree.leaves(kernel, is_leaf=lambda node: isinstance(node, Columns | Grouped)):
+        if isinstance(node, Columns | Grouped):
             yield set(own := node._selected(columns))
             yield from _read_together(node.kernel, own)
 
