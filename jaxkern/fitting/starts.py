@@ -1,5 +1,6 @@
 """Where L-BFGS starts: at the given values, and at those that the data's scales suggest."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,7 @@ from jaxkern.core.parameters import (
 )
 from jaxkern.core.paths import leaf_paths
 from jaxkern.fitting.objective import Coordinates, Problem, rough_data, spread
-from jaxkern.gp.model import Model
+from jaxkern.gp.model import Model, unexplained
 from jaxkern.kernels.algebra import Exponentiated, Power, Product, Scaled, Sum
 from jaxkern.kernels.dot_product import Linear, Polynomial
 from jaxkern.kernels.grouped import Grouped
@@ -64,14 +65,13 @@ def _finest(X: Array) -> Array:
 def _from_data(problem: Problem, coordinates: Coordinates, *, only: int | None) -> Any:
     model = pinned_to(cast(problem.model, problem.dtype), problem.traces)
     X, y = rough_data(problem)
+    begin: Callable[[Scales], Any] = functools.partial(start, model)
+    if isinstance(model, Model):
+        left_by = unexplained(model._mean, X, y)
+        begin = functools.partial(model._start_on, problem.data, left_by=left_by)
 
     def one(length: Any, noise: Any, attempt: Any) -> Array:
-        scales = Scales(X, y, length, spread(y) ** 2, noise, attempt)
-        found = (
-            model._start_on(problem.data, scales)
-            if isinstance(model, Model)
-            else start(model, scales)
-        )
+        found = begin(Scales(X, y, length, spread(y) ** 2, noise, attempt))
         return coordinates.vector(problem.raw(unpinned(found)))
 
     count = len(_STARTS) - 2 * (not any(map(_guesses_twice, modules_in(problem.model))))

@@ -16,6 +16,7 @@ from jaxkern.covariance.solve import count_field, tol_field
 from jaxkern.gp.model import (
     Data,
     Model,
+    Unexplained,
     design,
     determining_rows,
     known_mean,
@@ -70,8 +71,7 @@ def _has_level(mean: Mean, moves: Any, data: Data) -> bool:
     if not on_host(mean, data):
         return False
     X = to_host(points_of(data.X))
-    ones = Scales(X, np.ones((len(X), 1), data.y.dtype), 1, 1, 1)
-    return bool(abs(unexplained(mean, ones)).max() < 1e-4)
+    return bool(abs(unexplained(mean, X, np.ones((len(X), 1), data.y.dtype))(mean)).max() < 1e-4)
 
 
 class Stacked(Module):
@@ -308,7 +308,7 @@ class LatentGP(Model):
 
         return replace(super()._spreads(spreads), kernel=each(self.kernel), mean=each(self.mean))
 
-    def _start_on(self, data: Data, scales: Scales) -> Self:
+    def _start_on(self, data: Data, scales: Scales, left_by: Unexplained) -> Self:
         def each(given: Any, variance: Array) -> Any:
             if not isinstance(given, tuple):
                 return start(given, scales._replace(variance=variance.mean()))
@@ -321,8 +321,6 @@ class LatentGP(Model):
         spread = (scales.y - scales.y[0]).var(axis=0)
         model = replace(self, mean=each(self.mean, spread))
         # A guess that is the same in every row says nothing of its function's variance.
-        variance = (unexplained(model._mean, scales) ** 2).mean(axis=0) + (spread == 0) * bool(
-            self._shape
-        )
+        variance = (left_by(model._mean) ** 2).mean(axis=0) + (spread == 0) * bool(self._shape)
         likelihood = self.likelihood._start(scales._replace(variance=scales.noise * spread[0]))
         return replace(model, kernel=each(self.kernel, variance), likelihood=likelihood)

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
@@ -32,6 +33,7 @@ from jaxkern.runtime.programs import program
 from jaxkern.runtime.tiles import on_rows
 
 M = TypeVar("M", bound="Model")
+Unexplained = Callable[[Mean], Float[Array, "n p"]]
 
 
 class Data(NamedTuple):
@@ -200,7 +202,7 @@ class Model(Module):
         return jax.tree.map(lambda _: spreads, self)
 
     @abc.abstractmethod
-    def _start_on(self, data: Data, scales: Scales) -> Self:
+    def _start_on(self, data: Data, scales: Scales, left_by: Unexplained) -> Self:
         """`_start`: the mean first, and then a kernel with the variance that the mean leaves."""
 
 
@@ -272,13 +274,14 @@ def prepared(model: M, X: Rows) -> M:
     )
 
 
-def unexplained(mean: Mean, scales: Scales) -> Float[Array, "n p"]:
-    """What a mean leaves of the rough targets, or least squares if it is a `Trend`."""
+def unexplained(mean: Mean, X: Array, y: Float[Array, "n p"]) -> Unexplained:
+    """What a start of this mean leaves of rough targets. A `Trend` is fitted, once."""
     if not isinstance(mean, Trend):
-        return scales.y - on_rows(_mean_values, mean, scales.X, outputs=scales.y.shape[1])
-    H = on_rows(_design, mean, scales.X)
-    Q = namespace(H, scales.y).linalg.qr(H)[0]
-    return scales.y - Q @ (Q.T @ scales.y)
+        return lambda started: y - on_rows(_mean_values, started, X, outputs=y.shape[1])
+    H = on_rows(_design, mean, X)
+    Q = namespace(H, y).linalg.qr(H)[0]
+    residual = y - Q @ (Q.T @ y)
+    return lambda _: residual
 
 
 def determining_rows(model: Model, data: Data) -> np.ndarray:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxkern.core.arrays import is_traced, namespace, to_host
 from jaxkern.core.inputs import as_array, as_mask, as_targets, without_gaps
 from jaxkern.core.parameters import Parameter, Scales, amount, replace, start
-from jaxkern.gp.model import Data, unexplained
+from jaxkern.gp.model import Data, Unexplained
 from jaxkern.gp.noise import as_known_noise, noise_field, zero_in_gaps
 from jaxkern.gp.regression import Gaussian, less_offset
 from jaxkern.inference.base import Conditioned, Inference
@@ -150,9 +150,9 @@ class MultiOutputGP(Gaussian):
         mean = (y * data.where).mean(axis=0) / share
         return as_values(data.X, mean + (y - mean) * data.where / share**0.5, None)
 
-    def _start_on(self, data: Data, scales: Scales) -> Self:
+    def _start_on(self, data: Data, scales: Scales, left_by: Unexplained) -> Self:
         model = replace(self, mean=start(self.mean, scales))
-        residual = unexplained(model.mean, scales)
+        residual = left_by(model.mean)
         variance = (residual**2).mean(axis=0)
         # The kernel has unit variance in all, and the matrices have the outputs' own.
         standard = residual / namespace(variance).where(variance > 0, variance, 1) ** 0.5

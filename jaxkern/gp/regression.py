@@ -18,11 +18,11 @@ from jaxkern.covariance.matrices import diagonal
 from jaxkern.gp.model import (
     Data,
     Model,
+    Unexplained,
     design,
     known_mean,
     require_identified,
     rows_each,
-    unexplained,
     view,
 )
 from jaxkern.gp.noise import (
@@ -307,9 +307,9 @@ class GP(Gaussian):
         noise = by_group(noise, X)
         return noise[:, None] if np.ndim(noise) else noise
 
-    def _start_on(self, data: Data, scales: Scales) -> Self:
+    def _start_on(self, data: Data, scales: Scales, left_by: Unexplained) -> Self:
         mean, noise = start(self.mean, scales), self.noise_variance
-        residual = unexplained(mean, scales)
+        residual = left_by(mean)
         kernel = self.kernel._start(scales._replace(variance=(residual**2).mean()))
         model = replace(self, mean=mean, kernel=kernel)
         is_grouped = eqx.is_array(noise) and noise.ndim > 0

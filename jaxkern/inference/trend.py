@@ -79,9 +79,10 @@ class Trended(Inference):
         """β as if the rows were independent. From there, offsets and units cost no digits."""
         variance = jnp.abs(noise) + diagonal(kernel, X)
         weight = constant(jax.lax.rsqrt(jnp.where(variance > 0, variance, 1)))[:, None]
-        Q, R = jnp.linalg.qr(weight * constant(self.H))
+        R = jnp.linalg.qr(H := weight * constant(self.H), mode="r")
         root = unless(~is_identified(R), inverse_root(R.T) * jnp.sign(jnp.diagonal(R)))
-        return Coefficients(solve_triangular(R, matmul(Q.T, weight * constant(residual))), root)
+        along = matmul((weight * constant(residual)).T, matmul(H, root)).T
+        return Coefficients(matmul(root, along), root)
 
     def _estimate(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Coefficients:
         """The posterior of β; NaN if it has none."""

@@ -24,6 +24,7 @@ Loss = Callable[[Array], tuple[Array, Array, Array]]
 
 _DIRECTION = optax.scale_by_lbfgs(memory_size=30)
 _PROMISING = 3  # how far above the best loss a probe may begin
+_SAME = 0.05  # in each coordinate: the distance within which there is only one optimum
 _MAX_WALLS = 30  # trials that are not finite
 _MAX_IDLE = 30  # evaluations in a row that find nothing lower
 
@@ -218,6 +219,12 @@ def is_hopeless(path: Path, best: Path) -> Array:
     return best.converged & (path.steps > 9) & behind
 
 
+def _is_joining(path: Path, best: Path) -> Array:
+    """Whether a path is coming down to the end of a converged one."""
+    is_near = (path.steps > 0) & (abs(path.x - best.x) < _SAME).all()
+    return best.converged & is_near & (path.value >= best.value)
+
+
 def better(path: Path, best: Path) -> Path:
     """The lower path. Of two that are level, one that has converged, and then the earlier."""
     margin = 1e-4 * path.unit
@@ -265,6 +272,7 @@ def minimise(
                 watch(min(search.path.value, best.value))
             is_far = ~(search.path.value < best.value + _PROMISING * best.unit)
             given_up = is_probe & is_far | is_hopeless(search.path, best)
+            given_up |= _is_joining(search.path, best)
             return search._replace(done=search.done | given_up)
 
         first = begin(x, max_steps, limits)._replace(done=is_done)
