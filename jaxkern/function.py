@@ -1,8 +1,10 @@
 """The one result type of the representer theorem."""
 
+import abc
 from collections.abc import Sequence
 from typing import Any, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -202,14 +204,24 @@ def _checked(f: Any) -> KernelFunction:
     if not isinstance(f, KernelFunction):
         raise ValueError(
             f"f is a {type(f).__name__}, but must be a KernelFunction, such as a solution's "
-            ".value or a posterior's .mean_function."
+            ".value or the .mean_function of condition's result."
         )
     return restored(checked(f))
 
 
+class Pointwise(eqx.Module):
+    """A function that `evaluate` takes, though it is no one sum of kernels."""
+
+    @abc.abstractmethod
+    def _at_rows(self, X: Any) -> Array:
+        """Its values at a user's rows."""
+
+
 @follows_data
-def evaluate(f: KernelFunction, X: Any) -> Float[Array, "n *p"]:
+def evaluate(f: KernelFunction | Pointwise, X: Any) -> Float[Array, "n *p"]:
     """f at each row of `X`, in tiles, so that memory is linear in the rows and the centres."""
+    if isinstance(f, Pointwise):
+        return f._at_rows(X)
     pinned, X = _checked(f), f._schema.numbers(X)
     return _evaluate(pinned, check_like(pinned.kernel, X, f.centers, "X", "the centres have shape"))
 

@@ -1,6 +1,7 @@
 """`infer`: the posterior with the hyperparameters and the mean integrated out."""
 
 import collections
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,8 +27,9 @@ from jaxkern.gp.regression import Gaussian
 from jaxkern.gp.suiting import suited
 from jaxkern.gp.verbs import checked_problem, require_model
 from jaxkern.inference.base import TOO_LARGE, Fitted
+from jaxkern.inference.panel.groups import parts_of
 from jaxkern.means import ConstantMean, LinearMean, Trend
-from jaxkern.observe.functionals import slots_of
+from jaxkern.observe.functionals import points_of, slots_of
 from jaxkern.optimise import lbfgs, quadrature
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.loops import stacked_for, watching
@@ -38,6 +40,8 @@ from jaxkern.runtime.tiles import take
 
 _MOST = 200  # numbers to integrate over
 _MOST_MEMBERS = 64
+_PLENTY = 500  # rows or groups for each number, from which its doubt does not matter
+_SPARE = 2**30  # bytes, for members that the number of rows alone would not ask for
 _NEAR = 8  # nats above the best, within which a start may have ended at a mode that matters
 _ELSE = (
     "Hold some with frozen=, or narrow them with bounds= or log_prior=. Or sample them with "
@@ -61,17 +65,40 @@ def sizes(model: Model, data: Data, frozen: Frozen) -> tuple[int, int]:
     return int(n), _numbers(model, data, frozen).total()
 
 
+def _members_for(share: float) -> int:
+    """How many represent a doubt that adds this share to a variance."""
+    return int(np.clip(2 ** np.floor(np.log2(1000 * share)), 8, _MOST_MEMBERS))
+
+
+def _fewest_groups(model: Model, data: Data) -> float:
+    """The least number of labels in a column that some term is grouped by."""
+    X, terms = to_host(points_of(data.X)), [term for k in model._kernels for term in parts_of(k)]
+    columns = {j for term in terms for j in term._grouped_by(range(X.shape[1]))}
+    return min((len(np.unique(X[:, j])) for j in columns), default=np.inf)
+
+
+def _room(model: Model, data: Data) -> int:
+    """How many members memory can spare, or one if those are too few to be of use."""
+    problem = _repeated(model, 1), record((model,), data.X), data
+    one = jax.eval_shape(functools.partial(_conditioned, count=1), *problem)
+    count = _SPARE // sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
+    return 2 ** int(np.log2(count)) if count >= 8 else 1
+
+
 def _count(model: Model, data: Data, frozen: Frozen) -> int:
     """How many members are needed. Doubt of k numbers adds about k / n to a variance."""
     n, k = sizes(model, data, frozen)
-    if n >= 500 * k or n >= max(2000, 50 * k):
-        return 1
-    if k > _MOST:
+    is_settled = n >= _PLENTY * k or n >= max(2000, 50 * k)
+    if k > _MOST and not is_settled:
         raise InfeasibleError(
             f"The model has {k:,} numbers to integrate over, but infer takes up to {_MOST} on so "
             f"few rows. {_ELSE}"
         )
-    return int(np.clip(2 ** np.floor(np.log2(1000 * k / n)), 8, _MOST_MEMBERS))
+    count = 1 if is_settled else _members_for(k / n)
+    # What is known of the groups' variance rests on their number, however many rows each has.
+    if count < _MOST_MEMBERS and 0 < k <= _MOST and (g := _fewest_groups(model, data)) < _PLENTY:
+        return max(count, min(_members_for(1 / g), _room(model, data)))
+    return count
 
 
 def _ignores_mean(log_prior: Any, model: Model) -> bool:
@@ -282,7 +309,8 @@ def infer(
     The arguments are those of `fit`, with these meanings.
 
     Args:
-        model: A `GP`, `MultiOutputGP` or `LatentGP`. Its values are only where the search starts.
+        model: A `GP`, `MultiOutputGP` or `LatentGP`. Its values start the search, and centre
+            the prior of a positive number that has no scale in the data, such as a period.
         frozen: What to take as known.
         bounds: Limits, at which the prior is cut off.
         log_prior: The log density of the model's parameters, in natural units. It replaces the weak

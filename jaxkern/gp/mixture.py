@@ -13,6 +13,7 @@ from jaxkern.core.arrays import to_device, to_host
 from jaxkern.core.inputs import as_point
 from jaxkern.core.parameters import replace
 from jaxkern.core.paths import describe
+from jaxkern.function import Pointwise
 from jaxkern.gp.model import Model
 from jaxkern.gp.posterior import Posterior, padded_queries
 from jaxkern.gp.verbs import check_queries
@@ -135,9 +136,9 @@ class Mixture(Posterior):
         return to_device(mixed(whole.weights, parts))
 
     @property
-    def mean_function(self) -> Callable[[Any], Array]:  # type: ignore[override]
+    def mean_function(self) -> Pointwise:  # type: ignore[override]
         """The posterior mean of f at one point, as a function that can be differentiated."""
-        return jax.tree_util.Partial(_mean_at, self)
+        return _MixedMean(self)
 
     @property
     def jitter(self) -> Float[Array, ""]:
@@ -166,9 +167,15 @@ def mean_at_rows(posterior: Posterior, X: Any) -> Array:
     return to_device(to_host(_means(*padded_queries(posterior, X, None)[:2]))[: len(X)])
 
 
-@follows_data
-def _mean_at(mixture: Mixture, x: Any) -> Array:
-    return mean_at_rows(mixture, as_point(mixture._schema.point(x))[None])[0]
+class _MixedMean(Pointwise):
+    mixture: Mixture
+
+    @follows_data
+    def __call__(self, x: Any) -> Array:
+        return self._at_rows(as_point(self.mixture._schema.point(x))[None])[0]
+
+    def _at_rows(self, X: Any) -> Array:
+        return mean_at_rows(self.mixture, X)
 
 
 def refuse_mixture(posterior: Any, verb: str) -> None:

@@ -1,8 +1,9 @@
 """The picture by which to judge a model's predictions."""
 
+import contextlib
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -40,7 +41,7 @@ def _typed(model: Model) -> list[str]:
 
 
 def _folds(
-    model: Model, data: Data, kept: np.ndarray, count: int, integrates: bool, options: Any
+    model: Model, data: Data, kept: np.ndarray, count: int, learn: Callable[..., Any]
 ) -> Iterator[tuple[Any, np.ndarray]]:
     """Each fold's rows, and a prediction of all the rows from a model that has not seen those."""
     X, y, y_variance, _, given = data.filled()
@@ -53,10 +54,7 @@ def _folds(
         with warnings.catch_warnings():  # how well a fold's fit did is what the picture shows
             warnings.simplefilter("ignore", ConvergenceWarning)
             warnings.simplefilter("ignore", JitterWarning)
-            if integrates:
-                posterior: Any = infer(model, X, y, **rows, **options)
-            else:
-                posterior = condition(fit(model, X, y, **rows, **options).model, X, y, **rows)
+            posterior = learn(model, X, y, **rows)
         yield predict(posterior, X, noisy=True, y_variance=y_variance, given=given), fold == j
 
 
@@ -81,8 +79,8 @@ def diagnostics(
     the diagonal. Intervals of labels and counts hold at least their level, so they lie above it.
 
     Hyperparameters that have seen a row predict it too well, so they are learnt again without each
-    fold of rows. With over 50 rows for each of them that no longer matters, and `leave_one_out`
-    serves.
+    fold of rows. With over 50 rows for each of them that no longer matters, so they are held, and
+    `leave_one_out` serves where the method has it.
 
     Args:
         gp: The result of `infer`, to judge that; or a model, to judge `fit` and `condition`.
@@ -106,11 +104,19 @@ def diagnostics(
     # A censored row holds only a bound.
     kept = kept & (data.given.get("censored", 0) == 0) & (data.given.get("weight", 1) > 0)
     n, k = sizes(model, data, options.setdefault("frozen", _typed(model)))
+
+    def learn(model: Model, X: Any, y: Any, **rows: Any) -> Any:
+        if n > _PLENTY * k:
+            return condition(model, X, y, **rows)
+        if integrates:
+            return infer(model, X, y, **rows, **options)
+        return condition(fit(model, X, y, **rows, **options).model, X, y, **rows)
+
+    parts: Any = _folds(model, data, kept, folds, learn)
     if n > _PLENTY * k:
-        whole = leave_one_out(model, X, y, y_variance=y_variance, where=where, given=given)
-        parts: Any = [(whole, kept)]
-    else:
-        parts = _folds(model, data, kept, folds, integrates, options)
+        with contextlib.suppress(ValueError):  # not every method has a closed form for it
+            whole = leave_one_out(model, X, y, y_variance=y_variance, where=where, given=given)
+            parts = [(whole, kept)]
     y, (mean, std) = chosen(data.y), np.full((2, len(kept)), np.nan)
     inside = np.zeros(len(_LEVELS))
     for prediction, rows in parts:

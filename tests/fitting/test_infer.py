@@ -213,6 +213,21 @@ def test_many_rows_leave_one_posterior_that_allows_for_its_mean():
     assert_allclose(*(jk.predict(p, QUERIES).interval() for p in (posterior, expected)), 1e-9)
 
 
+@pytest.mark.slow
+def test_many_rows_in_few_groups_leave_a_new_group_with_students_interval():
+    rng, g = np.random.default_rng(0), 6
+    labels = np.repeat(np.arange(g), 500)
+    y = (levels := rng.normal(size=g))[labels] + 0.01 * rng.normal(size=len(labels))
+    gp = jk.GP(jk.Grouped(jk.Constant(), 0), jk.Trend(), inference=jk.Panel())
+
+    def jeffreys(gp):
+        return -jnp.log(gp.kernel.kernel.variance * gp.noise_variance)
+
+    found = jk.predict(jk.infer(gp, labels, y, log_prior=jeffreys), [g]).interval()
+    half = stats.t.ppf(0.975, g - 1) * levels.std(ddof=1) * np.sqrt(1 + 1 / g)
+    assert_allclose(np.ravel(found) - levels.mean(), [-half, half], rtol=0.05)
+
+
 def test_what_cannot_be_integrated_is_refused_and_numpyro_is_named():
     with pytest.raises(jk.ConvergenceError, match="NumPyro"):
         jk.infer(GP, X, np.random.default_rng(0).normal(size=20), log_prior=lambda gp: 0.0)
@@ -298,6 +313,7 @@ def test_predictions_work_under_jit_and_grad():
     slope = jax.jit(jax.grad(upper, 1))(plain(), 3.0)
     assert_allclose(slope, np.diff(near.interval()[1]) / 2e-4, 1e-6)
     assert_allclose(jax.grad(plain().mean_function)(3.0), np.diff(near.mean) / 2e-4, 1e-6)
+    assert_allclose(jk.evaluate(plain().mean_function, [2.9999, 3.0001]), near.mean)
 
 
 def test_counts_have_the_mixtures_probabilities_and_whole_quantiles():
@@ -415,6 +431,17 @@ def test_diagnostics_learn_the_hyperparameters_without_the_rows_that_they_judge(
         np.mean((mean - y) ** 2) for mean in (mixed_means, jk.predict(plain(), X).mean)
     )
     assert held_out > 1.3 * seen
+
+
+def test_diagnostics_hold_out_folds_under_a_method_that_cannot_leave_one_out():
+    X, y = sine(0, 400)
+    kernel, methods = jk.RBF(1.5), (jk.Sparse(np.linspace(0, 10, 20)), jk.Exact())
+    found, expected = (
+        plot.diagnostics(jk.GP(kernel, noise_variance=0.25, inference=m), X, y)[0].lines[0]
+        for m in methods
+    )
+    assert_allclose(found.get_ydata(), expected.get_ydata(), atol=0.2)
+    assert np.var(found.get_ydata()) == pytest.approx(np.var(expected.get_ydata()), rel=0.02)
 
 
 # Long runs.

@@ -76,7 +76,7 @@ def test_update_with_a_noise_free_repeat_adds_jitter_and_keeps_gradients_finite(
 def test_update_refuses_what_it_cannot_do():
     posterior, latent = conditioned(), jk.LatentGP(jk.RBF(), jk.Bernoulli())
     for arguments, message in [
-        ((model(), X, Y), "must be the result of condition"),
+        ((model(), X, Y), "must be the result of infer.*condition"),
         ((posterior, Y, Y), r"X_new has shape \(20, 2\).*\(20, 1\)"),
         ((posterior, X, X), r"y_new has shape \(20,\).*\(20, 2\)"),
         ((posterior, [1.0], [[np.nan, 0]]), "y_new has nan at row 0"),
