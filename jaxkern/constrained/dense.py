@@ -18,6 +18,7 @@ from jaxkern.constrained.problem import (
     MEND,
     Constraints,
     Local,
+    Method,
     Plan,
     Point,
     Problem,
@@ -256,7 +257,7 @@ def _convexify(
 
 
 @dataclasses.dataclass(frozen=True)
-class Dense:
+class Dense(Method):
     """The `Method` that factorises the whole system."""
 
     def expander(self, problem: Problem) -> Callable[[Array, Array], Local]:

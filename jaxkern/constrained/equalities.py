@@ -133,12 +133,13 @@ def _projection(C: Float[Array, "m n"], softness: Array) -> Projection:
     return project
 
 
-def _local(
-    problem: Problem, rows_at: Callable, bent: Callable, x: Array, multipliers: Array
+def from_rows(
+    problem: Problem, x: Array, multipliers: Array, rows: tuple[Array, ...], bend: Callable
 ) -> Local:
-    k, (c, J, rounding) = problem.sizes.penalised, rows_at(x)
+    """The problem near x, given its `_rows` there and the product with the Hessian of λᵀc."""
+    k, (c, J, rounding) = problem.sizes.penalised, rows
     J, scales, _ = scaled(problem, x, c, J, rounding, 0 * x[None], None)
-    goal, bend = norm_goal(x, k), functools.partial(bent, x, multipliers)
+    goal = norm_goal(x, k)
 
     def plan(rows: Array, softness: Array, damping: Array, _: Array) -> Plan:
         project = _projection(J * scales.columns / rows[:, None], softness)
@@ -156,4 +157,7 @@ class Factored(Dense):
     def expander(self, problem: Problem) -> Callable[[Array, Array], Local]:
         """A function of x and λ, for many calls."""
         rows_at = for_loop(_rows, problem.values, k=problem.sizes.penalised)
-        return functools.partial(_local, problem, rows_at, for_loop(bent, problem.values))
+        bend = for_loop(bent, problem.values)
+        return lambda x, weights: from_rows(
+            problem, x, weights, rows_at(x), functools.partial(bend, x, weights)
+        )

@@ -17,6 +17,7 @@ from jaxkern.constrained import equalities
 from jaxkern.constrained.problem import (
     Constraints,
     Local,
+    Method,
     Plan,
     Point,
     Problem,
@@ -190,7 +191,7 @@ def _rms(samples: Float[Array, "p m"]) -> Float[Array, " m"]:
 
 
 @dataclasses.dataclass(frozen=True)
-class MatrixFree:
+class MatrixFree(Method):
     """The `Method` of products, for equalities that come in arrays of these `shapes`.
 
     Attributes:

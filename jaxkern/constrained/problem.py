@@ -6,7 +6,7 @@ penalised; the others are free.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import numpy as np
@@ -16,6 +16,7 @@ from jaxkern.constrained.qp import length, violation
 from jaxkern.core.arrays import namespace
 from jaxkern.core.precision import default_tolerance
 from jaxkern.runtime.loops import select
+from jaxkern.runtime.programs import applied, for_loop
 
 MEND = "Use fewer centres or constraints, or for equalities solver=Iterative()."
 
@@ -172,14 +173,20 @@ class Local(NamedTuple):
     plan: Any = None
 
 
-class Method(Protocol):
+class Method:
     """The linear algebra of a solver."""
+
+    def evaluator(self, problem: Problem) -> Constraints:
+        """The values as a function of x, for many calls."""
+        return for_loop(applied, problem.values)
 
     def expander(self, problem: Problem) -> Callable[[Array, Array], Local]:
         """A function of x and λ, for many calls."""
+        raise NotImplementedError
 
     def inverse(self, problem: Problem, point: Point) -> Callable[[Any, Array], Array]:
         """`solve(multiply, right)` for the scaled conditions, which are symmetric in (x, −λ)."""
+        raise NotImplementedError
 
 
 def penalised_part(x: Float[Array, " n"], k: int) -> Float[Array, " n"]:

@@ -31,7 +31,6 @@ from jaxkern.optimise.implicit import unless_ran_away
 from jaxkern.runtime import status
 from jaxkern.runtime.hoisting import hoisted
 from jaxkern.runtime.loops import branch, int32, repeat_while, select
-from jaxkern.runtime.programs import applied, for_loop
 from jaxkern.runtime.status import Report
 
 _RESTARTS = 3
@@ -112,7 +111,7 @@ def solve(
     """
     if problem.affine and problem.penalty is None and isinstance(method, Dense):
         return solve_affine(problem, start, tol)
-    (k, e), values = problem.sizes, for_loop(applied, problem.values)
+    (k, e), values = problem.sizes, method.evaluator(problem)
     look = functools.partial(_look, problem, values, method.expander(problem), tol)
 
     def unfinished(state: tuple[Point, Report, Array]) -> Array:

@@ -13,6 +13,7 @@ from scipy.linalg import blas, lapack
 
 from jaxkern.core.arrays import namespace
 from jaxkern.core.precision import matmul
+from jaxkern.runtime.loops import repeat_while
 
 
 def jitter_cap(dtype: Any) -> float:
@@ -26,7 +27,7 @@ def unless_zero(scale: Array) -> Array:
     The range is float32's in any precision, as it is in a TPU's float64.
     """
     least = np.finfo(np.float32).tiny / jnp.finfo(scale.dtype).eps
-    return jnp.where(scale <= 0, float(least), scale)
+    return namespace(scale).where(scale <= 0, float(least), scale)
 
 
 def pivots_hold(pivots: Any, diagonal: Any) -> Any:
@@ -58,16 +59,17 @@ def _until_it_holds(
 ) -> tuple[Array, Array]:
     """The first `attempt(jitter)` that holds, and that jitter; or NaN for it, past the cap."""
     least, cap = 10 * jnp.finfo(scale.dtype).eps, jitter_cap(scale.dtype)
-    scale = unless_zero(scale)
+    xp, scale = namespace(failure), unless_zero(scale)
 
     def raised(last: tuple[Array, Array]) -> tuple[Array, Array]:
         _, share = last
-        share = jnp.where(share < 0, 0, jnp.clip(10 * share, least, cap))
+        share = xp.where(share < 0, 0, xp.clip(10 * share, least, cap))
         return attempt(share * scale), share
 
-    first = failure, jnp.asarray(-1, scale.dtype)
-    found, share = jax.lax.while_loop(lambda s: ~holds(s[0]) & (s[1] < cap), raised, first)
-    return found, jnp.where(holds(found), share * scale, jnp.nan)
+    loop: Any = jax.lax.while_loop if xp is jnp else repeat_while
+    first = failure, xp.asarray(-1, scale.dtype)
+    found, share = loop(lambda s: ~holds(s[0]) & (s[1] < cap), raised, first)
+    return found, xp.where(holds(found), share * scale, np.nan)
 
 
 def least_jitter(holds: Callable[[Array], Array], scale: Float[Array, ""]) -> Float[Array, ""]:
@@ -132,6 +134,20 @@ def lower_factor(M: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return L * np.nan if failed else L
 
 
+def jittered_factor(K: Float[Array, "n n"], diagonal: Array, scale: Array) -> Float[Array, "n n"]:
+    """The factor of `jittered_cholesky` for K + diag(diagonal). The host makes one copy a try."""
+    if namespace(K) is jnp:
+        return jittered_cholesky(add_diagonal(K, diagonal), scale)[0]
+    failure: Any = np.broadcast_to(K.dtype.type(np.nan), K.shape)
+
+    def attempt(jitter: Array) -> Array:
+        M = add_diagonal(K, diagonal + jitter)
+        before, (upper, failed) = M.diagonal().copy(), _POTRF[K.dtype.char](M.T, overwrite_a=True)
+        return failure if failed or not pivots_hold(upper.diagonal(), before) else upper.T
+
+    return _until_it_holds(attempt, lambda L: ~np.isnan(L[0, 0]), failure, scale)[0]  # type: ignore[arg-type,return-value]
+
+
 def regularised_factor(M: Float[Array, "n n"], relative: Any, absolute: Any) -> Float[Array, "n n"]:
     """`lower_factor`, with a share of the diagonal and a constant added to that diagonal."""
     return lower_factor(add_diagonal(M, relative * abs(M.diagonal()) + absolute))
@@ -143,7 +159,10 @@ def solve_lower(L: Float[Array, "n n"], B: Array, *, transpose: bool = False) ->
         return solve_triangular(L, B, lower=True, trans=int(transpose))
     if B.size == 0:
         return B
-    solution, failed = _TRTRS[L.dtype.char](L, B, lower=True, trans=int(transpose))
+    # LAPACK reads by columns. A factor that is stored by rows is its transpose, and needs no copy.
+    by_rows = np.asarray(L).flags.c_contiguous
+    options = {"lower": not by_rows, "trans": int(transpose != by_rows)}
+    solution, failed = _TRTRS[L.dtype.char](L.T if by_rows else L, B, **options)
     return solution * np.nan if failed else solution
 
 

@@ -14,11 +14,12 @@ from jaxkern.constrained.dense import Dense
 from jaxkern.constrained.equalities import Factored
 from jaxkern.constrained.matrix_free import MatrixFree
 from jaxkern.constrained.problem import MEND, Method, Point, Problem, Sizes
-from jaxkern.core.arrays import is_traced, namespace, to_host
+from jaxkern.core.arrays import is_traced, namespace, on_host, to_host
 from jaxkern.core.errors import raise_if
 from jaxkern.core.parameters import replace
 from jaxkern.covariance.solve import Solver
 from jaxkern.optimise.implicit import constant, differentiable
+from jaxkern.rkhs.collocation import Collocation, collocated
 from jaxkern.rkhs.quantities import NO_VARIANCE, predicted
 from jaxkern.rkhs.statement import (
     DETAIL,
@@ -51,6 +52,7 @@ from jaxkern.runtime.memory import require_memory
 from jaxkern.runtime.programs import driver
 from jaxkern.runtime.status import Report
 from jaxkern.runtime.threads import threads_for_lapack
+from jaxkern.runtime.tiles import on_cpu
 from jaxkern.runtime.traces import Traced
 
 _FACTORED_FROM = 1000  # unknowns
@@ -131,7 +133,8 @@ def optimise(
         problem = _problem(
             Stacked(Unknowns.of(unknowns, arrangement), functions, args, loss), penalty
         )
-        found = deferred(functools.partial(_search, **static), *constant((problem, *limits)))
+        search = functools.partial(_searched, given.equalities, **static)
+        found = deferred(search, *constant((problem, *limits)))
         solution, lacks_variance = _solution(problem, found, quantities, **static)
     report = found.report
 
@@ -204,12 +207,24 @@ def _problem(values: Stacked, penalty: Array | None) -> Problem:
     return Problem(values, penalty, sizes, affine, affine and values.is_affine(with_loss=True))
 
 
+def _searched(
+    equalities: Any, problem: Any, *limits: Any, rows: int, settings: _Settings
+) -> _Found:
+    """`_search`, by collocation where the user's own function allows that."""
+    is_large = type(settings.method) is Factored and not problem.affine
+    if is_large and on_host(problem, limits) and on_cpu():
+        method = collocated(to_host(problem.values), equalities)
+        settings = settings._replace(method=method or settings.method)
+    return _search(problem, *limits, rows=rows, settings=settings)
+
+
 @driver(mend=MEND, host_algebra=True)
 def _search(problem: Any, tol: Array | None, max_steps: Array, *, settings: _Settings) -> _Found:
     problem, max_steps = to_host((problem, max_steps))
     start, p = problem.values.unknowns.start(), count_numbers(problem.values.functions[2]) // 2
-    searched = problem = replace(problem, values=hoisted(problem.values, start))
-    limits, weights = (tolerance(tol, start.dtype), max_steps), None
+    if not isinstance(settings.method, Collocation):
+        problem = replace(problem, values=hoisted(problem.values, start))
+    searched, limits, weights = problem, (tolerance(tol, start.dtype), max_steps), None
     if p:
         _, weights = to_host(complementarity.measured(problem, start, p=p))
         searched = complementarity.paired(problem, weights)

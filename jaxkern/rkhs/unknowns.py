@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -18,13 +18,13 @@ from jaxkern.core.parameters import cast, checked, roles, trainable
 from jaxkern.covariance.matrices import dense, jitter_scale
 from jaxkern.function import KernelFunction
 from jaxkern.kernels.base import Kernel
-from jaxkern.linalg.cholesky import add_diagonal, jittered_cholesky, solve_lower
+from jaxkern.linalg.cholesky import jittered_factor, solve_lower
 from jaxkern.observe.functionals import slots_of
 from jaxkern.optimise.implicit import constant
 from jaxkern.rkhs.statement import count_numbers, flattened, traced_numbers
 from jaxkern.runtime.jaxprs import is_affine
 from jaxkern.runtime.pinning import restored, retraced
-from jaxkern.runtime.programs import program
+from jaxkern.runtime.programs import driver, program
 from jaxkern.runtime.traces import Traced, abstract_in, contents
 
 
@@ -47,12 +47,13 @@ class Arrangement(NamedTuple):
     size: int  # how many numbers are solved for
 
 
-def _is_function(node: Any) -> bool:
+def is_function(node: Any) -> bool:
+    """Whether a node of the unknowns is a function."""
     return isinstance(node, KernelFunction)
 
 
 def _functions(tree: Any) -> list[KernelFunction]:
-    return [node for node in jax.tree.leaves(tree, is_leaf=_is_function) if _is_function(node)]
+    return [node for node in jax.tree.leaves(tree, is_leaf=is_function) if is_function(node)]
 
 
 def parts_of(unknowns: Any, frozen: Callable[[Any], Any] | None) -> Parts:
@@ -87,7 +88,7 @@ def check_unknowns(unknowns: Any, frozen: Callable[[Any], Any] | None) -> tuple[
     is_module = lambda node: isinstance(node, eqx.Module)  # noqa: E731
     unknowns = checked(jax.tree.map_with_path(one, unknowns, is_leaf=is_module))
     unknowns = jax.tree.map(
-        lambda u: retraced(u) if _is_function(u) else u, unknowns, is_leaf=_is_function
+        lambda u: retraced(u) if is_function(u) else u, unknowns, is_leaf=is_function
     )
     parts = parts_of(unknowns, frozen)
     if (size := count(unknowns, parts, Part.PENALISED, Part.FREE)) == 0:
@@ -134,12 +135,16 @@ def precision_of(unknowns: Any) -> np.dtype:
 
 
 @program(mend="Use fewer centres.")
+def _gram(kernel: Kernel, centers: Array, *, dtype: Any) -> Array:
+    return dense(kernel, centers).astype(dtype)
+
+
+@driver(mend="Use fewer centres.", dense=True, host_algebra=True)
 def _factorised(kernel: Kernel, centers: Array, *, dtype: Any) -> tuple[Array, Array]:
     """K, and the factor L of `Unknowns`, which has no derivative."""
-    K = dense(kernel, centers).astype(dtype)
-    held = constant(K)
-    shifted = add_diagonal(held, 20 * jnp.finfo(dtype).eps * jnp.diagonal(held))
-    return K, jittered_cholesky(shifted, jitter_scale(jnp.diagonal(held), slots_of(centers)))[0]
+    held = constant(K := to_host(_gram(kernel, centers, dtype=dtype)))
+    rounding, scale = 20 * np.finfo(dtype).eps * held.diagonal(), held.diagonal()
+    return K, jittered_factor(held, rounding, jitter_scale(scale, slots_of(centers)))
 
 
 class Unknowns(eqx.Module):
@@ -164,7 +169,7 @@ class Unknowns(eqx.Module):
         needed = [owner for owner, f in pairs if f.coefficients is Part.PENALISED]
         distinct = list(dict.fromkeys(needed))
         matrices = [
-            to_host(_factorised(restored(f).kernel, f.centers, dtype=dtype))
+            to_host(_factorised(restored(f).kernel, f.centers, rows=len(f.centers), dtype=dtype))
             for f in map(_functions(unknowns).__getitem__, distinct)
         ]
         return cls(unknowns, matrices, tuple(map(distinct.index, needed)), parts)
@@ -191,15 +196,26 @@ class Unknowns(eqx.Module):
         free = free_vector(given, self.parts, np.float32)
         return constant(namespace(free).concatenate([*z, free]))
 
-    def decode(self, x: Float[Array, " n"]) -> Any:
-        """The unknowns at x."""
+    def outputs(self) -> Iterator[tuple[tuple[Array, Array], slice]]:
+        """For each output of each penalised function: K and L, and its entries of x."""
+        end = 0
+        for place, leaf in zip(self.places, self._penalised_leaves(self.tree), strict=True):
+            first, end, p = end, end + leaf.size, leaf.size // len(leaf)
+            yield from ((self.matrices[place], slice(first + j, end, p)) for j in range(p))
+
+    def filled(self, x: Float[Array, " n"], fn: Callable[..., Array] = lambda L, z: z) -> Any:
+        """The unknowns with x's free numbers, and with `fn(L, z)` for their coefficients."""
         leaves, structure = jax.tree.flatten(self.tree)
         factors = iter(self.factors)
         for i, part in enumerate(self.parts):
             if part is Part.PENALISED:
                 z, x = x[: leaves[i].size].reshape(leaves[i].shape), x[leaves[i].size :]
-                leaves[i] = solve_lower(next(factors), z, transpose=True)
+                leaves[i] = fn(next(factors), z)
         return with_free(jax.tree.unflatten(structure, leaves), self.parts, x)
+
+    def decode(self, x: Float[Array, " n"]) -> Any:
+        """The unknowns at x."""
+        return self.filled(x, functools.partial(solve_lower, transpose=True))
 
     def __call__(self, x: Float[Array, " n"]) -> Float[Array, " n"]:
         """The gradient of ½ Σ αᵀKα in x. It is (z, 0), but moves with K while L is held."""

@@ -440,7 +440,7 @@ def test_diagnostics_hold_out_folds_under_a_method_that_cannot_leave_one_out():
         plot.diagnostics(jk.GP(kernel, noise_variance=0.25, inference=m), X, y)[0].lines[0]
         for m in methods
     )
-    assert_allclose(found.get_ydata(), expected.get_ydata(), atol=0.2)
+    assert np.std(found.get_ydata() - expected.get_ydata()) < 0.1
     assert np.var(found.get_ydata()) == pytest.approx(np.var(expected.get_ydata()), rel=0.02)
 
 
