@@ -5,8 +5,6 @@ latitude, in degrees.
 """
 
 import argparse
-import functools
-import operator
 import time
 
 import numpy as np
@@ -16,11 +14,6 @@ from scipy.stats import norm
 from benchmarks.harness import dataset, isolated, measure, report
 
 NOISE, VARIANCE, LENGTHSCALE = 0.01, 6.0, 0.1
-CANDIDATES = {
-    "two scales": (["Matern32", "Matern12"], 1.0),
-    "two scales, anisotropic": (["Matern32", "Matern12"], np.ones(2)),
-    "three scales, anisotropic": (["Matern32", "Matern12", "Matern32"], np.ones(2)),
-}
 
 
 def modis():
@@ -69,9 +62,9 @@ def their_likelihood():
     return measure(lambda: -model.neg_log_likelihood(parameters, y - y.mean()), 3)
 
 
-def our_job(names, lengthscale):
+def our_job():
     (jax, jk), (X, y, X_new, y_new), began = _jaxkern(), modis(), time.perf_counter()
-    kernel = functools.reduce(operator.add, (getattr(jk, name)(lengthscale) for name in names))
+    kernel = jk.Matern32(1.0) + jk.Matern12(1.0)
     trend = jk.Trend(lambda x: jax.numpy.append(1, x))
     result = jk.fit(jk.GP(kernel, trend, inference=jk.Vecchia(30)), X, y)
     found = {"fit": time.perf_counter() - began, "likelihood": -float(result.losses[-1])}
@@ -171,7 +164,7 @@ def growth(n):
 
 
 def main():
-    workloads = ["likelihood", "contest", "job", "pm10", "labels", "million"]
+    workloads = ["likelihood", "job", "pm10", "labels", "million"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=workloads, help=" ".join(workloads))
     parser.add_argument("--minutes", type=float, default=30, help="after which GPBoost is stopped")
@@ -180,13 +173,10 @@ def main():
         if work == "likelihood":  # their orders differ, and so do their approximations
             results = {"jaxkern": isolated(our_likelihood), "GPBoost": isolated(their_likelihood)}
             report("The likelihood of Matern12", results, rtol=0.01)
-        elif work == "contest":
-            results = {name: isolated(our_job, *model) for name, model in CANDIDATES.items()}
-            report("The entry is the model with the highest training likelihood", results)
         elif work == "job":
-            results = {"jaxkern": isolated(our_job, ["Matern12"], 1.0)}
+            results = {"jaxkern": isolated(our_job)}
             results["GPBoost"] = isolated(their_job, limit=60 * options.minutes)
-            report("Matern12: fit, means and variances", results)
+            report("The satellite contest: fit, means and variances", results)
         elif work == "pm10":
             results = {"jaxkern": isolated(our_pm10)}
             results["GPBoost"] = isolated(their_pm10, limit=60 * options.minutes)
