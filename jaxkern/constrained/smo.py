@@ -87,6 +87,16 @@ def _move(bounds: Bounds, beta: Array, direction: Array, length: Array) -> tuple
     return jnp.where(arrived, wall, beta + length * direction), length
 
 
+def _largest(values: Float[Array, " n"]) -> Int[Array, ""]:
+    """Where a value is largest, but for its last bits. Unlike `argmax`, XLA vectorises it."""
+    if not on_cpu():
+        return jnp.argmax(values)
+    kind: Any = jnp.dtype(f"int{8 * values.dtype.itemsize}")
+    bits = jax.lax.bitcast_convert_type(values, kind)
+    ordered = jnp.where(bits < 0, bits ^ jnp.iinfo(kind).max, bits)
+    return jnp.max(ordered & -WORKING | jnp.arange(len(values), dtype=kind)) & WORKING - 1
+
+
 def _pair_steps(
     K: Array, bounds: Bounds, beta: Array, score: Array, tol: Array
 ) -> tuple[Array, Array]:
@@ -97,12 +107,13 @@ def _pair_steps(
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         beta, score, _, count = state
         rising, falling = bounds.movable(beta, score)
-        i = jnp.argmax(rising)
+        i = _largest(rising)
         slope = jnp.maximum(rising[i] - falling, 0)
-        curvature = jnp.maximum(diagonal[i] + diagonal - 2 * K[i], flat)
-        j = jnp.argmax(slope**2 / curvature)
-        direction = (index == i).astype(K.dtype) - (index == j)
-        beta, length = _move(bounds, beta, direction, slope[j] / curvature[j])
+        j = _largest(slope**2 / jnp.maximum(diagonal[i] + diagonal - 2 * K[i], flat))
+        pair, signs = jnp.stack([i, j]), jnp.array([1, -1], K.dtype)
+        curvature = jnp.maximum(diagonal[i] + diagonal[j] - 2 * K[i, j], flat)
+        moved, length = _move(bounds.part(pair), beta[pair], signs, slope[j] / curvature)
+        beta = jnp.where(index == i, moved[0], jnp.where(index == j, moved[1], beta))
         return beta, score - length * (K[i] - K[j]), jnp.max(slope), count + 1
 
     def unfinished(state: tuple[Array, ...]) -> Array:

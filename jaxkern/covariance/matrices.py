@@ -74,7 +74,7 @@ def conformed(X: Rows, known: Rows, name: str, known_name: str) -> Rows:
 
 def jitter_scale(variance: Float[Array, " n"], mixed: Any) -> Array:
     """What jitter is relative to: the mean variance, or each row's own if their units are mixed."""
-    return variance if mixed else variance.mean()
+    return variance if mixed else jnp.mean(variance)
 
 
 def strips(kernel: Kernel, F: Any, G: Any) -> Float[Array, "n m"]:

@@ -13,7 +13,11 @@ from scipy.linalg import blas, lapack
 
 from jaxkern.core.arrays import namespace
 from jaxkern.core.precision import matmul
-from jaxkern.runtime.loops import repeat_while
+from jaxkern.runtime import callbacks
+from jaxkern.runtime.loops import FALSE, repeat_while
+from jaxkern.runtime.threads import threads_for
+
+_LARGE = 1024  # rows, past which a matrix's copies cost more than a call to the host
 
 
 def jitter_cap(dtype: Any) -> float:
@@ -80,6 +84,23 @@ def least_jitter(holds: Callable[[Array], Array], scale: Float[Array, ""]) -> Fl
     return _until_it_holds(holds, lambda held: held, jnp.asarray(False), scale)[1]
 
 
+def _in_place(_context: Any, results: Any, *buffers: Any) -> None:
+    """`jittered_cholesky` by LAPACK, in the result's own memory. XLA makes three copies a try."""
+    (upper, jitter), (K, scale) = map(np.asarray, results), map(np.asarray, buffers)
+
+    def attempt(jitter: Array) -> Any:
+        upper[...] = K
+        diagonal = upper.reshape(-1)[:: len(K) + 1]
+        diagonal += jitter
+        before, failed = diagonal.copy(), _POTRF[K.dtype.char](upper.T, True, overwrite_a=True)[1]
+        return np.bool_(not failed and pivots_hold(diagonal, before))
+
+    with np.errstate(all="ignore"), threads_for(len(K)):
+        holds, jitter[...] = _until_it_holds(attempt, lambda holds: holds, FALSE, scale)  # type: ignore[arg-type]
+    if not holds:
+        upper[...] = np.nan
+
+
 @jax.custom_jvp
 def jittered_cholesky(
     K: Float[Array, "n n"], scale: Float[Array, "*rows"]
@@ -90,11 +111,22 @@ def jittered_cholesky(
     fails too, both results are NaN. Derivatives hold the jitter constant. The scale is one
     number, or one for each row.
     """
-    upper, jitter = _until_it_holds(
-        lambda jitter: cholesky(add_diagonal(K, jitter)).T,
-        lambda upper: ~jnp.isnan(upper[0, 0]),
-        jnp.full_like(K, jnp.nan),
-        jnp.asarray(scale, K.dtype),
+    scale = jnp.asarray(scale, K.dtype)
+
+    def plainly() -> tuple[Array, Array]:
+        return _until_it_holds(
+            lambda jitter: cholesky(add_diagonal(K, jitter)).T,
+            lambda upper: ~jnp.isnan(upper[0, 0]),
+            jnp.full_like(K, jnp.nan),
+            scale,
+        )
+
+    def by_lapack() -> tuple[Array, Array]:
+        return callbacks.buffer_callback(_in_place, (K, scale), vmap_method="sequential")(K, scale)
+
+    is_large = len(K) > _LARGE and callbacks.buffer_callback is not None
+    upper, jitter = (
+        jax.lax.platform_dependent(cpu=by_lapack, default=plainly) if is_large else plainly()
     )
     return upper.T, jitter
 
@@ -132,20 +164,6 @@ def lower_factor(M: Float[Array, "n n"]) -> Float[Array, "n n"]:
         return jax.lax.linalg.cholesky(M.T, symmetrize_input=False)
     L, failed = _POTRF[M.dtype.char](M.T, lower=True, overwrite_a=True)
     return L * np.nan if failed else L
-
-
-def jittered_factor(K: Float[Array, "n n"], diagonal: Array, scale: Array) -> Float[Array, "n n"]:
-    """The factor of `jittered_cholesky` for K + diag(diagonal). The host makes one copy a try."""
-    if namespace(K) is jnp:
-        return jittered_cholesky(add_diagonal(K, diagonal), scale)[0]
-    failure: Any = np.broadcast_to(K.dtype.type(np.nan), K.shape)
-
-    def attempt(jitter: Array) -> Array:
-        M = add_diagonal(K, diagonal + jitter)
-        before, (upper, failed) = M.diagonal().copy(), _POTRF[K.dtype.char](M.T, overwrite_a=True)
-        return failure if failed or not pivots_hold(upper.diagonal(), before) else upper.T
-
-    return _until_it_holds(attempt, lambda L: ~np.isnan(L[0, 0]), failure, scale)[0]  # type: ignore[arg-type,return-value]
 
 
 def regularised_factor(M: Float[Array, "n n"], relative: Any, absolute: Any) -> Float[Array, "n n"]:

@@ -18,13 +18,13 @@ from jaxkern.core.parameters import cast, checked, roles, trainable
 from jaxkern.covariance.matrices import dense, jitter_scale
 from jaxkern.function import KernelFunction
 from jaxkern.kernels.base import Kernel
-from jaxkern.linalg.cholesky import jittered_factor, solve_lower
+from jaxkern.linalg.cholesky import add_diagonal, jittered_cholesky, solve_lower
 from jaxkern.observe.functionals import slots_of
 from jaxkern.optimise.implicit import constant
 from jaxkern.rkhs.statement import count_numbers, flattened, traced_numbers
 from jaxkern.runtime.jaxprs import is_affine
 from jaxkern.runtime.pinning import restored, retraced
-from jaxkern.runtime.programs import driver, program
+from jaxkern.runtime.programs import program
 from jaxkern.runtime.traces import Traced, abstract_in, contents
 
 
@@ -135,16 +135,12 @@ def precision_of(unknowns: Any) -> np.dtype:
 
 
 @program(mend="Use fewer centres.")
-def _gram(kernel: Kernel, centers: Array, *, dtype: Any) -> Array:
-    return dense(kernel, centers).astype(dtype)
-
-
-@driver(mend="Use fewer centres.", dense=True, host_algebra=True)
 def _factorised(kernel: Kernel, centers: Array, *, dtype: Any) -> tuple[Array, Array]:
     """K, and the factor L of `Unknowns`, which has no derivative."""
-    held = constant(K := to_host(_gram(kernel, centers, dtype=dtype)))
-    rounding, scale = 20 * np.finfo(dtype).eps * held.diagonal(), held.diagonal()
-    return K, jittered_factor(held, rounding, jitter_scale(scale, slots_of(centers)))
+    K = dense(kernel, centers).astype(dtype)
+    held = constant(K)
+    shifted = add_diagonal(held, 20 * jnp.finfo(dtype).eps * jnp.diagonal(held))
+    return K, jittered_cholesky(shifted, jitter_scale(jnp.diagonal(held), slots_of(centers)))[0]
 
 
 class Unknowns(eqx.Module):
@@ -169,7 +165,7 @@ class Unknowns(eqx.Module):
         needed = [owner for owner, f in pairs if f.coefficients is Part.PENALISED]
         distinct = list(dict.fromkeys(needed))
         matrices = [
-            to_host(_factorised(restored(f).kernel, f.centers, rows=len(f.centers), dtype=dtype))
+            to_host(_factorised(restored(f).kernel, f.centers, dtype=dtype))
             for f in map(_functions(unknowns).__getitem__, distinct)
         ]
         return cls(unknowns, matrices, tuple(map(distinct.index, needed)), parts)
