@@ -12,35 +12,45 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
+from jaxkern.core.arrays import on_host
 from jaxkern.core.errors import InfeasibleError, raise_if, unless
 from jaxkern.core.frames import require_same_rows
 from jaxkern.core.inputs import as_targets
 from jaxkern.core.parameters import cast, checked, replace
 from jaxkern.core.precision import default_tolerance
-from jaxkern.covariance.matrices import dense, jitter_scale
+from jaxkern.covariance.matrices import dense, jitter_scale, lower_tiles
 from jaxkern.covariance.solve import Solver
 from jaxkern.function import KernelFunction
 from jaxkern.inference.sparse import Sparse
 from jaxkern.kernels.base import Kernel, require_kernel
 from jaxkern.kernels.reading import read_for
 from jaxkern.linalg.cholesky import add_diagonal, cholesky, jittered_cholesky
+from jaxkern.linalg.refinement import refined_solve
 from jaxkern.means import Mean, ZeroMean, mean_values
 from jaxkern.observe.functionals import slots_of
-from jaxkern.observe.kernels import check_rows
+from jaxkern.observe.kernels import check_rows, on_arrays
 from jaxkern.optimise import gauss_newton
 from jaxkern.optimise.implicit import constant, differentiable
 from jaxkern.rkhs.span import Span, centres_of
 from jaxkern.rkhs.statement import check_scalar
 from jaxkern.rkhs.unknowns import Part, Parts, free_vector, parts_of, with_free
+from jaxkern.runtime.callbacks import buffer_callback
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.jaxprs import is_affine
 from jaxkern.runtime.pinning import remembering, restored
 from jaxkern.runtime.programs import program
 from jaxkern.runtime.status import Report
+from jaxkern.runtime.tiles import on_cpu
 
+_TILE, _REFINED_FROM = 256, 3000  # rows
+_TOO_LARGE = (
+    "Use fewer rows, or kernel_ridge with solver=Sparse(points) or solver=Iterative(), which never "
+    "store K."
+)
 _NO_INTERPOLANT = (
     "interpolate found no function that reproduces y to within tol: equal rows of X have different "
     "y, or the kernel is too smooth for these data at working precision, or a nonlinear mean needs "
@@ -172,10 +182,16 @@ def _whitened(L: Array, mean: FreeMean, y: Array, beta: Array) -> Array:
     return solve_triangular(L, y - mean(beta), lower=True).ravel()
 
 
-@program(
-    mend="Use fewer rows, or kernel_ridge with solver=Sparse(points) or solver=Iterative(), which "
-    "never store K."
-)
+@program(mend=_TOO_LARGE)
+def _by_refinement(f: KernelFunction, y: Array, ridge: Any, parts: Parts) -> KernelFunction:
+    """`_by_cholesky` for an affine mean, sooner and without derivatives, or else NaN."""
+    mean, ridge = FreeMean(f, parts), jnp.broadcast_to(ridge, len(y))
+    tiles = lower_tiles(*on_arrays(mean.kernel, f.centers), _TILE)
+    solve = lambda B: (refined_solve(tiles, ridge, B), None)  # noqa: E731
+    return mean.fitted(*_with_affine_mean(solve, mean, y.reshape(len(y), -1))[:2])
+
+
+@program(mend=_TOO_LARGE)
 def _by_cholesky(
     f: KernelFunction, y: Array, ridge: Any, allowed: tuple[Any, Any], parts: Parts
 ) -> tuple[KernelFunction, Bool[Array, ""], Float[Array, ""]]:
@@ -260,6 +276,12 @@ def dense_ridge(
     f: KernelFunction, y: Array, ridge: Any, parts: Parts, throw: bool
 ) -> KernelFunction:
     """`kernel_ridge` by Cholesky, for checked arguments and one ridge or one for each row."""
+    is_large = len(y) >= _REFINED_FROM and y.size <= 8 * len(y) and y.dtype == jnp.float64
+    may_call = is_large and on_cpu() and buffer_callback and on_host(f, y, ridge)
+    if may_call and FreeMean(f, parts).is_affine:
+        found = _by_refinement(f, y, ridge, parts=parts)
+        if np.isfinite(found.coefficients).all():
+            return found
     allowed = float(jnp.finfo(y.dtype).eps) ** 0.25, 0.0
     return _checked(_by_cholesky(f, y, ridge, allowed, parts=parts), _NO_SOLUTION, throw)
 

@@ -189,3 +189,15 @@ def test_one_row_and_float32_work():
 def test_bad_input_is_refused_by_name(arguments, message):
     with pytest.raises(ValueError, match=message):
         jk.kernel_ridge(jk.RBF(), *arguments)
+
+
+@pytest.mark.parametrize(("ridge", "unit"), [(0.1, 1.0), (0.1, 1e40), (1e-7, 1.0)])
+def test_a_factor_in_float32_is_refined_to_float64_or_passed_over(ridge, unit, monkeypatch):
+    monkeypatch.setattr("jaxkern.rkhs.ridge._REFINED_FROM", 600)
+    x = np.random.default_rng(1).uniform(0, 9, 600)
+    y, K = np.c_[np.sin(x), 0 * x] * unit**0.5, np.array(matern(x, x)) + ridge * np.eye(600)
+    kernel, mean = jk.Matern32(0.3, unit), jk.ConstantMean(np.zeros(2))
+    found = jk.kernel_ridge(kernel, x, y, ridge * unit, mean=mean)
+    misses = K @ found.coefficients * unit + found.mean.value - y
+    assert_allclose(misses / unit**0.5, 0, atol=1e-11)
+    assert_allclose(found.coefficients.sum(axis=0) * unit**0.5, 0, atol=1e-7)

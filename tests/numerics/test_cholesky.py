@@ -1,0 +1,26 @@
+"""A large matrix is factorised in place, with the results of the plain form."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from jaxkern.linalg import cholesky
+
+x = np.linspace(0, 1, 1030)
+SMOOTH = np.exp(-((x[:, None] - x) ** 2))
+
+
+@pytest.mark.parametrize("scale", [1.0, 1 + x], ids=["one scale", "one for each row"])
+def test_it_takes_the_jitter_of_the_plain_form_and_fails_alike(scale, monkeypatch):
+    matrices = np.stack([SMOOTH + shift * np.eye(len(x)) for shift in (0.1, -3e-10, -1)])
+
+    def factors():
+        return jax.vmap(lambda K: cholesky.jittered_cholesky(K, scale))(matrices)
+
+    L, jitter = factors()
+    monkeypatch.setattr(cholesky, "_LARGE", 10**6)
+    assert_allclose(jitter, factors()[1])
+    assert_allclose(L[0], np.linalg.cholesky(matrices[0]), atol=1e-12)
+    assert_allclose(L[1] @ L[1].T - matrices[1], jitter[1] * np.eye(len(x)), atol=1e-13)
+    assert np.all(jitter[0] == 0) and np.all(jitter[1] > 0) and np.isnan(L[2]).all()
