@@ -130,7 +130,12 @@ class OnSites(Inference):
         return self.blocks.smoother(noise)
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
-        value = self.method._evidence(kernel, X, residual, noise).value
+        # In a branch, its arrays take their memory only once the blocks have given theirs up.
+        value = jax.lax.cond(
+            jnp.isnan(noise).any(),
+            lambda: noise.sum(),
+            lambda: self.method._evidence(kernel, X, residual, noise).value,
+        )
         error = 0 if self.blocks is None else _ERROR * len(X) ** 0.5
         return _Rough(value, jnp.full_like(value, error))
 

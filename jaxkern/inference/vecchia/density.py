@@ -179,9 +179,10 @@ def _whitened(kernel: Kernel, rows: Rows, terms: Terms) -> tuple[Array, Any, _Wh
     value, each = _over_tiles(step, jnp.zeros((), rows.r.dtype), rows, terms)
     if not (rank := rows.basis.shape[1]):
         return value, None, each
-    weighted = each.a.T * terms.weights
-    root = inverse_root(cholesky(jnp.eye(rank, dtype=value.dtype) + matmul(weighted, each.a)))
-    w = matmul(root.T, matmul(weighted, each.e))
+    # Beside a low-rank part every term has a weight of one, but for those that are zero anyway.
+    inner = jnp.einsum("ti,tj->ij", each.a, each.a)
+    root = inverse_root(cholesky(jnp.eye(rank, dtype=value.dtype) + inner))
+    w = matmul(root.T, matmul(each.e.T, each.a).T)
     value += jnp.sum(w**2) / 2 + rows.r.shape[1] * jnp.sum(jnp.log(jnp.diagonal(root)))
     return value, Coefficients(matmul(root, w), root), each
 
