@@ -200,7 +200,8 @@ def test_a_fit_adds_a_rank_if_its_result_needs_one():
     exact = jk.GP(found.model.kernel, noise_variance=found.model.noise_variance)
     value, slopes = jax.value_and_grad(jk.log_marginal_likelihood)(exact, X, y)
     assert -found.losses[-1] == pytest.approx(float(value), abs=0.01)
-    assert_allclose(slopes.kernel.lengthscale * exact.kernel.lengthscale, 0, atol=0.05)
+    # The search ends where a step promises less than 1e-5 nats a row.
+    assert_allclose((slopes.kernel.lengthscale * exact.kernel.lengthscale) ** 2, 0, atol=1e-5 * N)
 
 
 @pytest.mark.release
