@@ -2,7 +2,7 @@
 
 BoTorch gets the same starting points, and runs as its tutorials have it: `SingleTaskGP` with
 normalised inputs, `fit_gpytorch_mll`, `qLogNoisyExpectedImprovement` and `optimize_acqf` with 10
-restarts from 512 samples. Optuna runs its default sampler, and there each side starts its own way.
+restarts from 512 samples. Optuna runs its `GPSampler`, and there each side starts its own way.
 """
 
 import argparse
@@ -131,8 +131,9 @@ def search_optuna(seed, problem, X, Y):
         return problem.f({name: ask[kind](name, *a, **log) for name, (kind, a, log) in variables})
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    default = type(optuna.create_study().sampler)
-    optuna.create_study(sampler=default(seed=seed)).optimize(objective, n_trials=problem.count)
+    warnings.simplefilter("ignore")
+    study = optuna.create_study(sampler=optuna.samplers.GPSampler(seed=seed))
+    study.optimize(objective, n_trials=problem.count)
 
 
 LIBRARIES = {"jaxkern": search_jaxkern, "botorch": search_botorch, "optuna": search_optuna}
