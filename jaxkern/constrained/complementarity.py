@@ -48,7 +48,7 @@ def measured(problem: Problem, x: Array, *, p: int) -> tuple[Array, Float[Array,
         return jax.jvp(lambda x: problem.split(problem.values(x))[0], (x,), (v,))
 
     V = probes(len(x), problem.sizes.penalised or len(x), x.dtype)
-    c, slopes = jax.vmap(along, out_axes=(None, 0))(V)
+    c, slopes = jax.vmap(along, out_axes=(None, 0))(V)  # type: ignore[arg-type]
     sizes = _sides(abs(c) + abs(slopes).mean(axis=0), p)
     # A side that has cancelled to rounding error is not in smaller units than its fellows.
     sizes += jnp.finfo(x.dtype).eps ** 0.5 * sizes.max(axis=1, keepdims=True)

@@ -87,7 +87,7 @@ class Opened(Box):
         u = xp.clip(raw, self.lower, self.upper) + w * (low - high)
         return xp.where(raw == -np.inf, raw, u)
 
-    def log_slope(self, u: Array) -> Array:
+    def log_slope(self, u: Array) -> Any:
         """That of `folded`, but for a constant."""
         rooms = u - self.lower, self.upper - u
         return -sum(np.logaddexp(0, -room / self._width) for room in rooms)

@@ -180,12 +180,12 @@ def _integrated(search: _Search, mode: Model, count: int, progress: Any) -> tupl
     """A stack of so many models, beginning with the mode, and their weights."""
     problem, prior = to_host(search.problem), search.prior
     coordinates, at_mode = prior.coordinates, _with_leaves(problem.model, to_host(mode))
-    best = coordinates.vector(problem.raw(at_mode))
+    best: Any = coordinates.vector(problem.raw(at_mode))
     free = ~within(coordinates, "inference") & ~coordinates._is_zero
     free &= True if prior.box is None else ~prior.positive | (prior.box.upper > prior.box.lower)
     if not (free & ~prior.flat).any():
         return _repeated(mode, 1), np.ones(1)
-    loss = prior.added_to(loss_of(search.problem.padded(), coordinates))
+    loss: Any = prior.added_to(loss_of(search.problem.padded(), coordinates))
 
     def whole(part: np.ndarray) -> Any:
         x = best.copy()
@@ -354,10 +354,10 @@ def infer(
     if (count := _count(mode, data, frozen)) > 1 and optimizer is not None:
         mode = most_probable(mode, optimizer=None, steps=None, batch_size=None)[0]
     with np.errstate(all="ignore"), threads_for(len(data.X)):
-        members = (
+        models, weights = (
             _members(search, mode, count, progress)
             if count > 1
             else (_repeated(mode, 1), np.ones(1))
         )
-        mixture = _mixture(*members, _as_trend(mode, data, **options), data)
+        mixture = _mixture(models, weights, _as_trend(mode, data, **options), data)
     return replace(mixture, model=cast(mode, data.y.dtype), _schema=schema.having(rows=data.rows))

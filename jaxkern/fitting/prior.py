@@ -20,7 +20,7 @@ from jaxkern.fitting.starts import from_data
 from jaxkern.means import LinearMean
 from jaxkern.optimise.lbfgs import Loss
 
-Vector = np.ndarray
+Vector = Any  # NumPy's, which the methods of `Coordinates` take for JAX's
 
 _SLOPES = {
     "y2": (0.5, 1.5),  # a standard deviation is half of a Student's t with 3 degrees of freedom
@@ -86,7 +86,7 @@ class Prior(NamedTuple):
         # An intercept's coordinate is taken at the data's centre, and so depends on the slopes.
         if any(isinstance(part, LinearMean) for part in modules_in(coordinates.template.mean)):
             for j in np.flatnonzero(is_mean):
-                column = ravel(coordinates.raw(np.eye(1, len(units), j)[0]), units)
+                column = ravel(coordinates.raw(np.eye(1, len(units), j)[0]), units)  # type: ignore[arg-type]
                 unscaled[is_mean, j] = column[is_mean]
         box, is_weak = _joined(problem, coordinates), problem.log_prior is None
         parts = positive, slopes, floor, flat, box, unscaled.tocsr(), is_weak

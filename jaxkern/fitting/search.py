@@ -208,7 +208,7 @@ def _sketches(problem: Problem) -> list[lbfgs.Loss]:
     weight = len(problem.data.y) / len(data.y)
     # Fewer rows still would be too far apart to show the lengthscales.
     rougher = _sketches(own) if weight == 1 else []
-    return [*rougher, lambda x: tuple(weight * part for part in loss(x))]  # type: ignore[list-item]
+    return [*rougher, lambda x: tuple(weight * part for part in loss(x))]  # type: ignore[list-item,return-value]
 
 
 def _is_rounding(loss: lbfgs.Loss, path: lbfgs.Path, n: int) -> Array:

@@ -209,7 +209,7 @@ def _products(model: Model) -> list[tuple[Entry, ...]]:
 
     def terms(node: Any) -> list[tuple[Entry, ...]]:
         if isinstance(node, tuple | Sum):
-            return [term for part in getattr(node, "kernels", node) for term in terms(part)]
+            return [term for part in getattr(node, "kernels", node) for term in terms(part)]  # type: ignore[union-attr]
         fields = vars(node)
         parts = node.kernels if isinstance(node, Product) else [fields.get("kernel")]
         factors = [terms(part) for part in parts if isinstance(part, Module)]
@@ -279,7 +279,7 @@ def _errors(model: Model, problem: Problem, found: Information) -> tuple[Any, tu
     }
     sums = np.array([*products.values()], eye.dtype).reshape(len(products), len(eye))
     errors = jax.tree.unflatten(structure, map(of_leaf, paths, leaves))
-    return errors, tuple(products), found.errors(sums)
+    return errors, tuple(products), found.errors(sums)  # type: ignore[arg-type]
 
 
 @follows_data

@@ -71,7 +71,7 @@ def _has_level(mean: Mean, moves: Any, data: Data) -> bool:
     if not on_host(mean, data):
         return False
     X = to_host(points_of(data.X))
-    return bool(abs(unexplained(mean, X, np.ones((len(X), 1), data.y.dtype))(mean)).max() < 1e-4)
+    return bool(abs(unexplained(mean, X, np.ones((len(X), 1), data.y.dtype))(mean)).max() < 1e-4)  # type: ignore[arg-type]
 
 
 class Stacked(Module):

@@ -57,7 +57,7 @@ class Mixture(Posterior):
         model, state, others, trend = jax.tree.map(
             one, stacks, is_leaf=lambda node: isinstance(node, Traces)
         )
-        member = Posterior(model, state, self._output_shape, others, self._slots, trend)
+        member = Posterior(model, state, self._output_shape, others, self._slots, trend)  # type: ignore[arg-type]
         return replace(member, _traces=self._traces, _schema=self._schema)
 
     @property
@@ -76,7 +76,7 @@ class Mixture(Posterior):
         """The mixture of `fn` of each member, with the same weights."""
         whole = to_host(self)
         first = fn(mode := whole._member(0))
-        is_same = jax.tree.structure(first.model.mean) == jax.tree.structure(mode.model.mean)
+        is_same = jax.tree.structure(first.model.mean) == jax.tree.structure(mode.model.mean)  # type: ignore[operator]
         model = replace(first.model, mean=self.model.mean) if is_same else first.model
 
         def one(i: Any) -> Any:

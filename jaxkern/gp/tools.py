@@ -47,7 +47,7 @@ def _as_indices(index: int | Sequence[int], count: int) -> tuple[int, ...]:
 def _centred(posterior: Posterior, *, indices: tuple[int, ...], include_mean: bool) -> Centred:
     model = posterior.model
     part, method = model._restricted(indices).kernel, method_of(model) if include_mean else None
-    return Centred.of(posterior._state, model.kernel, part, indices, method)
+    return Centred.of(posterior._state, model.kernel, part, indices, method)  # type: ignore[arg-type]
 
 
 def _require_centrable(posterior: Posterior) -> None:

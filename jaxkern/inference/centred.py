@@ -50,7 +50,8 @@ class Centred(Conditioned):
         """That of `part`, the terms of `whole` at `indices`. Given the `method`, it keeps F̄."""
         X, f = state.centers, state.restricted(whole, indices)
         w, mean = state._averaging(whole, indices), f.moments(part, X)[0]
-        shift, level = -matmul(w, mean), ()
+        shift = -matmul(w, mean)
+        level: tuple = ()
         if method is not None:
             everywhere = state._averaging(whole, tuple(range(len(whole.kernels))))
             total = state._against(method, whole, everywhere)

@@ -50,7 +50,7 @@ def _select(kernel: Kernel, X: Array, *, count: int, candidates: int) -> tuple[A
     # One draw from each of some equal stretches of the rows' total weight.
     uniforms = (np.random.default_rng(0).random((count, _TRIALS)) + np.arange(_TRIALS)) / _TRIALS
     first = jnp.zeros((count, len(X)), prior.dtype), prior, jnp.zeros(len(X), jnp.int32)
-    picked = jax.lax.scan(pick, first, (jnp.arange(count), uniforms.astype(prior.dtype)))[1]
+    picked = jax.lax.scan(pick, first, (jnp.arange(count), uniforms.astype(prior.dtype)))[1]  # type: ignore[arg-type]
     return X[picked], rows[picked]
 
 

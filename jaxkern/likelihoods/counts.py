@@ -38,7 +38,7 @@ class Counts(Crossed):
     _is_discrete: ClassVar[bool] = True
 
     @property
-    def _rule(self) -> str:  # type: ignore[override]
+    def _rule(self) -> str:
         return (
             f"a count (a whole number, 0 or more) for {self._name}, and 0 where the exposure is. "
             "For rates or other real numbers, use GP"

@@ -115,12 +115,12 @@ class Softmax(Likelihood):
     _is_discrete: ClassVar[bool] = True
 
     @property
-    def n_latent(self) -> int:  # type: ignore[override]
+    def n_latent(self) -> int:
         """One for each class."""
         return self.n_classes
 
     @property
-    def _rule(self) -> str:  # type: ignore[override]
+    def _rule(self) -> str:
         return (
             f"a class's code for Softmax: a whole number from 0 to {self.n_classes - 1}. "
             "np.unique(y, return_inverse=True) makes such codes"
@@ -225,7 +225,7 @@ class Ordinal(Crossed):
         return centre + steps - steps.mean(-1, keepdims=True)
 
     @property
-    def _rule(self) -> str:  # type: ignore[override]
+    def _rule(self) -> str:
         return (
             f"a level's code for Ordinal: a whole number from 0 to {self.n_levels - 1}. Subtract "
             "the lowest, or give an ordered category"
@@ -290,7 +290,7 @@ class Ordinal(Crossed):
             rare = jnp.exp(jax.lax.map(lambda gap: log_sigmoid_average(gap, std), low))
             return _code_moments(*(jnp.where(c, rare, 1 - rare) for c in (gaps < 0, gaps >= 0)))
 
-        return *over_rows(one, latent), None
+        return *over_rows(one, latent), None  # type: ignore[return-value]
 
 
 def _code_moments(above: Array, below: Array) -> tuple[Array, Array]:

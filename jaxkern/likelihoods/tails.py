@@ -5,6 +5,7 @@ Where b is None, B / b is one. Its density is log-concave, with its mode at zero
 means above a point, and −1 means at or below it. Each function takes scalars.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -52,14 +53,14 @@ def log_ratio_tail(a: Array, b: Array | None, delta: Array, side: Array) -> Arra
     """The logarithm of the chance that Δ is on this side of δ, with derivatives in all three."""
     delta = capped(delta) if b is None else delta
     away = jnp.where(delta > 0, 1, -1).astype(delta.dtype)  # the density falls all the way
-    *held, limits = jax.lax.stop_gradient((a, b, delta, float_range(delta.dtype)))
+    change = functools.partial(_change, *jax.lax.stop_gradient((a, b, delta)))
 
     def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (ends[0] + ends[1]) / 2
-        is_short = _change(*held, away * jnp.exp(middle)) > -_FALL
+        is_short = change(away * jnp.exp(middle)) > -_FALL
         return jnp.where(is_short, middle, ends[0]), jnp.where(is_short, ends[1], middle)
 
-    ends = tuple(jnp.full_like(_change(*held, 0 * away), jnp.log(limit)) for limit in limits)
+    ends = tuple(jnp.full_like(change(0 * away), jnp.log(x)) for x in float_range(delta.dtype))
     reach = jnp.exp(jax.lax.fori_loop(0, 15, halve, ends)[1])
     # The nodes crowd towards δ, where a small shape's density has its only bend.
     u, weights = ((1 + _NODES) / 2).astype(delta.dtype), _WEIGHTS.astype(delta.dtype)

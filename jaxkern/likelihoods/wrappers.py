@@ -76,19 +76,19 @@ class ZeroInflated(Wrapper):
         require(self.probability, lambda p: p < 1, "ZeroInflated's probability", "below 1")
         inner = self.likelihood
         is_known = is_ours(type(inner).log_density)
-        if is_known and (inner.n_latent > 1 or inner._allows(np.array(-1.0))):
+        if is_known and (inner.n_latent > 1 or inner._allows(np.array(-1.0))):  # type: ignore[arg-type]
             raise ValueError(
                 f"likelihood is {inner._name}, but ZeroInflated takes counts or positive numbers, "
                 "such as Poisson() or Gamma(). For numbers that are cut off at zero, use Censored."
             )
 
     @property
-    def _is_log_concave(self) -> bool | None:  # type: ignore[override]
+    def _is_log_concave(self) -> bool | None:
         """Only where its zeros are all further ones."""
         return not self._is_discrete and self.likelihood._is_log_concave
 
     @property
-    def _rule(self) -> str:  # type: ignore[override]
+    def _rule(self) -> str:
         return f"zero, or else {self.likelihood._rule}"
 
     def _allows(self, y: Array, **given: Any) -> Array:
@@ -137,12 +137,12 @@ class ZeroInflated(Wrapper):
         zero = super()._expected(0 * y, mean, variance, **given)
         return jnp.where(y == 0, zero, jnp.log1p(-self.probability) + own)
 
-    def _log_average(self, y: Array, *moments: Array, **given: Any) -> Array:  # type: ignore[override]
+    def _log_average(self, y: Array, *moments: Array, **given: Any) -> Array:
         return self._with_zeros(
             lambda y: self.likelihood._log_average(y, *moments, **given), y, given
         )
 
-    def _average_cdf(self, y: Array, *moments: Array, **given: Any) -> Array:  # type: ignore[override]
+    def _average_cdf(self, y: Array, *moments: Array, **given: Any) -> Array:
         own = self.likelihood._average_cdf(y, *moments, **given)
         return self.probability * (y >= 0) + (1 - self.probability) * own
 
@@ -192,7 +192,7 @@ class Censored(Wrapper):
     """
 
     @property
-    def _is_log_concave(self) -> bool | None:  # type: ignore[override]
+    def _is_log_concave(self) -> bool | None:
         """So are the tails of each built-in likelihood that is, but for a mixture's."""
         return not isinstance(self.likelihood, ZeroInflated) and self.likelihood._is_log_concave
 
@@ -205,7 +205,7 @@ class Censored(Wrapper):
             )
 
     @property
-    def _rule(self) -> str:  # type: ignore[override]
+    def _rule(self) -> str:
         return f"no bound that the truth cannot pass, and {self.likelihood._rule}"
 
     @property
@@ -237,12 +237,12 @@ class Censored(Wrapper):
         exact = self.likelihood.log_density(y, f, **given)
         return jnp.where(censored == 0, exact, self._log_beyond(y, f, censored, given))
 
-    def _expected(self, y: Array, *moments: Array, censored: Any, **given: Any) -> Array:  # type: ignore[override]
+    def _expected(self, y: Array, *moments: Array, censored: Any, **given: Any) -> Array:
         exact = self.likelihood._expected(y, *moments, **given)
         bound = expectation(lambda f: self._log_beyond(y, f, censored, given), *moments)
         return jnp.where(censored == 0, exact, bound)
 
-    def _log_average(self, y: Array, *moments: Array, **given: Any) -> Array:  # type: ignore[override]
+    def _log_average(self, y: Array, *moments: Array, **given: Any) -> Array:
         exact = _of_truth("_log_average")(self, y, *moments, **given)
         if "censored" not in given:
             return exact

@@ -176,7 +176,7 @@ def minimise(
         within = (model.residual <= tol) & (search.damping == 0)
         advance = functools.partial(take, search, model, step)
         final = model.residual <= 1e-3 * tol
-        figures = functools.partial(dict, objective=model.value)
+        figures: Any = functools.partial(dict, objective=model.value)
         return Look(search.x, model.residual, within, final, trouble, advance, figures=figures)
 
     def take(search: _Search, model: Expansion, step: Any) -> _Search:

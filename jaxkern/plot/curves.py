@@ -133,7 +133,7 @@ def _draw_component(ax: Axes, part: Any, X: Table, level: float, output: int | N
         rows[:, j] = np.linspace(seen[0], seen[-1], len(rows))
     found = np.array(Shown(predict(part, rows), output).band(level))
     if is_curve:
-        _draw_band(ax, X.along(j, rows[:, j]), *found, level)
+        _draw_band(ax, X.along(j, rows[:, j]), *found, level)  # type: ignore[call-arg]
         rug: Any = {"color": "black", "alpha": 0.5, "transform": ax.get_xaxis_transform()}
         ax.plot(X.along(j, seen), np.full(len(seen), 0.015), "|", **rug)
         X.label(ax.xaxis, j)

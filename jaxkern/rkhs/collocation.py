@@ -147,6 +147,6 @@ class Collocation(equalities.Factored):
                 curved = bent(v, multipliers, moved(step))
                 return self._by_output(lambda _, L, z: _times(L, z, trans=1), curved)
 
-            return equalities.from_rows(problem, x, multipliers, rows, bend)
+            return equalities.from_rows(problem, x, multipliers, rows, bend)  # type: ignore[arg-type]
 
         return local

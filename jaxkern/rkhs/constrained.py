@@ -128,7 +128,7 @@ def optimise(
         shape = n + sum(map(count_numbers, functions)), n + count_numbers(functions.equalities)
         require_memory(6 * precision_of(unknowns).itemsize * math.prod(shape), shape, MEND)
     settings = _Settings(name, method or _method(solver, functions, loss, n), progress)
-    static = {"rows": 0 if solver else n, "settings": settings}
+    static: dict[str, Any] = {"rows": 0 if solver else n, "settings": settings}
     with threads_for_lapack():
         problem = _problem(
             Stacked(Unknowns.of(unknowns, arrangement), functions, args, loss), penalty
@@ -144,7 +144,7 @@ def optimise(
         for code, text in _MESSAGES.items()
     }
     failed = not is_traced(solution, report) and not report.converged
-    detail = _surplus(functions, n) + _worst(functions, to_host(found.misses)) if failed else ""
+    detail = _surplus(functions, n) + _worst(functions, to_host(found.misses)) if failed else ""  # type: ignore[arg-type]
     throw = throw and (solver is None or solver.throw)
     solution = checked_solution((solution, report), messages, throw, detail + DETAIL)
     return raise_if(solution, lacks_variance, NO_VARIANCE) if throw and quantities else solution

@@ -35,7 +35,7 @@ def predicted(
     """A `Prediction` for each array that g returns, and whether any has failed."""
     (x, multipliers), point = solution, optimum.point
     is_equality = np.arange(len(multipliers)) < optimum.problem.sizes.equalities
-    within = replace(optimum, point=point._replace(active=is_equality))
+    within = replace(optimum, point=point._replace(active=is_equality))  # type: ignore[arg-type]
 
     def values(x: Array) -> Array:
         return flattened(g(stated.unknowns.decode(x), stated.args), x.dtype)

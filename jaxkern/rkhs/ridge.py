@@ -186,7 +186,8 @@ def _whitened(L: Array, mean: FreeMean, y: Array, beta: Array) -> Array:
 def _by_refinement(f: KernelFunction, y: Array, ridge: Any, parts: Parts) -> KernelFunction:
     """`_by_cholesky` for an affine mean, sooner and without derivatives, or else NaN."""
     mean, ridge = FreeMean(f, parts), jnp.broadcast_to(ridge, len(y))
-    tiles = lower_tiles(*on_arrays(mean.kernel, f.centers), _TILE)
+    kernel, X = on_arrays(mean.kernel, f.centers)
+    tiles = lower_tiles(kernel, X, _TILE)
     solve = lambda B: (refined_solve(tiles, ridge, B), None)  # noqa: E731
     return mean.fitted(*_with_affine_mean(solve, mean, y.reshape(len(y), -1))[:2])
 

@@ -188,7 +188,7 @@ def deferred(fn: Callable[..., T], *args: Any) -> T:
     traced, known = list(filter(is_traced, leaves)), [None if is_traced(a) else a for a in leaves]
 
     def compute(*operands: Any) -> T:
-        return fn(*structure.unflatten(_filled(known, operands)))
+        return fn(*structure.unflatten(_filled(known, operands)))  # type: ignore[attr-defined]
 
     def run(*operands: Any) -> list[Any]:
         with enable_x64(True):

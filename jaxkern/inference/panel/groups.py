@@ -50,7 +50,7 @@ def parts_of(kernel: Kernel) -> tuple[Kernel, ...]:
 def sizes_of(labels: np.ndarray) -> Sizes:
     """Classes in which padding at most doubles a group's side, or costs little in all."""
     sides, classes = -np.sort(-np.unique_counts(labels).counts), []
-    cheap = max(_CHEAP, sides @ sides)
+    cheap = max(_CHEAP, int(sides @ sides))
     while len(sides):
         count = len(sides) if len(sides) * sides[0] ** 2 <= cheap else np.sum(2 * sides > sides[0])
         classes.append((int(count), int(sides[0])))

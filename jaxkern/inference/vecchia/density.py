@@ -216,7 +216,7 @@ def _value_and_slopes(kernel: Kernel, rows: Rows, terms: Terms) -> tuple[Array, 
         crossed = both[::-1, None] * _of_partners(both, k)
         slopes = stored(shares * (crossed[0] + crossed[1]), never)
         d_kernel, d_features = back(slopes.reshape(entries.shape))
-        d_rows = d_features, u * v, -u[..., None] * e
+        d_rows: Any = d_features, u * v, -u[..., None] * e
         d_rows, d_basis = _scattered(totals[2][:-1], d_rows, terms.members.T), totals[2].basis
         if beta is not None:
             along_u = matmul(e, beta.mean.T) - z - _combined(v, rows.basis)

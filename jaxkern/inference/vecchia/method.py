@@ -275,7 +275,7 @@ class Vecchia(Inference):
             self._held.scales, self._held.landmarks[:0], self._held.members[:0, :0]
         )
         count = rows // 7 if rows > 20 * _SKETCHED else _SKETCHED
-        sketch = _Sketch(self.neighbors, count, ordering=self.ordering, rank=0)
+        sketch = _Sketch(self.neighbors, count, ordering=self.ordering, rank=0)  # type: ignore[arg-type]
         return replace(sketch._with(Size(self.neighbors, 0)), _held=held)
 
     def _for_sites(self, kernel: Kernel, X: Array, noise: Array) -> Inference:

@@ -7,6 +7,7 @@ part (Huan, Guinness, Katzfuss, Owhadi and Schäfer, 2023).
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +32,7 @@ def _greedy(
     # Rounding must not decide between equals, such as the day before and the day after.
     favour = 1 - np.arange(size - 1, dtype=noise.dtype) * jnp.finfo(noise.dtype).eps ** (2 / 3)
 
-    def pivot(state: tuple[Array, ...], i: Array) -> tuple[tuple[Array, ...], Array]:
+    def pivot(state: tuple[Array, Array, Array], i: Array) -> tuple[Any, Array]:
         factor, variance, cross = state
         gains = jnp.where(variance < jnp.inf, cross**2 / variance, -1)
         best = jnp.argmax(gains[:-1] * favour)
