@@ -264,7 +264,11 @@ def minimise(
             ~is_new[i % count],
         )
         if again is not None:
-            x, is_done = select(i == count, (again(best.x), ~(best.value < np.inf)), (x, is_done))
+            last = again(best.x)
+            is_repeat = (abs(starts[: count - probes] - last) <= 1e-5).all(axis=1).any()
+            x, is_done = select(
+                i == count, (last, is_repeat | ~(best.value < np.inf)), (x, is_done)
+            )
 
         def step(search: Search) -> Search:
             search = advance(loss, limits, search)
