@@ -21,7 +21,7 @@ from jaxkern.inference.base import (
     with_noise,
 )
 from jaxkern.kernels.base import Kernel
-from jaxkern.linalg.cholesky import add_diagonal, cholesky, jittered_cholesky, pivots_hold
+from jaxkern.linalg.cholesky import add_diagonal, cholesky, jittered_cholesky, pivots_hold, whitened
 from jaxkern.linalg.gaussian import log_density
 from jaxkern.runtime.tiles import pad_rows
 
@@ -37,7 +37,7 @@ class Factorised(Whitened):
     _pads: ClassVar[bool] = True
 
     def whiten(self, cross: Array) -> Array:
-        return solve_triangular(self.upper.T, cross.T, lower=True).T
+        return whitened(self.upper, cross)
 
     def _explained(self, key: PRNGKeyArray, kernel: Kernel, values: Array) -> Array:
         return cho_solve((self.upper.T, True), with_noise(key, values, self.noise + self.jitter))

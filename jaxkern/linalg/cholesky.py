@@ -1,5 +1,6 @@
 """Cholesky factors that know when they have failed, their jitter, and work with them."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -145,6 +146,7 @@ def _jittered_cholesky_jvp(primals: Any, tangents: Any) -> Any:
 
 _POTRF = {"f": lapack.spotrf, "d": lapack.dpotrf}
 _SYRK = {"f": blas.ssyrk, "d": blas.dsyrk}
+_TRSM = {"f": blas.strsm, "d": blas.dtrsm}
 _TRTRS = {"f": lapack.strtrs, "d": lapack.dtrtrs}
 
 
@@ -182,6 +184,32 @@ def solve_lower(L: Float[Array, "n n"], B: Array, *, transpose: bool = False) ->
     options = {"lower": not by_rows, "trans": int(transpose != by_rows)}
     solution, failed = _TRTRS[L.dtype.char](L.T if by_rows else L, B, **options)
     return solution * np.nan if failed else solution
+
+
+def _whiten_in_place(_context: Any, result: Any, *buffers: Any) -> None:
+    (upper, rows), result = map(np.asarray, buffers), np.asarray(result)
+    result[...] = rows
+    _TRSM[rows.dtype.char](1, upper.T, result.T, lower=True, overwrite_b=True)
+
+
+def _whitened_plainly(upper: Array, rows: Array) -> Array:
+    return solve_triangular(upper.T, rows.T, lower=True).T
+
+
+@jax.custom_jvp
+def _whitened_by_blas(upper: Array, rows: Array) -> Array:
+    on_host = callbacks.buffer_callback(_whiten_in_place, rows, vmap_method="sequential")
+    return jax.lax.platform_dependent(upper, rows, cpu=on_host, default=_whitened_plainly)
+
+
+_whitened_by_blas.defjvp(functools.partial(jax.jvp, _whitened_plainly))
+
+
+def whitened(upper: Float[Array, "n n"], rows: Float[Array, "m n"]) -> Float[Array, "m n"]:
+    """rows·upper⁻¹. XLA solves on one core, and SciPy's BLAS on all of them."""
+    is_large = len(upper) > _LARGE and len(rows) >= _LARGE // 8 and rows.dtype == upper.dtype
+    may_call = is_large and callbacks.buffer_callback is not None
+    return (_whitened_by_blas if may_call else _whitened_plainly)(upper, rows)
 
 
 def solve_factored(L: Float[Array, "n n"], B: Array) -> Array:

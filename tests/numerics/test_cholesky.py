@@ -24,3 +24,13 @@ def test_it_takes_the_jitter_of_the_plain_form_and_fails_alike(scale, monkeypatc
     assert_allclose(L[0], np.linalg.cholesky(matrices[0]), atol=1e-12)
     assert_allclose(L[1] @ L[1].T - matrices[1], jitter[1] * np.eye(len(x)), atol=1e-13)
     assert np.all(jitter[0] == 0) and np.all(jitter[1] > 0) and np.isnan(L[2]).all()
+
+
+def test_many_rows_are_whitened_as_by_a_solve_with_its_derivative():
+    upper = np.linalg.cholesky(SMOOTH + 0.1 * np.eye(len(x))).T
+    rows = np.random.default_rng(0).normal(size=(130, len(x)))
+    expected = np.linalg.solve(upper.T, rows.T).T
+    found = jax.vmap(cholesky.whitened, (None, 0))(upper, np.stack([rows, 2 * rows]))
+    assert_allclose(found, [expected, 2 * expected], atol=1e-11)
+    slope = jax.grad(lambda c: (cholesky.whitened(c * upper, rows) ** 2).sum())(1.0)
+    assert_allclose(slope, -2 * np.sum(expected**2))
