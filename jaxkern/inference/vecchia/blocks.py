@@ -8,6 +8,7 @@ posterior, which restore the dependence between the blocks.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -96,6 +97,20 @@ def _tile_length() -> int:
     return tile_size() ** 2 // _BLOCK**2
 
 
+def _after(noise: Array, compute: Callable[[], Any]) -> Any:
+    """`compute()`, or NaN if the sites have failed.
+
+    In a branch, its arrays take their memory only once the blocks have given theirs up.
+    """
+    compute = jax.jit(compute)  # which traces it once
+
+    def blank(leaf: Any) -> Array:
+        return jnp.full(leaf.shape, jnp.nan if leaf.dtype.kind == "f" else 0, leaf.dtype)
+
+    shapes = jax.eval_shape(compute)
+    return jax.lax.cond(jnp.isnan(noise).any(), lambda: jax.tree.map(blank, shapes), compute)
+
+
 class _Rough(Evidence):
     """An evidence whose gradient holds sites that are only near their best."""
 
@@ -130,17 +145,12 @@ class OnSites(Inference):
         return self.blocks.smoother(noise)
 
     def _evidence(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Evidence:
-        # In a branch, its arrays take their memory only once the blocks have given theirs up.
-        value = jax.lax.cond(
-            jnp.isnan(noise).any(),
-            lambda: noise.sum(),
-            lambda: self.method._evidence(kernel, X, residual, noise).value,
-        )
+        value = _after(noise, lambda: self.method._evidence(kernel, X, residual, noise).value)
         error = 0 if self.blocks is None else _ERROR * len(X) ** 0.5
         return _Rough(value, jnp.full_like(value, error))
 
     def _condition(self, kernel: Kernel, X: Array, residual: Array, noise: Array) -> Conditioned:
-        return self.method._condition(kernel, X, residual, noise)
+        return _after(noise, lambda: self.method._condition(kernel, X, residual, noise))
 
     def _solved(self, kernel: Kernel, X: Array, B: Array, noise: Array) -> Array:
         return self.method._solved(kernel, X, B, noise)
