@@ -16,7 +16,7 @@ from jaxkern.core.arrays import namespace
 from jaxkern.core.precision import matmul
 from jaxkern.runtime import callbacks
 from jaxkern.runtime.loops import FALSE, repeat_while
-from jaxkern.runtime.threads import threads_for
+from jaxkern.runtime.threads import threads_for, threads_to_factorise
 
 _LARGE = 1024  # rows, past which a matrix's copies cost more than a call to the host
 
@@ -96,7 +96,7 @@ def _in_place(_context: Any, results: Any, *buffers: Any) -> None:
         before, failed = diagonal.copy(), _POTRF[K.dtype.char](upper.T, True, overwrite_a=True)[1]
         return np.bool_(not failed and pivots_hold(diagonal, before))
 
-    with np.errstate(all="ignore"), threads_for(len(K)):
+    with np.errstate(all="ignore"), threads_for(len(K)), threads_to_factorise(len(K)):
         holds, jitter[...] = _until_it_holds(attempt, lambda holds: holds, FALSE, scale)  # type: ignore[arg-type]
     if not holds:
         upper[...] = np.nan
@@ -132,13 +132,17 @@ def jittered_cholesky(
     return upper.T, jitter
 
 
+def lower_half(S: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """Φ(S), the lower triangle with its diagonal halved. A symmetric S is Φ + Φᵀ."""
+    return jnp.tril(S) * (1 - 0.5 * jnp.eye(len(S), dtype=S.dtype))
+
+
 @jittered_cholesky.defjvp
 def _jittered_cholesky_jvp(primals: Any, tangents: Any) -> Any:
     L, jitter = jittered_cholesky(*primals)
-    # dL = L Φ(L⁻¹ dK L⁻ᵀ), where Φ keeps the lower triangle and halves the diagonal.
+    # dL = L Φ(L⁻¹ dK L⁻ᵀ)
     inner = solve_triangular(L, solve_triangular(L, tangents[0], lower=True).T, lower=True)
-    halved = jnp.tril(inner) * (1 - 0.5 * jnp.eye(L.shape[0], dtype=L.dtype))
-    return (L, jitter), (matmul(L, halved), jnp.zeros_like(jitter))
+    return (L, jitter), (matmul(L, lower_half(inner)), jnp.zeros_like(jitter))
 
 
 # Cholesky factors and triangular solves, by LAPACK on the host or by XLA under a trace.
@@ -154,9 +158,10 @@ def column_products(A: Float[Array, "m n"]) -> Float[Array, "n n"]:
     """AᵀA for `lower_factor`, which reads the upper triangle. The host leaves the rest at zero."""
     if namespace(A) is jnp or A.size == 0:
         return A.T @ A
-    if np.asarray(A).flags.f_contiguous:
-        return _SYRK[A.dtype.char](1, A, trans=1, lower=True).T
-    return _SYRK[A.dtype.char](1, A.T, lower=True).T
+    with threads_to_factorise(A.shape[1]):
+        if np.asarray(A).flags.f_contiguous:
+            return _SYRK[A.dtype.char](1, A, trans=1, lower=True).T
+        return _SYRK[A.dtype.char](1, A.T, lower=True).T
 
 
 def lower_factor(M: Float[Array, "n n"]) -> Float[Array, "n n"]:
@@ -164,7 +169,8 @@ def lower_factor(M: Float[Array, "n n"]) -> Float[Array, "n n"]:
     # M.T is M, in the column order that LAPACK wants.
     if namespace(M) is jnp:
         return jax.lax.linalg.cholesky(M.T, symmetrize_input=False)
-    L, failed = _POTRF[M.dtype.char](M.T, lower=True, overwrite_a=True)
+    with threads_to_factorise(len(M)):
+        L, failed = _POTRF[M.dtype.char](M.T, lower=True, overwrite_a=True)
     return L * np.nan if failed else L
 
 

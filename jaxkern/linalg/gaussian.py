@@ -22,7 +22,7 @@ from jaxkern.core.precision import matmul
 from jaxkern.linalg.cholesky import add_diagonal, cholesky, pivots_hold
 from jaxkern.runtime import callbacks
 from jaxkern.runtime.memory import WithWorkspace
-from jaxkern.runtime.threads import threads_for
+from jaxkern.runtime.threads import threads_for, threads_to_factorise
 
 
 class _Gradient(NamedTuple):
@@ -104,7 +104,7 @@ def _lapack(results: Any, tiles: Any, noise: Any, r: Any) -> None:
 
 def _on_host(_context: Any, results: Any, *buffers: Any) -> None:
     tiles, noise, r = map(np.asarray, buffers)
-    with np.errstate(all="ignore"), threads_for(len(r)):
+    with np.errstate(all="ignore"), threads_for(len(r)), threads_to_factorise(len(r)):
         _lapack(results, tiles, noise, r)
 
 

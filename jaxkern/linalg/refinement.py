@@ -14,7 +14,7 @@ from scipy.linalg import lapack
 
 from jaxkern.runtime import callbacks
 from jaxkern.runtime.memory import WithWorkspace
-from jaxkern.runtime.threads import threads_for_lapack
+from jaxkern.runtime.threads import threads_for_lapack, threads_to_factorise
 
 _STEPS = 12
 
@@ -34,7 +34,8 @@ def _refined(tiles: np.ndarray, ridge: np.ndarray, B: np.ndarray) -> Any:
     for I, J, tile in blocks:
         np.multiply(tile, n / trace, out=single[I, J], casting="same_kind")
     single.reshape(-1)[:: n + 1] += ridge * (n / trace)
-    upper, failed = lapack.spotrf(single.T, clean=False, overwrite_a=True)
+    with threads_to_factorise(n):
+        upper, failed = lapack.spotrf(single.T, clean=False, overwrite_a=True)
     X, R, eps = np.zeros_like(B), B, np.finfo(B.dtype).eps
     for _ in range(0 if failed else _STEPS):
         size = abs(R).max(axis=0) + np.finfo(B.dtype).tiny

@@ -14,6 +14,7 @@ from typing import Any
 from threadpoolctl import ThreadpoolController
 
 SHARED_FROM = 1000  # rows, from which a factorisation gains more from threads than they cost
+_BUFFERED = 10_000  # columns that fit in a thread's buffer. With AVX-512, 11,000 do not.
 
 _pools = functools.cache(lambda: ThreadpoolController().select(user_api="blas"))
 _lock = threading.Lock()
@@ -50,3 +51,14 @@ def threads_for_lapack() -> contextlib.AbstractContextManager[None]:
     """Leave the cores to SciPy's pool, if NumPy has one of its own."""
     pools = _pools().lib_controllers
     return _one_thread([pool for pool in pools if "numpy" in Path(pool.filepath).parent.name])
+
+
+def threads_to_factorise(rows: int) -> contextlib.AbstractContextManager[None]:
+    """Hold OpenBLAS to one thread where its threaded `syrk`, inside `potrf`, would crash.
+
+    Of t threads, one takes rows/√t columns, and copies them to a buffer of a fixed size.
+    """
+    if rows <= _BUFFERED:
+        return contextlib.nullcontext()
+    pools = _pools().select(internal_api="openblas").lib_controllers
+    return _one_thread([pool for pool in pools if rows > _BUFFERED * pool.num_threads**0.5])

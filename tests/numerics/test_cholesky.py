@@ -1,5 +1,8 @@
 """A large matrix is factorised in place, with the results of the plain form."""
 
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -24,6 +27,20 @@ def test_it_takes_the_jitter_of_the_plain_form_and_fails_alike(scale, monkeypatc
     assert_allclose(L[0], np.linalg.cholesky(matrices[0]), atol=1e-12)
     assert_allclose(L[1] @ L[1].T - matrices[1], jitter[1] * np.eye(len(x)), atol=1e-13)
     assert np.all(jitter[0] == 0) and np.all(jitter[1] > 0) and np.isnan(L[2]).all()
+
+
+@pytest.mark.release
+def test_a_matrix_too_wide_for_the_buffers_of_two_blas_threads_does_not_crash_the_process():
+    # The first pivots are enough to overrun them, and a zero after them ends the work.
+    program = """
+import numpy as np, threadpoolctl
+from jaxkern.linalg.cholesky import lower_factor
+M = np.zeros((24_000, 24_000))
+M[range(600), range(600)] = 1
+with threadpoolctl.threadpool_limits(2):
+    assert np.isnan(lower_factor(M)[0, 0])
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_many_rows_are_whitened_as_by_a_solve_with_its_derivative():
