@@ -51,7 +51,7 @@ def ours(work, steps, n=100_000):
         gp = jk.GP(kernel, noise_variance=0.1, inference=jk.Sparse(Z))
     else:
         gp = jk.LatentGP(kernel, jk.Bernoulli(), inference=jk.Variational(Z), tol=0.1)
-    optimizer = optax.adam(optax.cosine_decay_schedule(0.15, steps), b1=0.8, b2=0.95)
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.1, steps))  # that of the manual
     gp = jk.fit(gp, X, y, optimizer=optimizer, steps=steps, batch_size=BATCH, key=jax.random.key(0))
     found = {"steps": steps, "fit": time.perf_counter() - began}
     if n > 100_000 or steps == n // BATCH:

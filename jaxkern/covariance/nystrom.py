@@ -2,13 +2,21 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxkern.core.precision import matmul
 from jaxkern.covariance.matrices import check_like, tile_size
 from jaxkern.kernels.base import Kernel
-from jaxkern.linalg.cholesky import add_diagonal, inverse_root, jittered_cholesky, unless_zero
+from jaxkern.linalg.cholesky import (
+    add_diagonal,
+    inverse_root,
+    jittered_cholesky,
+    lower_half,
+    unless_zero,
+)
 
 
 def block_size() -> int:
@@ -38,8 +46,20 @@ def landmark_gram(kernel: Kernel, G: Any) -> Float[Array, "m m"]:
 
 def whitener(kernel: Kernel, G: Any) -> Float[Array, "m m"]:
     """The upper triangular U with Q = LLᵀ for L = k(X, Z) U."""
-    K = landmark_gram(kernel, G)
+    return _root_of_inverse(landmark_gram(kernel, G))
+
+
+@jax.custom_jvp
+def _root_of_inverse(K: Float[Array, "m m"]) -> Float[Array, "m m"]:
     return inverse_root(jittered_cholesky(K, jnp.mean(jnp.diagonal(K)))[0])
+
+
+@_root_of_inverse.defjvp
+def _root_of_inverse_jvp(primals: Any, tangents: Any) -> Any:
+    # UᵀKU = I and U stays triangular. Three products are quicker than going through the solves.
+    U = _root_of_inverse(*primals)
+    inner = matmul(matmul(U.T, tangents[0]), U)
+    return U, -matmul(U, lower_half(inner.T).T)
 
 
 def spread_rows(n: int, count: int, seed: int) -> np.ndarray:
