@@ -78,17 +78,17 @@ def compare(n, names):
     report(f"Likelihood and gradient on {n:,} rows of kin40k, Matern52", results)
 
 
-def accuracy():
-    """Hyperparameters from 2,000 rows, then the posterior mean from all 25,600."""
+def accuracy(method):
+    """Hyperparameters from 2,000 rows, then the posterior from all 25,600 by the named method."""
     X, y = kin40k()
     jk, began = Jaxkern(X, y, LENGTHSCALE).jk, time.perf_counter()
     fitted = jk.fit(jk.GP(jk.RBF(np.ones(8))), X[:2000], y[:2000], progress=False).model
-    gp = jk.GP(fitted.kernel, noise_variance=fitted.noise_variance, inference=jk.Iterative())
+    gp = jk.GP(fitted.kernel, noise_variance=fitted.noise_variance, inference=getattr(jk, method)())
     fitting = time.perf_counter()
     posterior = jk.condition(gp, X[:25_600], y[:25_600])
     solving = time.perf_counter()
     mean = np.asarray(jk.evaluate(posterior.mean_function, X[-8000:]))
-    ended, found = time.perf_counter(), jk.diagnose(posterior)
+    ended, found = time.perf_counter(), method == "Iterative" and jk.diagnose(posterior)
     std = np.asarray(jk.predict(posterior, X[-8000:], noisy=True).std)
     return {
         "seconds": ended - began,
@@ -97,8 +97,8 @@ def accuracy():
         "means": ended - solving,
         "variances": time.perf_counter() - ended,
         "coverage": np.mean(abs(mean - y[-8000:]) < 1.96 * std),
-        "steps": int(found.steps),
-        "residual": float(found.residual),
+        "steps": found and int(found.steps),
+        "residual": found and float(found.residual),
         "test RMSE": np.sqrt(np.mean((mean - y[-8000:]) ** 2)),
     }
 
@@ -119,7 +119,8 @@ def main():
     options = parser.parse_args()
     for workload in options.workloads:
         if workload == "kin40k":
-            report("kin40k: 25,600 training and 8,000 test rows", {"jaxkern": isolated(accuracy)})
+            results = {method: isolated(accuracy, method) for method in ("Iterative", "Exact")}
+            report("kin40k: 25,600 training and 8,000 test rows", results)
         elif workload == "gpytorch":
             compare(options.rows, options.settings)
         elif workload == "scratch":

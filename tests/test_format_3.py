@@ -1,12 +1,8 @@
-"""The files in format_3/ are written from `objects()` by `python -m tests.test_format_3`.
-
-Never rewrite them once a release has this format.
-"""
+"""The files in format_3/ were written from `objects()` for release 0.3. Never rewrite them."""
 
 import json
 from pathlib import Path
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -64,6 +60,7 @@ def objects():
         "seasonal": jk.condition(seasonal, X, y),
         "laplace": jk.condition(at_mode, X, y),
         "vecchia": jk.condition(jk.GP(dated, inference=jk.Vecchia(2, rank=2)), FRAME, y),
+        "iterative": jk.condition(jk.GP(dated, inference=jk.Iterative()), FRAME, y),
         "summary": jk.summary(fitted, FRAME, y, frozen="kernel.kernels[1]", bounds=bounds),
     }
 
@@ -97,13 +94,3 @@ def test_a_file_gives_the_answers_that_it_gave_when_it_was_saved(name):
 def test_a_file_keeps_the_time_zone():
     with pytest.raises(ValueError, match="America/Chicago"):
         jk.predict(jk.load(FOLDER / "frame.jk"), LATER.assign(day=pd.Timestamp("2020-01-02")))
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
-    FOLDER.mkdir(exist_ok=True)
-    made = objects()
-    for name, saved in made.items():
-        jk.save(FOLDER / f"{name}.jk", saved)
-    found = {name: answers(name, saved) for name, saved in made.items()}
-    (FOLDER / "answers.json").write_text(json.dumps(found, indent=1) + "\n")

@@ -34,7 +34,7 @@ from jaxkern.runtime.tiles import as_mesh, from_tiles, stream, take, to_tiles
 
 
 class Preconditioner(NamedTuple):
-    """P = Q + D, where the diagonal D gives P the diagonal of C. With V = D^-½ L,
+    """P = Q + D, where D is the noise plus a share of the diagonal of K − Q. With V = D^-½ L,
 
     P⁻¹ = D^-½ (I − V (I + VᵀV)⁻¹ Vᵀ) D^-½ = D^-½ G Gᵀ D^-½,
 
@@ -74,7 +74,9 @@ class Preconditioner(NamedTuple):
         return jnp.sqrt(self.diagonal)[:, None] * (signs[:n] + low_rank)
 
 
-def preconditioner(C: Covariance, rank: int, seed: int, mesh: Mesh | None) -> Preconditioner:
+def preconditioner(
+    C: Covariance, rank: int, seed: int, mesh: Mesh | None, share: float
+) -> Preconditioner:
     """The preconditioner of C on `rank` of its rows, in O(n·rank²) time. It has no derivative."""
     kernel, F, noise = jax.lax.stop_gradient(C)
     landmarks = spread_rows(len(noise), rank, seed)
@@ -85,7 +87,8 @@ def preconditioner(C: Covariance, rank: int, seed: int, mesh: Mesh | None) -> Pr
     def block(shared: Any, tile: Any) -> tuple[Array, tuple[Array, Array]]:
         (kernel, G, U, floor), ((F, variance, noise), real) = shared, tile
         L = times_upper(kernel._block(F, G), U)
-        D = jnp.maximum(jnp.maximum(variance - jnp.sum(L**2, axis=1), 0) + noise, floor)
+        rest = jnp.maximum(variance - jnp.sum(L**2, axis=1), 0)
+        D = jnp.maximum(share * rest + noise, floor)
         V = L * (real * jax.lax.rsqrt(D))[:, None]
         return cross_product(V, V), (D, V)
 
@@ -102,6 +105,9 @@ def preconditioner(C: Covariance, rank: int, seed: int, mesh: Mesh | None) -> Pr
 
 
 T = TypeVar("T")
+
+_RANK = 1000
+_ENTRIES = 2**26  # of a preconditioner, up to which a solve takes a higher rank
 
 MEND = "Raise rank or max_steps, add noise or ridge, loosen the tolerance, or work in float64."
 
@@ -128,6 +134,10 @@ def tol_field(**options: Any) -> Any:
     return eqx.field(static=True, default=None, kw_only=True, converter=converter, **options)
 
 
+def _as_rank(rank: Any) -> int | None:
+    return None if rank is None else as_count(rank, "rank")
+
+
 class Solver(Module):
     """The settings of preconditioned conjugate gradients, which `Iterative` documents."""
 
@@ -135,7 +145,7 @@ class Solver(Module):
     tol: float | None = tol_field()
     max_steps: int = count_field(1000, "max_steps")
     throw: bool = eqx.field(static=True, default=True, kw_only=True, converter=bool)
-    rank: int = count_field(1000, "rank")
+    rank: int | None = eqx.field(static=True, default=None, kw_only=True, converter=_as_rank)
     mesh: Mesh | None = eqx.field(static=True, default=None, kw_only=True, converter=as_mesh)
 
     def _solve(
@@ -163,8 +173,18 @@ class Solver(Module):
         """Whether to. Under `jit`, an error on one device of a mesh would hang the others."""
         return self.throw and (self.mesh is None or not is_traced(results))
 
+    @property
+    def _rank(self) -> int:
+        return self.rank or _RANK
+
     def _preconditioner(self, C: Covariance) -> Preconditioner:
-        return preconditioner(C, self.rank, self.seed, self.mesh)
+        """That of a solve. With P hardly above C, few eigenvalues of P⁻¹C lie below one.
+
+        At a rank of n/12 it costs about as much as ten products with C.
+        """
+        n = len(C.noise)
+        rank = self.rank or max(_RANK, min(n // 12, _ENTRIES // n))
+        return preconditioner(C, rank, self.seed, self.mesh, share=0.01)
 
     def _tolerance(self, dtype: Any) -> float:
         return self.tol or (1e-5 if dtype == jnp.float64 else 1e-3)

@@ -155,7 +155,7 @@ def matrix_free(solver: Solver, function: Traced | None) -> MatrixFree:
     check_solver(solver, mesh=solver.mesh)
     shapes = tuple(leaf.shape for leaf in jax.tree.leaves(function and function.shapes))
     shapes = shapes if count_numbers(function) else ((1,),)
-    return MatrixFree(shapes, solver.rank, solver.seed, solver.tol, solver.max_steps)
+    return MatrixFree(shapes, solver._rank, solver.seed, solver.tol, solver.max_steps)
 
 
 def _method(solver: Solver | None, functions: Functions, loss: Any, n: int) -> Method:

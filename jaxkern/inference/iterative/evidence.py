@@ -14,7 +14,7 @@ from jaxkern.core.errors import or_impossible
 from jaxkern.core.precision import matmul
 from jaxkern.covariance.matrices import Covariance, contract
 from jaxkern.covariance.nystrom import block_size, cross_and_diagonal, landmark_gram
-from jaxkern.covariance.solve import Preconditioner, Solver, as_solution
+from jaxkern.covariance.solve import Preconditioner, Solver, as_solution, preconditioner
 from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.cholesky import cross_product, mirror, times_lower
 from jaxkern.runtime.status import Report
@@ -113,7 +113,8 @@ def log_density(
     log det C = log det P + tr log(P⁻¹C), and only the trace is estimated. One run of conjugate
     gradients serves the targets, the trace and the gradient.
     """
-    (n, p), P = r.shape, solver._preconditioner(C)
+    # With all of C's diagonal, P takes the most of the determinant.
+    (n, p), P = r.shape, preconditioner(C, solver._rank, solver.seed, solver.mesh, share=1)
     Z = P.probes(jax.random.key(solver.seed), probes, solver.mesh)
     B = jnp.hstack([r, Z])
     # The value's error is of the order of the residual's square.

@@ -62,7 +62,8 @@ class Iterative(Solver, Inference):
         throw: Whether a failed solve raises `ConvergenceError`. Otherwise `diagnose` tells of
             it, the likelihood is −inf, and predictions, draws and derivatives are NaN.
         rank: The rank of the preconditioner. A higher one takes fewer steps and lowers the
-            standard error, for O(n·rank²) time.
+            standard error, for O(n·rank²) time. By default it is 1,000; but a solve of more than
+            12,000 rows takes n/12, as far as that fits in 2²⁶ numbers.
         mesh: A `jax.sharding.Mesh`, between all of whose devices the work is split.
         probes: How many random vectors estimate the log-determinant.
         variance_tol: A predictive variance is never too small, and too large by at most this
@@ -129,7 +130,7 @@ class Iterative(Solver, Inference):
 
     def _draw(self, key: PRNGKeyArray, kernel: Kernel, X: Array, k: int, scale: Array) -> Array:
         """k columns from N(0, K), with a covariance that is right to `variance_tol`·scale."""
-        F, rows = kernel._features(X), spread_rows(len(X), self.rank, self.seed)
+        F, rows = kernel._features(X), spread_rows(len(X), self._rank, self.seed)
         G, (first, second) = take(F, rows), jax.random.split(key)
         return completed_draws(
             first,
