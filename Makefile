@@ -2,7 +2,7 @@
 PYTHON ?= python3
 DEV := .venv/bin
 TESTS ?= not slow and not release
-BENCHMARKS := first_call exact observations constrained research ridge iterative sparse intervals \
+BENCHMARKS := first_call many_fits exact observations constrained research ridge iterative sparse intervals \
 	variational sites kriging state_space groups svm_pca bayesopt laboratory
 
 # Installing compiles no bytecode: Python compiles and keeps the few modules that are imported.

@@ -115,3 +115,8 @@ def describe(module: eqx.Module) -> str:
         first, *rest = text.splitlines()
         lines += [f"{branch}{name}: {first}", *(indent + line for line in rest)]
     return "\n".join(lines)
+
+
+def with_leaves(tree: Any, source: Any) -> Any:
+    """The tree, with the source's leaves at the paths that they share."""
+    return jax.tree.map_with_path(dict(jax.tree.leaves_with_path(source)).get, tree)

@@ -24,7 +24,7 @@ from jaxkern.core.inputs import (
     without_gaps,
 )
 from jaxkern.core.parameters import Frozen, Module, checked, replace, trainable
-from jaxkern.core.paths import describe, leaf_paths, shown
+from jaxkern.core.paths import describe, leaf_paths, shown, with_leaves
 from jaxkern.core.statics import require_callable
 from jaxkern.fitting.batches import in_batches, require_batches
 from jaxkern.fitting.bounds import as_boxes
@@ -83,17 +83,14 @@ def _scalar_function(
     return traced
 
 
-def _by_path(tree: Any) -> dict[Any, Any]:
-    return dict(jax.tree.flatten_with_path(tree)[0])
-
-
 def as_problem(model: Any, data: Data, frozen: Any, objective: Any, log_prior: Any) -> Problem:
     """What to minimise, for a checked model and data."""
     mask = model._trained(frozen, data) if isinstance(model, Model) else trainable(model, frozen)
     if isinstance(model, Model) and (ready := prepared(model, data.X)) is not model:
         # Whatever the method has added is held.
-        trained = dict(zip(_by_path(model), mask, strict=True))
-        model, mask = ready, tuple(trained.get(path, False) for path in _by_path(ready))
+        trained = jax.tree.unflatten(jax.tree.structure(model), mask)
+        held = jax.tree.map(lambda _: False, ready)
+        model, mask = ready, tuple(jax.tree.leaves(with_leaves(held, trained)))
 
     def on_data(model: Any, data: Data) -> Any:
         rows = {"y_variance": data.y_variance, "where": data.where, "given": data.given or None}
@@ -138,7 +135,7 @@ def _sized(model: Any) -> Any:
 
 def _at_end(model: Any, problem: Problem, path: lbfgs.Path) -> Any:
     """The user's model, with the values that the path has reached."""
-    return to_device(jax.tree.map_with_path(_by_path(problem.snapped(path.x)).get, model))
+    return to_device(with_leaves(model, problem.snapped(path.x)))
 
 
 def _warn(path: lbfgs.Path, limit: int) -> None:

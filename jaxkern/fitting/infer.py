@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
@@ -14,6 +15,9 @@ from jaxkern.core.arrays import on_host, to_device, to_host
 from jaxkern.core.errors import ConvergenceError, InfeasibleError, about_precision
 from jaxkern.core.frames import Schema
 from jaxkern.core.parameters import Frozen, cast, replace
+from jaxkern.core.paths import with_leaves
+from jaxkern.covariance.matrices import dense
+from jaxkern.covariance.nystrom import spread_rows
 from jaxkern.fitting.bounds import Opened
 from jaxkern.fitting.fit import fitted_by
 from jaxkern.fitting.objective import Problem, ravel
@@ -24,7 +28,7 @@ from jaxkern.gp.model import Data, Model, require_identified, sized
 from jaxkern.gp.posterior import noting_model, padded_data
 from jaxkern.gp.reading import Arrays, read_data
 from jaxkern.gp.regression import Gaussian
-from jaxkern.gp.suiting import suited
+from jaxkern.gp.suiting import method_of, rough_regression, suited
 from jaxkern.gp.verbs import checked_problem, require_model
 from jaxkern.inference.base import TOO_LARGE, Fitted
 from jaxkern.inference.panel.groups import parts_of
@@ -33,7 +37,8 @@ from jaxkern.observe.functionals import points_of, slots_of
 from jaxkern.optimise import lbfgs, quadrature
 from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.loops import stacked_for, watching
-from jaxkern.runtime.pinning import Traces, pinned_to, record, unpinned
+from jaxkern.runtime.memory import memory_limit
+from jaxkern.runtime.pinning import Traces, pinned, pinned_to, record, unpinned
 from jaxkern.runtime.programs import program
 from jaxkern.runtime.threads import threads_for
 from jaxkern.runtime.tiles import take
@@ -41,6 +46,8 @@ from jaxkern.runtime.tiles import take
 _MOST = 200  # numbers to integrate over
 _MOST_MEMBERS = 64
 _PLENTY = 500  # rows or groups for each number, from which its doubt does not matter
+_WIDE = 30  # independent stretches of f, from which Student's interval is nearly a normal one
+_FEW = 4  # members, which are enough to carry the doubt of one variance
 _SPARE = 2**30  # bytes, for members that the number of rows alone would not ask for
 _NEAR = 8  # nats above the best, within which a start may have ended at a mode that matters
 _ELSE = (
@@ -78,11 +85,12 @@ def _fewest_groups(model: Model, data: Data) -> float:
 
 
 def _room(model: Model, data: Data) -> int:
-    """How many members memory can spare, or one if those are too few to be of use."""
+    """How many members memory can spare: at least a few, if the device holds them with ease."""
     problem = _repeated(model, 1), record((model,), data.X), data
     one = jax.eval_shape(functools.partial(_conditioned, count=1), *problem)
-    count = _SPARE // sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
-    return 2 ** int(np.log2(count)) if count >= 8 else 1
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
+    count = max(1, min(max(_SPARE // size, _FEW), memory_limit() // (3 * size)))
+    return 2 ** int(np.log2(count))
 
 
 def _count(model: Model, data: Data, frozen: Frozen) -> int:
@@ -99,6 +107,28 @@ def _count(model: Model, data: Data, frozen: Frozen) -> int:
     if count < _MOST_MEMBERS and 0 < k <= _MOST and (g := _fewest_groups(model, data)) < _PLENTY:
         return max(count, min(_members_for(1 / g), _room(model, data)))
     return count
+
+
+@program
+def _overlap(model: Model, data: Data) -> Array:
+    """The mean squared correlation of two rows: one over how many independent stretches f has."""
+    kernel, X, _ = rough_regression(model, data)
+    K = dense(kernel, X[spread_rows(len(X), 256, 0)])
+    pairs = jnp.outer(K.diagonal(), K.diagonal())
+    return jnp.sum(jnp.tril(K, -1) ** 2) / jnp.sum(jnp.tril(pairs, -1))
+
+
+def _count_at(mode: Model, data: Data, frozen: Frozen) -> int:
+    """`_count`, given the lengthscales. A short span shows little of the kernel's variance."""
+    if (count := _count(mode, data, frozen)) > 1:
+        return count
+    numbers = _numbers(mode, data, frozen)
+    if not numbers["kernel"] or numbers.total() > _MOST:
+        return count
+    # Random errors in the evidence would pass for weights.
+    if method_of(mode)._is_estimate or not _overlap(pinned(mode, data.X), data) > 1 / _WIDE:
+        return 1
+    return min(_FEW, _room(mode, data))
 
 
 def _ignores_mean(log_prior: Any, model: Model) -> bool:
@@ -179,7 +209,7 @@ class _Search:
 def _integrated(search: _Search, mode: Model, count: int, progress: Any) -> tuple[Model, Any]:
     """A stack of so many models, beginning with the mode, and their weights."""
     problem, prior = to_host(search.problem), search.prior
-    coordinates, at_mode = prior.coordinates, _with_leaves(problem.model, to_host(mode))
+    coordinates, at_mode = prior.coordinates, with_leaves(problem.model, to_host(mode))
     best: Any = coordinates.vector(problem.raw(at_mode))
     free = ~within(coordinates, "inference") & ~coordinates._is_zero
     free &= True if prior.box is None else ~prior.positive | (prior.box.upper > prior.box.lower)
@@ -203,7 +233,7 @@ def _integrated(search: _Search, mode: Model, count: int, progress: Any) -> tupl
         start, others = best[free].astype(float), [x[free].astype(float) for x in search.ends()]
         region = prior.centre[free], 1.5 * prior.positive[free]
         # The fewest rows have the oddest posteriors, and the cheapest draws.
-        size = 2 * count if count == _MOST_MEMBERS else 7 * count // 8
+        size = 2 * count if count == _MOST_MEMBERS else 7 * max(count, 8) // 8
         sample = quadrature.draws(energy, start, others, *region, size)
     if sample is None or not prior.is_weak and _runs_off(sample, prior, free):
         raise ConvergenceError(
@@ -218,18 +248,13 @@ def _integrated(search: _Search, mode: Model, count: int, progress: Any) -> tupl
     values = prior.values(np.stack([*map(whole, np.where(weights[:, None] > 0, points, start))]))
     values = np.where(free, values, ravel(problem.trained(at_mode), values[0]))
     found = stacked_for(count, lambda i: coordinates.unravel(values[i]), ())
-    return _with_leaves(_repeated(mode, count), found), weights
+    return with_leaves(_repeated(mode, count), found), weights
 
 
 def _runs_off(sample: quadrature.Sample, prior: Prior, free: np.ndarray) -> bool:
     """Whether values e⁴⁰ from the data's scales have weight. Only overflow holds such a density."""
     apart = (sample.points - prior.centre[free]) * (prior.positive * prior.coordinates.units)[free]
     return sample.weights @ (abs(apart) > 40).any(axis=1) > 0.01
-
-
-def _with_leaves(tree: Any, source: Any) -> Any:
-    """The tree, with the source's leaves at the paths that they share."""
-    return jax.tree.map_with_path(dict(jax.tree.leaves_with_path(source)).get, tree)
 
 
 def _repeated(tree: Any, count: int) -> Any:
@@ -302,9 +327,9 @@ def infer(
     """The posterior given the data, with the hyperparameters and the mean integrated out.
 
     It finds the most probable model as `fit` does, weighs others around it, and conditions up to 64
-    of them. So intervals allow for what few rows leave unknown. With many rows it keeps one. It
-    needs no key, and gives the same result each time. It does not run under `jit`, `vmap` or
-    `grad`, but predictions from its result do.
+    of them. So intervals allow for what few rows leave unknown. With many rows it keeps four, or
+    one. It needs no key, and gives the same result each time. It does not run under `jit`, `vmap`
+    or `grad`, but predictions from its result do.
 
     The arguments are those of `fit`, with these meanings.
 
@@ -351,7 +376,8 @@ def infer(
     mode, data, schema = most_probable(
         model, optimizer=optimizer, steps=steps, batch_size=batch_size
     )
-    if (count := _count(mode, data, frozen)) > 1 and optimizer is not None:
+    count = (_count_at if optimizer is None else _count)(mode, data, frozen)
+    if count > 1 and optimizer is not None:
         mode = most_probable(mode, optimizer=None, steps=None, batch_size=None)[0]
     with np.errstate(all="ignore"), threads_for(len(data.X)):
         models, weights = (

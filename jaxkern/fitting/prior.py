@@ -76,7 +76,7 @@ class Prior(NamedTuple):
         # The first start has lengthscales of the inputs' spread, and a tenth of y's as noise.
         unbounded = replace(problem, boxes=())
         is_noise = each(_is_noise)
-        centre = from_data(unbounded, Coordinates.of(unbounded))[0] + is_noise * np.log(10)
+        centre = from_data(unbounded, Coordinates.of(unbounded), 0)[0] + is_noise * np.log(10)
         slopes = each(lambda _, role: _slopes(role)[0]), each(lambda _, role: _slopes(role)[1])
         floor = is_noise * problem.data.y.size / 2 * np.finfo(problem.dtype).eps ** 0.55
         positive = each(lambda _, role: role.positive) > 0

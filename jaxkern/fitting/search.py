@@ -14,9 +14,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.core.arrays import is_traced, namespace, on_host, to_device, to_host
 from jaxkern.core.errors import undefined_at
-from jaxkern.core.parameters import cast, modules_in, replace
+from jaxkern.core.parameters import Role, cast, modules_in, replace, roles
 from jaxkern.fitting.objective import Coordinates, Problem
 from jaxkern.fitting.starts import PROBES, starting_points
+from jaxkern.gp.latent import LatentGP
 from jaxkern.gp.model import sized
 from jaxkern.gp.suiting import chooses
 from jaxkern.gp.verbs import evidence
@@ -112,6 +113,7 @@ def resuming(problem: Problem, coordinates: Coordinates) -> lbfgs.Loss | None:
 _MOST = 64  # coordinates, past which their curvature is not worth its evaluations
 # A gain that is far less than a sketch, or `Vecchia`, is off by: in nats for each row, and in all.
 _ENOUGH, _AT_MOST = 1e-5, 0.2
+_FEW = 16  # lengthscales
 _STEP = 0.01  # of differences: long, since a gradient may rest on an inner search
 
 
@@ -263,6 +265,23 @@ def _lowest_frequencies(problem: Problem, trained: Any) -> Any:
     return problem.trained(replace(model, kernel=unpinned(kernel)))
 
 
+def _limits(problem: Problem, coordinates: Coordinates, enough: Any) -> lbfgs.Limits:
+    def is_length(role: Role) -> bool:
+        return role.positive and role.units == "x"
+
+    leaves = zip(jax.tree.leaves(coordinates.template), roles(coordinates.template), strict=True)
+    # Among dozens of columns, the idle ones' lengthscales creep on for hundreds of steps. That
+    # gains less than an approximate evidence is off by, and each of its steps is a search.
+    many = max(0, sum(leaf.size for leaf, role in leaves if is_length(role)) - _FEW)
+    gain = max(enough * chooses(problem.model), 1e-3 * many * isinstance(problem.model, LatentGP))
+    return lbfgs.Limits(
+        coordinates.each(lambda _, role: 3 if role.positive else np.inf),
+        # Shorter lengthscales take a Gram matrix away from being singular.
+        coordinates.each(lambda _, role: -1 if is_length(role) else 0),
+        problem.dtype.type(min(gain, _AT_MOST) * (problem.objective is None)),
+    )
+
+
 @driver(mend=TOO_LARGE)
 def from_starts(
     problem: Problem,
@@ -284,12 +303,8 @@ def from_starts(
     held = constant(problem)
     coordinates = Coordinates.of(held)
     enough = problem.dtype.type(_ENOUGH * len(problem.data.y))
-    limits = lbfgs.Limits(
-        coordinates.each(lambda _, role: 3 if role.positive else np.inf),
-        # Shorter lengthscales take a Gram matrix away from being singular.
-        coordinates.each(lambda _, role: -1 if role.positive and role.units == "x" else 0),
-        np.minimum(enough, _AT_MOST) * (problem.objective is None and chooses(problem.model)),
-    )
+    limits = _limits(held, coordinates, enough)
+    enough = np.maximum(enough, limits.enough)
     loss, sketches = tilted(loss_of(padded, coordinates)), list(map(tilted, _sketches(padded)))
     if resumes:
         starts, further = coordinates.vector(coordinates.template)[None], dict[str, Any]()

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxkern.core.arrays import namespace, to_host
+from jaxkern.core.arrays import is_traced, namespace, to_host
 from jaxkern.core.parameters import (
     Module,
     Scales,
@@ -159,11 +159,19 @@ def suggested(problem: Problem) -> Any:
         return coordinates.raw(from_data(held, coordinates, only=1)[0])
 
 
+def _suggested_values(problem: Problem) -> Any:
+    return problem.natural(suggested(problem))
+
+
+# Under `vmap` or `grad` alone, each of its hundred operations would be compiled by itself.
+_suggested_compiled = program(_suggested_values)
+
+
 def filled_in(problem: Problem, paths: set[str]) -> Problem:
     """The problem with the data's own scales at those of these paths that are trained."""
     if not paths.intersection(leaf_paths(problem.trained(problem.model))):
         return problem
-    found = problem.natural(suggested(problem))
+    found = (_suggested_compiled if is_traced(problem) else _suggested_values)(problem)
     found = dict(zip(leaf_paths(found), jax.tree.leaves(found), strict=True))
     leaves = (
         found[path].astype(leaf.dtype) if path in paths and path in found else leaf

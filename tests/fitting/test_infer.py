@@ -201,8 +201,9 @@ def test_a_dozen_lengthscales_on_twenty_rows_keep_their_coverage():
     assert prediction.log_density(y[20:]).mean() > white.mean()
 
 
-def test_many_rows_leave_one_posterior_that_allows_for_its_mean():
-    X, y = sine(0, 3000)
+def test_many_rows_over_a_long_span_leave_one_posterior_that_allows_for_its_mean():
+    X = np.linspace(0, 600, 3000)
+    y = np.sin(X) + 0.5 * np.random.default_rng(0).normal(size=len(X))
     gp = jk.GP(jk.Matern32(), jk.ConstantMean(), inference=jk.StateSpace())
     posterior = jk.infer(gp, X, y)
     model = posterior.model
@@ -211,6 +212,21 @@ def test_many_rows_leave_one_posterior_that_allows_for_its_mean():
     )
     assert len(posterior.weights) == 1
     assert_allclose(*(jk.predict(p, QUERIES).interval() for p in (posterior, expected)), 1e-9)
+
+
+def test_many_rows_at_few_places_leave_a_far_one_with_students_interval():
+    rng, g = np.random.default_rng(0), 6
+    places = np.repeat(np.arange(g), 500)
+    y = (levels := rng.normal(size=g))[places] + 0.01 * rng.normal(size=len(places))
+    gp = jk.GP(jk.Matern12(0.01), jk.Trend(), inference=jk.StateSpace())
+
+    def jeffreys(gp):
+        return -jnp.log(gp.kernel.variance * gp.noise_variance)
+
+    posterior = jk.infer(gp, places, y, frozen="kernel.lengthscale", log_prior=jeffreys)
+    half = stats.t.ppf(0.975, g - 1) * levels.std(ddof=1) * np.sqrt(1 + 1 / g)
+    found = np.ravel(jk.predict(posterior, [g]).interval())
+    assert_allclose(found - levels.mean(), [-half, half], rtol=0.07)  # one posterior gives 0.76
 
 
 @pytest.mark.slow

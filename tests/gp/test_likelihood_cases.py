@@ -58,7 +58,7 @@ def test_varying_noise_predicts_mcycle_better_than_constant_noise(dataset):
 def test_softmax_classifies_the_digits():
     X, X_new, y, y_new = train_test_split(*load_digits(return_X_y=True), random_state=0)
     method = jk.Variational(jk.select_inducing_points(jk.RBF(40.0), X, 400))
-    gp = jk.LatentGP(jk.RBF(), jk.Softmax(10), inference=method)
+    gp = jk.LatentGP(jk.RBF(1.0), jk.Softmax(10), inference=method)
     probabilities = jk.predict(fitted(gp, X, y, frozen="inference"), X_new, noisy=True).mean
     assert np.mean(np.argmax(probabilities, axis=1) == y_new) >= 0.975
 
