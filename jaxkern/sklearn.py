@@ -19,7 +19,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, v
 
 from jaxkern.core.columns import NUMBERS
 from jaxkern.core.dates import DATES, DURATIONS
-from jaxkern.core.errors import ConvergenceError, ConvergenceWarning, warn
+from jaxkern.core.errors import ConvergenceError
 from jaxkern.core.frames import Schema, is_frame, require_same_rows, split
 from jaxkern.core.inputs import as_array, as_nonnegative, as_rows, unmasked
 from jaxkern.core.parameters import Module, Scales
@@ -128,7 +128,10 @@ class _Estimator(base.BaseEstimator):
             y = validate_data(self, y=as_array(y, "y") if is_frame(y) else y, **options)
             check_consistent_length(X, y)
         validate_data(self, X, skip_check_array=True)
-        self.n_features_in_ = len(split(X))
+        self.n_features_in_ = len(columns := split(X))
+        if is_frame(X) and all(isinstance(name, str) for name in getattr(X, "columns", [None])):
+            # Older releases of scikit-learn do not see the names of polars 2.
+            self.feature_names_in_ = np.array([cells.name or "" for cells in columns], object)
         return X, y
 
     def _read(self, parts: Any, X: Any) -> tuple[Any, np.ndarray]:
@@ -174,6 +177,16 @@ class _Estimator(base.BaseEstimator):
         return self
 
 
+def _left_out_variance(gp: GP, X: np.ndarray, y: np.ndarray) -> float:
+    """By how much squared errors exceed the predicted variances, in fits without each fifth."""
+    folds, excess = np.arange(len(y)) % 5, np.zeros(len(y))
+    for held in (folds == j for j in range(min(5, len(y))) if len(y) > 1):
+        posterior = condition(fit(gp, X, y, where=~held).model, X, y, where=~held)
+        found = _numpy(predict(posterior, X[held], noisy=True))
+        excess[held] = (y[held] - found.mean) ** 2 - found.variance
+    return max(0.0, excess.mean())
+
+
 class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
     """Gaussian-process regression, by `infer`, so its standard deviations allow for the fit.
 
@@ -217,27 +230,27 @@ class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
         is_own = Y.shape[1] == 1 or isinstance(self.mean, Trend)
         return self.mean if is_own else _Output(self.mean, j)
 
-    def _posterior(self, gp: GP, X: np.ndarray, y: np.ndarray) -> Posterior:
+    def _posterior(self, gp: GP, X: np.ndarray, y: np.ndarray) -> tuple[Posterior, float]:
+        """The posterior, and the variance that its predictions leave out."""
         if not self.optimize:
-            return condition(gp, X, y)
+            return condition(gp, X, y), 0.0
         try:
-            return infer(gp, X, y)
-        except ConvergenceError as error:  # a search over estimators still needs the means
-            message = f"The standard deviations take the fitted values as known. {error}"
-            warn(message, ConvergenceWarning)
-        return condition(fit(gp, X, y).model, X, y)
+            return infer(gp, X, y), 0.0
+        except ConvergenceError:  # as with a lengthscale for each of hundreds of columns
+            return condition(fit(gp, X, y).model, X, y), _left_out_variance(gp, X, y)
 
     @_in_float64
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to targets of shape `(n,)` or `(n, p)`, each output in its own units."""
         X, y = self._validated(X, y, multi_output=True, y_numeric=True)
         kernel = kernel_for(X) if self.kernel is None else self.kernel
-        Y, posteriors = np.asarray(y, np.float64).reshape(len(y), -1), []
+        Y, found = np.asarray(y, np.float64).reshape(len(y), -1), []
         for j, column in enumerate(Y.T):
             gp = GP(kernel, self._mean(Y, j), self.noise_variance, self._part("inference"))
             gp, rows = self._read_model(gp, X)
-            posteriors.append(self._kept(self._posterior(gp, rows, column)))
-        self.posteriors_ = posteriors
+            found.append(self._posterior(gp, rows, column))
+        self.posteriors_ = [self._kept(posterior) for posterior, _ in found]
+        self._left_out = [variance for _, variance in found]
         return self
 
     @_in_float64
@@ -247,13 +260,15 @@ class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
             raise ValueError("return_std and return_cov are both set; choose one.")
         X = self._rows(X)
 
-        def one(posterior: Posterior) -> Any:
+        def one(posterior: Posterior, left_out: float) -> Any:
             if not (return_std or return_cov):
                 return mean_at_rows(posterior, X)
             result = predict(posterior, X, noisy=True, full_covariance=return_cov)
-            return result.mean, result.covariance if return_cov else result.std
+            if return_cov:
+                return result.mean, np.asarray(result.covariance) + left_out * np.eye(len(X))
+            return result.mean, np.sqrt(np.asarray(result.variance) + left_out)
 
-        found = list(map(one, self.posteriors_))
+        found = list(map(one, self.posteriors_, self._left_out))
         return _numpy(
             found[0] if len(found) == 1 else jax.tree.map(lambda *a: np.stack(a, -1), *found)
         )

@@ -132,14 +132,15 @@ def test_dates_and_text_are_read_by_name_as_fit_reads_them(frame):
         SVC().fit(table, y > 1)
 
 
-def test_the_regressor_says_when_its_deviations_leave_out_the_fit(monkeypatch):
-    monkeypatch.setattr("jaxkern.fitting.infer._MOST", 2)
-    x = np.linspace(0, 10, 60)[:, None]
-    y = np.sin(x[:, 0]) + 0.1 * np.random.default_rng(0).normal(size=60)
-    with pytest.warns(jk.ConvergenceWarning, match="take the fitted values as known"):
-        found = GPRegressor().fit(x, y).predict(x)
-    model = jk.fit(jk.GP(jk.kernel_for(x), jk.ConstantMean(y.mean())), x, y).model
-    np.testing.assert_allclose(found, jk.predict(jk.condition(model, x, y), x).mean, atol=1e-8)
+def test_the_regressor_covers_new_rows_with_more_columns_than_infer_takes():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1080, 210))
+    y = np.sin(X[:, 0]) + X[:, 1] + 0.3 * rng.normal(size=len(X))
+    regressor = GPRegressor().fit(X[:80], y[:80])
+    mean, std = regressor.predict(X[80:], return_std=True)
+    assert 0.9 < np.mean(abs(mean - y[80:]) < 1.96 * std) < 0.995
+    covariance = regressor.predict(X[80:83], return_cov=True)[1]
+    np.testing.assert_allclose(covariance.diagonal(), std[:3] ** 2)
 
 
 def test_an_array_of_dates_is_days_in_any_resolution():
