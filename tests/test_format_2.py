@@ -13,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
+from jaxkern.core.parameters import replace
 from jaxkern.io.names import CLASSES
 
 FOLDER = Path(__file__).with_name("format_2")
@@ -129,3 +130,10 @@ def test_every_saved_class_is_in_a_file_of_a_release():
     text = "".join(zipfile.ZipFile(path).read("jaxkern.json").decode() for path in paths)
     absent = {name for name in CLASSES if f'"class": "{name}"' not in text}
     assert not absent
+
+
+def test_a_vecchia_posterior_that_was_saved_as_an_exact_one_has_no_error():
+    exact = jk.condition(jk.GP(KERNEL), X, y)
+    saved = replace(exact, model=jk.GP(KERNEL, inference=jk.Vecchia(rank=0)))
+    found = jk.diagnose(saved)
+    assert found.converged and found.likelihood_error == found.mean_error == 0

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxkern.core.arrays import is_traced, namespace, to_host
+from jaxkern.core.arrays import is_traced, namespace, to_device, to_host
 from jaxkern.core.inputs import as_array, without_gaps
 from jaxkern.core.parameters import Module, replace
 from jaxkern.covariance.matrices import conformed
@@ -20,6 +20,7 @@ from jaxkern.gp.suiting import chooses, method_of, rough_regression, suited, wit
 from jaxkern.gp.verbs import check_problem, evidence
 from jaxkern.inference.base import AFRESH, TOO_LARGE, Conditioned
 from jaxkern.inference.centred import Centred
+from jaxkern.inference.exact import Factorised
 from jaxkern.inference.iterative.method import Iterative
 from jaxkern.inference.panel.method import Panel
 from jaxkern.kernels.algebra import Sum
@@ -27,6 +28,7 @@ from jaxkern.kernels.base import Kernel
 from jaxkern.means import Silenced, Trend, ZeroMean
 from jaxkern.observe.functionals import Slots, joined, points_of, slots_of
 from jaxkern.runtime.float64 import follows_data
+from jaxkern.runtime.loops import int32
 from jaxkern.runtime.pinning import restored, unpinned
 from jaxkern.runtime.programs import program
 
@@ -298,6 +300,11 @@ def diagnose(
         )
     if chooses(model) and is_posterior:
         state = restored(source)._state
+        if isinstance(state, Factorised):  # as a file has it, where all rows were neighbours
+            zero, none = 0 * state.jitter, to_device(int32(0))
+            sizes = {"neighbors": none + len(state.centers), "rank": none}
+            errors = {"likelihood_error": zero, "mean_error": zero}
+            return Diagnostics(state.converged, zero, none, **errors, **sizes)
         return Diagnostics(**method_of(model)._accuracy(state.kernel, state.centers, state.noise))
     if chooses(model):
         model, data = check_problem(model, X, y, y_variance, where, given)
