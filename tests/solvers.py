@@ -123,8 +123,9 @@ def erm(scale, starved, throw):
 
 def svm(scale, starved, throw):
     x, y = _rows(scale)
-    tol = 1e-30 if starved else None
-    return (jk.svm(jk.Matern32(scale), x, y > 0, C=9.0, tol=tol, throw=throw).value(0.3),)
+    # With few rows on the margin, the gap can be exactly zero, which meets any tolerance.
+    tol, kernel = 1e-30 if starved else None, jk.Matern32(scale / 20)
+    return (jk.svm(kernel, x, y > 0, C=9.0, tol=tol, throw=throw).value(0.3),)
 
 
 DIRECT = {

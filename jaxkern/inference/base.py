@@ -18,7 +18,14 @@ from jaxkern.core.arrays import is_traced, to_host
 from jaxkern.core.errors import JitterWarning, about_precision, or_impossible, unless, warn
 from jaxkern.core.parameters import Module, replace, reset_hooks
 from jaxkern.core.precision import matmul, safe_sqrt
-from jaxkern.covariance.matrices import dense, diagonal, jitter_scale, rows_per_tile, strips
+from jaxkern.covariance.matrices import (
+    dense,
+    diagonal,
+    jitter_scale,
+    rows_per_tile,
+    strips,
+    tile_size,
+)
 from jaxkern.kernels.algebra import Sum
 from jaxkern.kernels.base import Kernel
 from jaxkern.linalg.cholesky import jitter_cap, jittered_cholesky
@@ -184,7 +191,9 @@ class Whitened(Conditioned):
             squares = self.whiten(cross) ** 2
             return mean, kernel._diagonal(rows) - matmul(squares, jnp.ones_like(squares[0]))
 
-        return map_rows(tile, kernel._features(X), rows_per_tile(len(self.centers)))
+        # Each tile reads the whole factor, which takes hundreds of rows to repay.
+        size = max(tile_size(), rows_per_tile(len(self.centers)))
+        return map_rows(tile, kernel._features(X), size)
 
     def covariance(self, kernel: Kernel, X: Array) -> Array:
         w = self.whiten(dense(kernel, X, self.centers))

@@ -14,7 +14,7 @@ from jaxkern.likelihoods.base import Likelihood
 from jaxkern.likelihoods.crossing import Crossed, Crossing
 from jaxkern.likelihoods.mixtures import average_cdf, capped, sigmoid_moments
 from jaxkern.likelihoods.observed import Moments, log_link_moments, over_rows, refuse_covariance
-from jaxkern.likelihoods.pooled import _quantiles
+from jaxkern.likelihoods.pooled import quantiles
 from jaxkern.likelihoods.tails import log_ratio_density, log_ratio_tail
 from jaxkern.prediction import Prediction
 from jaxkern.runtime.loops import select
@@ -123,7 +123,7 @@ class Beta(Likelihood):
 
             a, b, _ = held._as_ratio(mean, mean)
             guesses = mean + ndtri(levels) * jnp.sqrt(variance + 1 / a + 1 / b)
-            return tuple(jax.nn.sigmoid(_quantiles(jax.vmap(cdf), guesses, levels, False)))
+            return tuple(jax.nn.sigmoid(quantiles(jax.vmap(cdf), guesses, levels, False)))
 
         unknown = corner(1, jnp.sum(latent.mean + latent.variance), jnp.asarray(True))
         lower, upper = over_rows(one, fixed)

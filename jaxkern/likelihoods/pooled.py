@@ -55,7 +55,7 @@ class _Bracket(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def _quantiles(cdf: Callable[[Any], Any], ends: Any, levels: Any, is_discrete: bool) -> Any:
+def quantiles(cdf: Callable[[Any], Any], ends: Any, levels: Any, is_discrete: bool) -> Any:
     """The least y with cdf(y) ≥ level: by steps outwards from `ends`, and then by regula falsi."""
     xp, ndtri, eps = namespace(ends), special_for(ends).ndtri, np.finfo(ends.dtype).eps
     stride = xp.where(ends[1] > ends[0], ends[1] - ends[0], 1) / 16
@@ -123,7 +123,7 @@ class _Pooled:
             xp = namespace(*ends, tail, latents.mean)
             ends = xp.stack(ends).astype(tail.dtype)
             levels = xp.stack([tail, 1 - tail]).reshape(2, *[1] * (ends.ndim - 1))
-            ends = _quantiles(lambda y: to_host(_cdf(*held, y)), ends, levels, is_discrete)
+            ends = quantiles(lambda y: to_host(_cdf(*held, y)), ends, levels, is_discrete)
             if is_traced(latents) and not is_discrete:  # the search has no derivative
                 ends += corner(1, xp.sum(latents.mean + latents.variance), xp.asarray(True))
             return to_device((ends[0], ends[1]))

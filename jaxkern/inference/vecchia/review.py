@@ -64,7 +64,9 @@ def _sample(sites: np.ndarray, order: np.ndarray, search: Search) -> tuple[np.nd
             if len(wanted := count + _FURTHER[count + _FURTHER < place]):
                 squares: Any = sum((column[:place] - column[place]) ** 2 for column in columns)
                 near = np.argpartition(squares, wanted[-1])[: wanted[-1] + 1]
-                found[: len(wanted)] = rows[near[np.argsort(squares[near])[wanted]]]
+                ranks = np.argsort(squares[near])
+                chosen = near[ranks[wanted]]
+                found[: len(wanted)] = rows[chosen]
     return places, np.hstack(list(further))
 
 
