@@ -79,6 +79,11 @@ def search_jaxkern(seed, f, bounds, count, X, y):
     jk.bayesopt.minimize(jax.random.key(seed), f, bounds, count, X=X, y=y, progress=False)
 
 
+def search_alone(seed, f, bounds, count, X, y):
+    """jaxkern, from starting points of its own."""
+    search_jaxkern(seed, f, bounds, count, None, None)
+
+
 def search_botorch(seed, f, bounds, count, X, y):
     import torch
     from botorch.acquisition import LogExpectedImprovement
@@ -99,7 +104,7 @@ def search_botorch(seed, f, bounds, count, X, y):
         X, gains = torch.cat([X, x]), torch.cat([gains, torch.tensor([[-f(x[0].numpy())]])])
 
 
-LIBRARIES = {"jaxkern": search_jaxkern, "botorch": search_botorch}
+LIBRARIES = {"jaxkern": search_jaxkern, "alone": search_alone, "botorch": search_botorch}
 
 
 def run(library, problem, seeds):
@@ -118,7 +123,7 @@ def run(library, problem, seeds):
         began = time.perf_counter()
         LIBRARIES[library](seed, recorded, bounds, count, X, np.array(values))
         seconds.append(time.perf_counter() - began)
-        regrets.append(min(values) - minimum)
+        regrets.append(min(values[-count:]) - minimum)
     quartiles = np.quantile(regrets, [0.5, 0.25, 0.75])
     result = dict(zip(["median regret", "25%", "75%"], quartiles, strict=True))
     step = np.mean(seconds[1:] or seconds) / (count - len(X))

@@ -208,6 +208,20 @@ def pde_numpy():
     return result | {"error": abs(found - models.membrane(X)[0]).max()}
 
 
+def centres():
+    """The largest errors in u for −u″ = π² sin πx on 15 points, with each choice of centres."""
+    jk, x, Q = library()[1], np.linspace(0, 1, 15), np.linspace(0, 1, 201)
+    bends = jk.observe.derivatives(x[1:-1], order=2)
+
+    def equations(u, _):
+        return jk.evaluate(u, bends) + np.pi**2 * np.sin(np.pi * x[1:-1]), u(0.0), u(1.0)
+
+    for kernel in jk.Matern52(0.3), jk.Matern52(1.0), jk.RBF(0.1), jk.RBF(0.3), jk.RBF(1.0):
+        choices = (jk.KernelFunction(kernel, rows) for rows in (x, jk.observe.stack(x, bends)))
+        found = (jk.evaluate(jk.min_norm(u, equations).value, Q) for u in choices)
+        print(kernel, *(f"{abs(u - np.sin(np.pi * Q)).max():.0e}" for u in found))
+
+
 def burgers_ours():
     jax, jk = library()
     from tests.rkhs import models
@@ -261,7 +275,7 @@ def burgers_numpy():
 
 
 def main():
-    workloads = ["countries", "monotone", "quantiles", "pde", "burgers"]
+    workloads = ["countries", "monotone", "quantiles", "pde", "centres", "burgers"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=workloads, help=" ".join(workloads))
     parser.add_argument("--minutes", type=float, default=20, help="after which Ipopt is stopped")
@@ -282,6 +296,8 @@ def main():
                 "Clarabel": isolated(quantiles_clarabel),
             }
             report("Five quantiles of 300 rows", results, rtol=1e-2)
+        elif work == "centres":
+            centres()
         elif work == "burgers":
             results = {"jaxkern": isolated(burgers_ours), "NumPy": isolated(burgers_numpy)}
             report("Burgers' equation with 4,200 functionals", results)
