@@ -212,6 +212,9 @@ def _pairs(tiles: int, mesh: Mesh | None, dtype: Any) -> tuple[Array, Array]:
 
 def multiply(C: Covariance, V: Float[Array, "n k"], mesh: Mesh | None) -> Float[Array, "n k"]:
     """C @ V. Each device takes an equal share of the tiles."""
+    if V.shape[1] == 1 and len(V) > tile_size() and on_cpu():
+        # XLA multiplies a tile by two columns sooner than by one, which it leaves to one core.
+        return multiply(C, jnp.hstack([V, V]), mesh)[:, :1]
 
     def local(shared: Any, pairs: Any) -> tuple[Array, None]:
         kernel, F, V = shared

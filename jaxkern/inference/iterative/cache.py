@@ -40,6 +40,15 @@ def _tiled(features: Any, noise: Array, side: int) -> tuple[Any, Array, Array]:
     )
 
 
+def _by_halves(L: Float[Array, "b b"], rows: Float[Array, "m b"]) -> Float[Array, "m b"]:
+    """rows·L⁻ᵀ, mostly by products. On a CPU, XLA's solve has a sixth of their speed."""
+    if (half := len(L) // 2) < SIDE // 8:
+        return solve_triangular(L, rows.T, lower=True).T
+    left = _by_halves(L[:half, :half], rows[:, :half])
+    rest = rows[:, half:] - matmul(left, L[half:, :half].T)
+    return jnp.hstack([left, _by_halves(L[half:, half:], rest)])
+
+
 def _whitened(L: Tiles, cross: Callable[[Array], Array], count: Any, W: Array) -> Array:
     """W with its first `count` tiles replaced by those of cross·L⁻ᵀ, by forward substitution."""
 
@@ -48,7 +57,7 @@ def _whitened(L: Tiles, cross: Callable[[Array], Array], count: Any, W: Array) -
         rest = jax.lax.fori_loop(
             0, j, lambda k, rest: rest - matmul(W[k], L[first + k].T), cross(j)
         )
-        return W.at[j].set(solve_triangular(L[first + j], rest.T, lower=True).T)
+        return W.at[j].set(_by_halves(L[first + j], rest))
 
     return jax.lax.fori_loop(0, count, solve, W)
 
