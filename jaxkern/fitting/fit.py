@@ -44,6 +44,8 @@ from jaxkern.runtime.float64 import follows_data
 from jaxkern.runtime.pinning import record
 from jaxkern.runtime.traces import Traced, abstract_in, trace
 
+_STEPS = 1000
+
 
 class FitResult(Module):
     """What `fit` found.
@@ -138,14 +140,17 @@ def _at_end(model: Any, problem: Problem, path: lbfgs.Path) -> Any:
     return to_device(with_leaves(model, problem.snapped(path.x)))
 
 
-def _warn(path: lbfgs.Path, limit: int) -> None:
-    if not math.isfinite(path.value):
+def warned(result: FitResult, steps: int | None = None) -> FitResult:
+    """The result, after a warning if it has not converged within this limit on steps."""
+    if is_traced((result.losses, result.converged)) or result.converged:
+        return result
+    if not math.isfinite(result._value):  # type: ignore[arg-type]
         cause = (
             "the objective or its gradient was not finite at any point tried. Repeated rows need a "
             "positive noise_variance; a kernel of your own must have a derivative at x = z, which "
             "a square root has not; and Iterative may need a higher rank or max_steps"
         )
-    elif path.steps == limit:
+    elif result.steps == (limit := steps or _STEPS):
         cause = (
             f"it is at no optimum after {limit} steps. Raise steps, or fit the result again. With "
             "an optimizer, leave out any value that is far from the data's scale"
@@ -159,6 +164,7 @@ def _warn(path: lbfgs.Path, limit: int) -> None:
         )
     message = f"fit did not converge, and returns its best iterate: {cause}."
     warn(about_precision(message), ConvergenceWarning)
+    return result
 
 
 @noting_model
@@ -229,7 +235,7 @@ def fit(
     }
     options |= {"optimizer": optimizer, "steps": steps, "key": key, "batch_size": batch_size}
     arrays = Arrays(X, y, y_variance, where, given)
-    return fitted_by(from_starts, model, arrays, progress=progress, **options)
+    return warned(fitted_by(from_starts, model, arrays, progress=progress, **options), steps)
 
 
 def fitted_by(
@@ -237,20 +243,20 @@ def fitted_by(
     model: Any,
     arrays: Arrays,
     *,
-    optimizer: Any,
-    steps: int | None,
-    frozen: Frozen,
-    bounds: Any,
-    log_prior: Any,
-    objective: Any,
-    key: Any,
-    batch_size: int | None,
-    progress: bool | None,
+    optimizer: Any = None,
+    steps: int | None = None,
+    frozen: Frozen = None,
+    bounds: Any = None,
+    log_prior: Any = None,
+    objective: Any = None,
+    key: Any = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
 ) -> FitResult:
-    """`fit`, with this search in the place of `from_starts`."""
+    """`fit`, with this search in the place of `from_starts`, and with no warning."""
     if key is not None:
         require_key(key)
-    steps = 1000 if steps is None else as_count(steps, "steps", maximum=10**7)
+    steps = _STEPS if steps is None else as_count(steps, "steps", maximum=10**7)
     model, arrays = read_to_fit(model, arrays, frozen)
     unset, model = left_out(model), _sized(checked(model))
 
@@ -294,8 +300,6 @@ def fitted_by(
     if not is_traced(path):
         seen = to_host(path)
         losses = seen.losses[: max(1, seen.steps)]
-        if not seen.converged:
-            _warn(seen, steps)
     measure = "objective" if objective or log_prior else "log marginal likelihood"
     course = losses, path.steps, path.converged, -to_host(path.value)
     return FitResult(fitted, *to_device(course), measure)

@@ -14,12 +14,12 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxkern.core.arrays import on_host, to_device, to_host
 from jaxkern.core.errors import ConvergenceError, InfeasibleError, about_precision
 from jaxkern.core.frames import Schema
-from jaxkern.core.parameters import Frozen, cast, replace
+from jaxkern.core.parameters import Frozen, cast, replace, trainable
 from jaxkern.core.paths import with_leaves
 from jaxkern.covariance.matrices import dense
 from jaxkern.covariance.nystrom import spread_rows
 from jaxkern.fitting.bounds import Opened
-from jaxkern.fitting.fit import fitted_by
+from jaxkern.fitting.fit import FitResult, fitted_by, warned
 from jaxkern.fitting.objective import Problem, ravel
 from jaxkern.fitting.prior import Prior, within
 from jaxkern.fitting.search import from_starts, loss_of
@@ -28,7 +28,7 @@ from jaxkern.gp.model import Data, Model, require_identified, sized
 from jaxkern.gp.posterior import noting_model, padded_data
 from jaxkern.gp.reading import Arrays, read_data
 from jaxkern.gp.regression import Gaussian
-from jaxkern.gp.suiting import method_of, rough_regression, suited
+from jaxkern.gp.suiting import rough_regression, suited
 from jaxkern.gp.verbs import checked_problem, require_model
 from jaxkern.inference.base import TOO_LARGE, Fitted
 from jaxkern.inference.panel.groups import parts_of
@@ -124,11 +124,20 @@ def _count_at(mode: Model, data: Data, frozen: Frozen) -> int:
         return count
     numbers = _numbers(mode, data, frozen)
     if not numbers["kernel"] or numbers.total() > _MOST:
-        return count
-    # Random errors in the evidence would pass for weights.
-    if method_of(mode)._is_estimate or not _overlap(pinned(mode, data.X), data) > 1 / _WIDE:
         return 1
-    return min(_FEW, _room(mode, data))
+    is_short = _overlap(pinned(mode, data.X), data) > 1 / _WIDE
+    return min(_FEW, _room(mode, data)) if is_short else 1
+
+
+def _and_inference(model: Model, frozen: Frozen) -> Frozen:
+    """What is frozen, and any inducing points."""
+    trained = jax.tree.unflatten(jax.tree.structure(model), trainable(model, frozen))
+
+    def held(parts: Model) -> Any:
+        pairs = zip(*map(jax.tree.leaves, (parts, with_leaves(parts, trained))), strict=True)
+        return parts.inference, [leaf for leaf, moves in pairs if not moves]
+
+    return held
 
 
 def _ignores_mean(log_prior: Any, model: Model) -> bool:
@@ -165,8 +174,9 @@ def _as_trend(
 class _Search:
     """`from_starts` for the mode of the posterior. It keeps what the integration needs."""
 
-    def __init__(self, options: dict[str, Any]):
-        self.options, self.seen = options, list[list[tuple[float, Any]]]()
+    def __init__(self, options: dict[str, Any], is_trained: bool):
+        self.options, self.is_trained = options, is_trained
+        self.seen = list[list[tuple[float, Any]]]()
 
     def __call__(self, problem: Problem, key: Any, **options: Any) -> lbfgs.Path:
         boxes = tuple(box and Opened(*box) for box in problem.boxes)
@@ -175,6 +185,8 @@ class _Search:
         self.trend = _as_trend(problem.model, problem.data, **self.options)
         with np.errstate(all="ignore"):
             self.prior = Prior.of(to_host(problem), self.trend is not None)
+        # Many rows have one mode that matters, and an optimizer has come near it.
+        options["resumes"] |= self.is_trained and not is_mixed
         path = from_starts(problem, key, tilted=self._tilted, **options)
         # The weights judge a mixture, and need no mode to have been reached.
         return path._replace(converged=path.converged | is_mixed)
@@ -234,7 +246,7 @@ def _integrated(search: _Search, mode: Model, count: int, progress: Any) -> tupl
         region = prior.centre[free], 1.5 * prior.positive[free]
         # The fewest rows have the oddest posteriors, and the cheapest draws.
         size = 2 * count if count == _MOST_MEMBERS else 7 * max(count, 8) // 8
-        sample = quadrature.draws(energy, start, others, *region, size)
+        sample = quadrature.draws(energy, start, others, *region, size, prior.is_weak)
     if sample is None or not prior.is_weak and _runs_off(sample, prior, free):
         raise ConvergenceError(
             about_precision(
@@ -341,7 +353,8 @@ def infer(
         log_prior: The log density of the model's parameters, in natural units. It replaces the weak
             priors that are otherwise taken from the data's scales.
         objective: What stands in for the log marginal likelihood.
-        optimizer: It trains the model first. On many rows, its result is the one that is kept.
+        optimizer: It trains the model first, with any inducing points. Unless one model is enough,
+            the search then goes on from there, on all the rows at once.
 
     Raises:
         ConvergenceError: The weights cannot be trusted.
@@ -366,19 +379,22 @@ def infer(
         "log_prior": log_prior,
         "objective": objective,
     }
-    search = _Search(options)
+    search = _Search(options, optimizer is not None)
 
-    def most_probable(model: Model, **how: Any) -> tuple[Model, Data, Schema]:
-        model = fitted_by(search, model, rows, key=key, progress=progress, **options, **how).model
-        model, arrays, schema = read_data(model, rows)
+    def searched(model: Model, **how: Any) -> FitResult:
+        return fitted_by(search, model, rows, key=key, progress=progress, **options, **how)
+
+    def with_data(found: FitResult) -> tuple[Model, Data, Schema]:
+        model, arrays, schema = read_data(found.model, rows)
         return model, checked_problem(model, arrays)[1], schema
 
-    mode, data, schema = most_probable(
-        model, optimizer=optimizer, steps=steps, batch_size=batch_size
-    )
-    count = (_count_at if optimizer is None else _count)(mode, data, frozen)
-    if count > 1 and optimizer is not None:
-        mode = most_probable(mode, optimizer=None, steps=None, batch_size=None)[0]
+    found = searched(model, optimizer=optimizer, steps=steps, batch_size=batch_size)
+    mode, data, schema = with_data(found)
+    if (count := _count_at(mode, data, frozen)) > 1 and optimizer is not None:
+        options["frozen"] = _and_inference(mode, frozen)
+        found, steps = searched(mode), None
+        mode = with_data(found)[0]
+    warned(found, steps)
     with np.errstate(all="ignore"), threads_for(len(data.X)):
         models, weights = (
             _members(search, mode, count, progress)
@@ -387,3 +403,15 @@ def infer(
         )
         mixture = _mixture(models, weights, _as_trend(mode, data, **options), data)
     return replace(mixture, model=cast(mode, data.y.dtype), _schema=schema.having(rows=data.rows))
+
+
+@follows_data
+def most_probable(model: Model, X: Any, y: Any) -> Model:
+    """The mode under the priors of `infer`. Unlike `fit`, it takes little noise for signal."""
+
+    def search(problem: Problem, key: Any, **options: Any) -> lbfgs.Path:
+        with np.errstate(all="ignore"):
+            prior = Prior.of(to_host(problem), flat_mean=True)
+        return from_starts(problem, key, tilted=prior.added_to, **options)
+
+    return warned(fitted_by(search, model, Arrays(X, y, None, None))).model

@@ -5,6 +5,9 @@ It is computed on the host and added to `fit`'s loss, so that no further program
 With u = log(value / centre), a positive parameter has the log density
 a·u − (a + b)·log(1 + (a / b)·eᵘ). That peaks at the centre, and falls by at most a nats for each
 factor of e below it and b above, so the data can always overrule it.
+
+A kernel's lengthscales for several columns have that density in their mean u, and in each one's
+difference from it. Were they independent, d columns would hold their common scale d times as hard.
 """
 
 from typing import Any, NamedTuple, Self
@@ -12,6 +15,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 import scipy.sparse
+from scipy.special import expit
 
 from jaxkern.core.parameters import Role, modules_in, replace
 from jaxkern.fitting.bounds import Opened
@@ -49,6 +53,7 @@ class Prior(NamedTuple):
         positive: Whether each is a logarithm.
         slopes: a and b, for those.
         floor: What holds a noise variance off zero, where the Gram matrix would be singular.
+        families: Each row averages the lengthscales of one leaf.
         flat: Whether each has a flat prior, as inducing points and a mean's coefficients may.
         box: The bounds on all of them, or None.
         unscaled: The matrix that takes coordinates to unconstrained values, as bounds see them.
@@ -60,6 +65,7 @@ class Prior(NamedTuple):
     positive: Vector
     slopes: tuple[Vector, Vector]
     floor: Vector
+    families: Vector
     flat: Vector
     box: Opened | None
     unscaled: Any
@@ -89,7 +95,8 @@ class Prior(NamedTuple):
                 column = ravel(coordinates.raw(np.eye(1, len(units), j)[0]), units)  # type: ignore[arg-type]
                 unscaled[is_mean, j] = column[is_mean]
         box, is_weak = _joined(problem, coordinates), problem.log_prior is None
-        parts = positive, slopes, floor, flat, box, unscaled.tocsr(), is_weak
+        families = _families(coordinates, box)
+        parts = positive, slopes, floor, families, flat, box, unscaled.tocsr(), is_weak
         return cls(coordinates, centre, *parts)
 
     def values(self, points: Vector) -> Vector:
@@ -98,31 +105,60 @@ class Prior(NamedTuple):
         raw = raw if self.box is None else self.box.folded(raw)
         return np.where(self.positive, np.exp(raw), raw)
 
-    def _terms(self, raw: Vector) -> Vector:
-        """What bounds and positive parameters add to the log density, for rows of values."""
-        jacobian = 0 if self.box is None else self.box.log_slope(raw)
-        raw = raw if self.box is None else self.box.folded(raw)
-        if not self.is_weak:
-            return jacobian + self.positive * raw
-        (a, b), u = self.slopes, raw - self.centre * self.coordinates.units
-        shape = a * u - (a + b) * np.logaddexp(0, u + np.log(a / b))
-        return jacobian + self.positive * (shape - self.floor * np.exp(np.minimum(-u, 100)))
+    def _weak(self, values: Vector) -> tuple[float, Vector]:
+        """The log density of the positive parameters' logarithms, and its gradient."""
+        u, A = values - self.centre * self.coordinates.units, self.families
+        common, is_member = A @ u, A > 0
+        own, slope = self.positive * _shape(u - common @ is_member, *self.slopes)
+        shared, pull = _shape(common, *_SLOPES["x"])
+        wall = self.floor * np.exp(np.minimum(-u, 100))
+        return (own - wall).sum() + shared.sum(), slope + wall + (pull - is_member @ slope) @ A
+
+    def _of_values(self, raw: Vector) -> tuple[float, Vector]:
+        """What bounds and positive parameters add to the log density, and its gradient."""
+
+        def inside(values: Vector) -> tuple[float, Vector]:
+            return self._weak(values) if self.is_weak else (self.positive @ values, self.positive)
+
+        if self.box is None:
+            return inside(raw)
+        step = _STEP * np.asarray(self.coordinates.units, float)
+        near = raw + np.outer([-1, 0, 1], step)
+        values, jacobians = self.box.folded(near), self.box.log_slope(near)
+        density, slope = inside(values[1])
+        change = slope * (values[2] - values[0]) + jacobians[2] - jacobians[0]
+        return density + jacobians[1].sum(), change / (2 * step)
 
     def added_to(self, loss: Loss) -> Loss:
         """The loss less the log density, but for a constant."""
-        step, back = _STEP * np.asarray(self.coordinates.units, float), self.unscaled.T
-        steps, is_real = np.outer([-1, 0, 1], step), ~self.positive & ~self.flat & self.is_weak
+        back, is_real = self.unscaled.T, ~self.positive & ~self.flat & self.is_weak
 
         def total(x: Any) -> Any:
             value, error, gradient = loss(x)
-            behind, here, ahead = self._terms(self.unscaled @ x + steps)
+            density, slope = self._of_values(self.unscaled @ x)
             apart = is_real * (x - self.centre)
             spread = 3 * _REAL_SCALE**2 + apart**2
-            density = here.sum() - 2 * np.log(spread / (3 * _REAL_SCALE**2)).sum()
-            slope = back @ ((ahead - behind) / (2 * step)) - 4 * apart / spread
+            density -= 2 * np.log(spread / (3 * _REAL_SCALE**2)).sum()
+            slope = back @ slope - 4 * apart / spread
             return value - x.dtype.type(density), error, gradient - slope.astype(x.dtype)
 
         return total
+
+
+def _shape(u: Vector, a: Vector, b: Vector) -> Vector:
+    """A positive parameter's log density and its slope, stacked."""
+    bend = u + np.log(a / b)
+    return np.stack([a * u - (a + b) * np.logaddexp(0, bend), a - (a + b) * expit(bend)])
+
+
+def _families(coordinates: Coordinates, box: Opened | None) -> Vector:
+    """A row of weights for each leaf with several lengthscales, but for any that bounds hold."""
+    sizes = [leaf.size for leaf in jax.tree.leaves(coordinates.template)]
+    is_length = coordinates.each(lambda _, role: role.positive and role.units == "x") > 0
+    is_length &= True if box is None else box.upper > box.lower
+    rows = np.repeat(np.eye(len(sizes)), sizes, axis=1) * is_length
+    rows = rows[rows.sum(axis=1) > 1]
+    return rows / rows.sum(axis=1, keepdims=True)
 
 
 def within(coordinates: Coordinates, field: str) -> Vector:

@@ -172,8 +172,8 @@ def _leap(
     return found if rng.uniform() < chance else state, chance
 
 
-def _have_mixed(paths: Array, values: Array) -> bool:
-    """Whether each chain's halves agree in every coordinate, and the chains in their energies.
+def _have_mixed(paths: Array, values: Array, share: float) -> bool:
+    """Whether each chain's halves agree in this share of coordinates, and the chains in energy.
 
     Chains may lie in modes that mirror each other, so their places are not compared. For a random
     walk, which an improper density gives, the first ratio is about 4.
@@ -182,10 +182,12 @@ def _have_mixed(paths: Array, values: Array) -> bool:
     drift = ((first.mean(axis=0) - second.mean(axis=0)) ** 2).mean(axis=0)
     spread = (first.var(axis=0) + second.var(axis=0)).mean(axis=0) / 2
     apart = values.mean(axis=0).var() / values.var(axis=0).mean()
-    return bool((drift < 1.5 * spread).all() and apart < 1)
+    return bool((drift < 1.5 * spread).mean() >= share and apart < 1)
 
 
-def _wandered(energy: Energy, start: Sample, proposal: Proposal, size: int) -> Sample | None:
+def _wandered(
+    energy: Energy, start: Sample, proposal: Proposal, size: int, is_proper: bool
+) -> Sample | None:
     """Draws by chains that begin in a rough sample, or None if they do not mix."""
     rng, step = np.random.default_rng(0), 0.8 * len(proposal.centre) ** -0.25
     chosen = np.searchsorted(np.cumsum(start.weights), (np.arange(_CHAINS) + 0.5) / _CHAINS)
@@ -210,9 +212,11 @@ def _wandered(energy: Energy, start: Sample, proposal: Proposal, size: int) -> S
     length = 2 * int(np.clip(size // 5, 6, 12))
     proposal = proposal.refitted(pooled(places(run(length // 3, tunes=True))))
     run(length // 6, tunes=True)
-    for _ in range(3):
+    # In the longest run, a coordinate that drifts on a proper density is visiting its tail.
+    for share in (1, 1, 0.75 if is_proper else 1):
         seen = run(length, tunes=False)
-        if _have_mixed(paths := places(seen), np.array([[s.value for s in each] for each in seen])):
+        values = np.array([[state.value for state in states] for states in seen])
+        if _have_mixed(paths := places(seen), values, share):
             return pooled(paths)
         proposal, length = proposal.refitted(pooled(paths)), 2 * length
         run(6, tunes=True)
@@ -220,7 +224,13 @@ def _wandered(energy: Energy, start: Sample, proposal: Proposal, size: int) -> S
 
 
 def draws(
-    energy: Energy, best: Array, others: Sequence[Array], centre: Array, width: Array, size: int
+    energy: Energy,
+    best: Array,
+    others: Sequence[Array],
+    centre: Array,
+    width: Array,
+    size: int,
+    is_proper: bool = False,
 ) -> Sample | None:
     """A sample that is worth about `size` independent draws, or None if none can be trusted.
 
@@ -231,11 +241,12 @@ def draws(
         centre: That of the region in which some draws look for what the modes have missed.
         width: Its scale in each coordinate, or zero for that of the highest mode.
         size: The worth that is needed.
+        is_proper: Whether the density is known to have a finite mass.
     """
     modes, masses = _modes(energy, best, others)
     width = np.where(width > 0, width, np.linalg.norm(modes[0].root, axis=1))
     sample, proposal = _weighed(energy, modes, masses, Proposal(centre, np.diag(width)), size)
-    return sample if sample.size >= size else _wandered(energy, sample, proposal, size)
+    return sample if sample.size >= size else _wandered(energy, sample, proposal, size, is_proper)
 
 
 def thinned(sample: Sample, first: Array, count: int, read: Array) -> Sample:

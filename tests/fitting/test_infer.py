@@ -13,7 +13,7 @@ import optax
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import jaxkern as jk
 from jaxkern import plot
@@ -201,6 +201,49 @@ def test_a_dozen_lengthscales_on_twenty_rows_keep_their_coverage():
     assert prediction.log_density(y[20:]).mean() > white.mean()
 
 
+@pytest.mark.parametrize("held", [False, True])
+def test_lengthscales_have_the_documented_prior_in_their_mean_and_about_it(held):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(20, 12)) * np.geomspace(0.1, 100, 12)
+    y = np.sin(15 * X[:, 0]) + 0.3 * rng.normal(size=20)
+    free = slice(0, 11 if held else 12)
+    options = {"bounds": {"kernel.lengthscale[11]": (1e9, 1e9)} if held else None}
+    gp = jk.GP(jk.RBF(np.ones(12)), noise_variance=0.1)
+
+    def density(logs):
+        u = logs - np.log(X.std(axis=0) * 12**0.5)[free]
+        ratios = 1.5 * np.exp([u.mean(), *(u - u.mean())])
+        return np.sum(stats.betaprime.logpdf(ratios, 1.5, 1) + np.log(ratios))
+
+    mode = jk.infer(gp, X, y, frozen="noise_variance", **options).model
+    logs = np.log(mode.kernel.lengthscale)[free]
+    slope = jax.grad(jk.log_marginal_likelihood)(mode, X, y).kernel.lengthscale[free] * np.exp(logs)
+    assert_allclose(slope, -optimize.approx_fprime(logs, density), atol=2e-3)
+
+
+@pytest.mark.slow
+def test_idle_columns_cost_little():
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(580, 60))
+    f = np.sin(X[:, 0]) + X[:, 1]
+    y = f[:80] + 0.3 * rng.normal(size=80)
+    found = jk.predict(jk.infer(GP, X[:80], y), X[80:]).mean
+    # Least squares on the two columns that matter, which it has been told of, is no better.
+    A = np.c_[np.ones(580), X[:, :2]]
+    told = A[80:] @ np.linalg.lstsq(A[:80], y)[0]
+    assert np.std(found - f[80:]) < np.std(told - f[80:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [5, 8])
+def test_chains_that_visit_the_tails_of_the_weak_priors_are_not_refused(seed):
+    rng = np.random.default_rng(seed)
+    X, y = rng.normal(size=(550, 8)), 0.3 * rng.normal(size=550)
+    lower, upper = jk.predict(jk.infer(GP, X[:50], y[:50]), X[50:], noisy=True).interval()
+    half = stats.t.ppf(0.975, 49) * y[:50].std(ddof=1) * np.sqrt(1 + 1 / 50)
+    assert_allclose(np.mean(upper - lower) / 2, half, rtol=0.1)
+
+
 def test_many_rows_over_a_long_span_leave_one_posterior_that_allows_for_its_mean():
     X = np.linspace(0, 600, 3000)
     y = np.sin(X) + 0.5 * np.random.default_rng(0).normal(size=len(X))
@@ -227,6 +270,28 @@ def test_many_rows_at_few_places_leave_a_far_one_with_students_interval():
     half = stats.t.ppf(0.975, g - 1) * levels.std(ddof=1) * np.sqrt(1 + 1 / g)
     found = np.ravel(jk.predict(posterior, [g]).interval())
     assert_allclose(found - levels.mean(), [-half, half], rtol=0.07)  # one posterior gives 0.76
+
+
+IN_BATCHES = {"optimizer": optax.adam(0.1), "steps": 20, "batch_size": 100, "key": KEY}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "options"), [(jk.Iterative(rank=12), {}), (jk.Sparse(np.arange(6.0)), IN_BATCHES)]
+)
+def test_an_estimate_or_an_optimizer_keeps_the_doubt_of_the_kernels_variance(method, options):
+    rng, g = np.random.default_rng(0), 6
+    places = np.repeat(np.arange(g), 200)
+    y = (levels := rng.normal(size=g))[places] + 0.01 * rng.normal(size=len(places))
+
+    def jeffreys(gp):
+        return -jnp.log(gp.kernel.variance * gp.noise_variance)
+
+    gp, frozen = jk.GP(jk.Matern12(0.01), inference=method), ["kernel.lengthscale", "inference"]
+    posterior = jk.infer(gp, places, y, frozen=frozen, log_prior=jeffreys, **options)
+    half = stats.t.ppf(0.975, g) * np.sqrt(np.mean(levels**2))
+    found = np.ravel(jk.predict(posterior, [g]).interval())
+    assert_allclose(found, [-half, half], rtol=0.07)  # one posterior gives 0.8
 
 
 @pytest.mark.slow
