@@ -22,9 +22,9 @@ from jaxkern.core.dates import DATES, DURATIONS
 from jaxkern.core.errors import ConvergenceError
 from jaxkern.core.frames import Schema, is_frame, require_same_rows, split
 from jaxkern.core.inputs import as_array, as_nonnegative, as_rows, unmasked
-from jaxkern.core.parameters import Module, Scales
+from jaxkern.core.parameters import Module, Scales, replace
 from jaxkern.fitting.fit import fit
-from jaxkern.fitting.infer import infer
+from jaxkern.fitting.infer import infer, most_probable
 from jaxkern.function import evaluate
 from jaxkern.gp.latent import LatentGP
 from jaxkern.gp.mixture import mean_at_rows
@@ -177,14 +177,22 @@ class _Estimator(base.BaseEstimator):
         return self
 
 
-def _left_out_variance(gp: GP, X: np.ndarray, y: np.ndarray) -> float:
-    """By how much squared errors exceed the predicted variances, in fits without each fifth."""
-    folds, excess = np.arange(len(y)) % 5, np.zeros(len(y))
+def _cross_validated(gp: GP, X: np.ndarray, y: np.ndarray) -> Posterior:
+    """That of `fit`, with the further noise that best predicts rows which a fit has not seen.
+
+    Many hyperparameters on few rows take some of the noise for signal.
+    """
+
+    def noisier(gp: GP, extra: float, where: Any = None) -> Posterior:
+        return condition(replace(gp, noise_variance=gp.noise_variance + extra), X, y, where=where)
+
+    extras, folds = y.var() * np.r_[0, np.geomspace(1e-4, 1, 25)], np.arange(len(y)) % 5
+    scores = np.zeros(len(extras))
     for held in (folds == j for j in range(min(5, len(y))) if len(y) > 1):
-        posterior = condition(fit(gp, X, y, where=~held).model, X, y, where=~held)
-        found = _numpy(predict(posterior, X[held], noisy=True))
-        excess[held] = (y[held] - found.mean) ** 2 - found.variance
-    return max(0.0, excess.mean())
+        model = fit(gp, X, y, where=~held).model
+        found = (predict(noisier(model, extra, ~held), X[held], noisy=True) for extra in extras)
+        scores += [np.sum(prediction.log_density(y[held])) for prediction in found]
+    return noisier(fit(gp, X, y).model, extras[np.argmax(scores)])
 
 
 class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
@@ -230,27 +238,25 @@ class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
         is_own = Y.shape[1] == 1 or isinstance(self.mean, Trend)
         return self.mean if is_own else _Output(self.mean, j)
 
-    def _posterior(self, gp: GP, X: np.ndarray, y: np.ndarray) -> tuple[Posterior, float]:
-        """The posterior, and the variance that its predictions leave out."""
+    def _posterior(self, gp: GP, X: np.ndarray, y: np.ndarray) -> Posterior:
         if not self.optimize:
-            return condition(gp, X, y), 0.0
+            return condition(gp, X, y)
         try:
-            return infer(gp, X, y), 0.0
+            return infer(gp, X, y)
         except ConvergenceError:  # as with a lengthscale for each of hundreds of columns
-            return condition(fit(gp, X, y).model, X, y), _left_out_variance(gp, X, y)
+            return _cross_validated(gp, X, y)
 
     @_in_float64
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to targets of shape `(n,)` or `(n, p)`, each output in its own units."""
         X, y = self._validated(X, y, multi_output=True, y_numeric=True)
         kernel = kernel_for(X) if self.kernel is None else self.kernel
-        Y, found = np.asarray(y, np.float64).reshape(len(y), -1), []
+        Y, posteriors = np.asarray(y, np.float64).reshape(len(y), -1), []
         for j, column in enumerate(Y.T):
             gp = GP(kernel, self._mean(Y, j), self.noise_variance, self._part("inference"))
             gp, rows = self._read_model(gp, X)
-            found.append(self._posterior(gp, rows, column))
-        self.posteriors_ = [self._kept(posterior) for posterior, _ in found]
-        self._left_out = [variance for _, variance in found]
+            posteriors.append(self._kept(self._posterior(gp, rows, column)))
+        self.posteriors_ = posteriors
         return self
 
     @_in_float64
@@ -260,15 +266,13 @@ class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
             raise ValueError("return_std and return_cov are both set; choose one.")
         X = self._rows(X)
 
-        def one(posterior: Posterior, left_out: float) -> Any:
+        def one(posterior: Posterior) -> Any:
             if not (return_std or return_cov):
                 return mean_at_rows(posterior, X)
             result = predict(posterior, X, noisy=True, full_covariance=return_cov)
-            if return_cov:
-                return result.mean, np.asarray(result.covariance) + left_out * np.eye(len(X))
-            return result.mean, np.sqrt(np.asarray(result.variance) + left_out)
+            return result.mean, result.covariance if return_cov else result.std
 
-        found = list(map(one, self.posteriors_, self._left_out))
+        found = list(map(one, self.posteriors_))
         return _numpy(
             found[0] if len(found) == 1 else jax.tree.map(lambda *a: np.stack(a, -1), *found)
         )
@@ -279,7 +283,8 @@ class GPClassifier(base.ClassifierMixin, _Estimator):
 
     Args:
         kernel: The kernel to start from. By default, `kernel_for(X)`.
-        optimize: Whether to fit the hyperparameters, or to use them as they are.
+        optimize: Whether to take the hyperparameters that are most probable under the priors of
+            `infer`, or to use them as they are.
         inference: By default `Variational()`, which takes several classes in one `Softmax` model.
             `Laplace()`, or a method such as `StateSpace()`, sets each against the rest.
 
@@ -310,7 +315,7 @@ class GPClassifier(base.ClassifierMixin, _Estimator):
         given, X = self._read_model(LatentGP(kernel, likelihood, inference=inference, tol=tol), X)
         self.posteriors_ = []
         for labels in [codes] if is_joint or count == 2 else codes == np.arange(count)[:, None]:
-            model = fit(given, X, labels).model if self.optimize else given
+            model = most_probable(given, X, labels) if self.optimize else given
             self.posteriors_.append(self._kept(condition(model, X, labels)))
         return self
 

@@ -141,6 +141,15 @@ def test_the_regressor_covers_new_rows_with_more_columns_than_infer_takes():
     assert 0.9 < np.mean(abs(mean - y[80:]) < 1.96 * std) < 0.995
     covariance = regressor.predict(X[80:83], return_cov=True)[1]
     np.testing.assert_allclose(covariance.diagonal(), std[:3] ** 2)
+    np.testing.assert_allclose(jk.predict(regressor.posterior_, X[80:], noisy=True).std, std)
+
+
+@pytest.mark.slow
+def test_the_classifier_does_not_take_idle_columns_for_signal():
+    rng = np.random.default_rng(3)
+    X, labels = rng.normal(size=(560, 100)), rng.uniform(size=560) < 0.5
+    chances = GPClassifier().fit(X[:60], labels[:60]).predict_proba(X[60:])
+    assert -np.log(chances[np.arange(500), labels[60:].astype(int)]).mean() < np.log(2) + 0.08
 
 
 def test_an_array_of_dates_is_days_in_any_resolution():
