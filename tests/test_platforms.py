@@ -144,6 +144,20 @@ def test_only_a_host_callback_stops_an_export_for_a_cpu(method, rows, exports):
     assert_trees_close(found, plain_likelihood(model(1.0), X[:rows], y[:rows]))
 
 
+@pytest.mark.slow
+def test_a_large_posterior_and_its_predictions_export_for_a_cpu():
+    rows = np.linspace(0, 10, 1100)
+
+    def variances(scale):
+        return jk.predict(jk.condition(model(scale), rows, np.sin(rows)), rows).variance
+
+    K = np.asarray(jk.gram(jk.Matern32(), rows))
+    expected = np.diag(0.1 * np.linalg.solve(K + 0.1 * np.eye(1100), K))
+    np.testing.assert_allclose(variances(1.0), expected, 1e-9)
+    found = export.export(jax.jit(variances), platforms=["cpu"])(1.0).call(1.0)
+    np.testing.assert_allclose(found, expected, 1e-9)
+
+
 def test_nothing_is_raised_from_inside_a_tpu_or_a_mesh():
     def text(platform, mesh):
         traced = jax.jit(lambda s: iterative(s, True, throw=True, mesh=mesh)[:2]).trace(

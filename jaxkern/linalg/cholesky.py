@@ -1,6 +1,5 @@
 """Cholesky factors that know when they have failed, their jitter, and work with them."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,9 @@ from jaxkern.core.arrays import namespace
 from jaxkern.core.precision import matmul
 from jaxkern.runtime import callbacks
 from jaxkern.runtime.loops import FALSE, repeat_while
+from jaxkern.runtime.programs import is_private
 from jaxkern.runtime.threads import threads_for, threads_to_factorise
+from jaxkern.runtime.tiles import on_cpu
 
 _LARGE = 1024  # rows, past which a matrix's copies cost more than a call to the host
 
@@ -125,9 +126,9 @@ def jittered_cholesky(
     def by_lapack() -> tuple[Array, Array]:
         return callbacks.buffer_callback(_in_place, (K, scale), vmap_method="sequential")(K, scale)
 
-    is_large = len(K) > _LARGE and callbacks.buffer_callback is not None
+    may_call = len(K) > _LARGE and is_private() and callbacks.buffer_callback is not None
     upper, jitter = (
-        jax.lax.platform_dependent(cpu=by_lapack, default=plainly) if is_large else plainly()
+        jax.lax.platform_dependent(cpu=by_lapack, default=plainly) if may_call else plainly()
     )
     return upper.T, jitter
 
@@ -150,7 +151,6 @@ def _jittered_cholesky_jvp(primals: Any, tangents: Any) -> Any:
 
 _POTRF = {"f": lapack.spotrf, "d": lapack.dpotrf}
 _SYRK = {"f": blas.ssyrk, "d": blas.dsyrk}
-_TRSM = {"f": blas.strsm, "d": blas.dtrsm}
 _TRTRS = {"f": lapack.strtrs, "d": lapack.dtrtrs}
 
 
@@ -192,30 +192,23 @@ def solve_lower(L: Float[Array, "n n"], B: Array, *, transpose: bool = False) ->
     return solution * np.nan if failed else solution
 
 
-def _whiten_in_place(_context: Any, result: Any, *buffers: Any) -> None:
-    (upper, rows), result = map(np.asarray, buffers), np.asarray(result)
-    result[...] = rows
-    _TRSM[rows.dtype.char](1, upper.T, result.T, lower=True, overwrite_b=True)
-
-
-def _whitened_plainly(upper: Array, rows: Array) -> Array:
-    return solve_triangular(upper.T, rows.T, lower=True).T
-
-
-@jax.custom_jvp
-def _whitened_by_blas(upper: Array, rows: Array) -> Array:
-    on_host = callbacks.buffer_callback(_whiten_in_place, rows, vmap_method="sequential")
-    return jax.lax.platform_dependent(upper, rows, cpu=on_host, default=_whitened_plainly)
-
-
-_whitened_by_blas.defjvp(functools.partial(jax.jvp, _whitened_plainly))
+def _by_halves(upper: Array, rows: Array, depth: int) -> Array:
+    if not depth:
+        return solve_triangular(upper.T, rows.T, lower=True).T
+    half = len(upper) // 2
+    left = _by_halves(upper[:half, :half], rows[:, :half], depth - 1)
+    rest = rows[:, half:] - matmul(left, upper[:half, half:])
+    return jnp.hstack([left, _by_halves(upper[half:, half:], rest, depth - 1)])
 
 
 def whitened(upper: Float[Array, "n n"], rows: Float[Array, "m n"]) -> Float[Array, "m n"]:
-    """rows·upper⁻¹. XLA solves on one core, and SciPy's BLAS on all of them."""
-    is_large = len(upper) > _LARGE and len(rows) >= _LARGE // 8 and rows.dtype == upper.dtype
-    may_call = is_large and callbacks.buffer_callback is not None
-    return (_whitened_by_blas if may_call else _whitened_plainly)(upper, rows)
+    """rows·upper⁻¹. On a CPU, XLA's solve takes one core and has a sixth of a product's speed.
+
+    So a large one is cut into smaller ones and products, as far as that repays their compilation.
+    """
+    m, n = rows.shape
+    parts = min(32, n // 100, m // 16, m * n**2 // 2**26)
+    return _by_halves(upper, rows, int(np.log2(parts)) if parts >= 8 and on_cpu() else 0)
 
 
 def solve_factored(L: Float[Array, "n n"], B: Array) -> Array:

@@ -4,6 +4,7 @@ The positional arguments of a program or a driver are pytrees of arrays, and its
 are static.
 """
 
+import contextvars
 import functools
 import itertools
 from collections.abc import Callable
@@ -27,20 +28,38 @@ _SMALL = 2**20
 _QUICKLY = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 _ON_HOST = 1000  # rows, past which an accelerator's linear algebra is worth a longer compilation
 
+_private = contextvars.ContextVar("private", default=False)
+
+
+def is_private() -> bool:
+    """Whether what is being traced is no part of a caller's program, which might be exported."""
+    return _private.get()
+
 
 @functools.lru_cache(maxsize=_KEPT)
 def _jitted(
-    fn: Any, mend: str, reversible: bool, alone: bool, structure: Any, types: tuple, static: tuple
+    fn: Any,
+    mend: str,
+    reversible: bool,
+    alone: bool,
+    private: bool,
+    structure: Any,
+    types: tuple,
+    static: tuple,
 ) -> Any:
-    """`fn` on flat arguments of these types, to run `alone` or inside a caller's trace.
+    """`fn` on flat arguments of these types, to run `alone` or inside a trace.
 
     JAX lets the compiled code go with this function.
     """
 
     def flat(*leaves: Any) -> Any:
-        # A GPU or TPU would drop to TF32 or bfloat16, in a user's own products too.
-        with jax.default_matmul_precision("highest"):
-            return fn(*structure.unflatten(leaves), **dict(static))
+        before = _private.set(private)
+        try:
+            # A GPU or TPU would drop to TF32 or bfloat16, in a user's own products too.
+            with jax.default_matmul_precision("highest"):
+                return fn(*structure.unflatten(leaves), **dict(static))
+        finally:
+            _private.reset(before)
 
     flat.__name__ = flat.__qualname__ = fn.__name__
     jitted = jax.jit(flat)
@@ -87,7 +106,8 @@ def program(fn: Any = None, /, *, mend: str = "Use fewer rows.", reversible: boo
     def find(args: tuple, static: dict[str, Any]) -> tuple[Any, list[Any]]:
         leaves, structure, functions = flatten_weakly(args)
         types = tuple(map(jax.typeof, leaves))
-        key = on_host(leaves), structure, types, tuple(static.items())
+        alone = on_host(leaves)
+        key = alone, alone or is_private(), structure, types, tuple(static.items())
         compiled = _jitted(fn, mend, reversible, *key)
         if not functions:
             return compiled, leaves

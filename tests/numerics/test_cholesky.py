@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxkern.linalg import cholesky
+from jaxkern.runtime.programs import program
 
 x = np.linspace(0, 1, 1030)
 SMOOTH = np.exp(-((x[:, None] - x) ** 2))
@@ -19,9 +20,12 @@ def test_it_takes_the_jitter_of_the_plain_form_and_fails_alike(scale, monkeypatc
     matrices = np.stack([SMOOTH + shift * np.eye(len(x)) for shift in (0.1, -3e-10, -1)])
 
     def factors():
-        return jax.vmap(lambda K: cholesky.jittered_cholesky(K, scale))(matrices)
+        return program(jax.vmap(lambda K: cholesky.jittered_cholesky(K, scale)))(matrices)
 
+    calls, in_place = [], cholesky._in_place
+    monkeypatch.setattr(cholesky, "_in_place", lambda *a: calls.append(in_place(*a)))
     L, jitter = factors()
+    assert len(calls) == 3
     monkeypatch.setattr(cholesky, "_LARGE", 10**6)
     assert_allclose(jitter, factors()[1])
     assert_allclose(L[0], np.linalg.cholesky(matrices[0]), atol=1e-12)
@@ -32,7 +36,7 @@ def test_it_takes_the_jitter_of_the_plain_form_and_fails_alike(scale, monkeypatc
 @pytest.mark.release
 def test_a_matrix_too_wide_for_the_buffers_of_two_blas_threads_does_not_crash_the_process():
     # The first pivots are enough to overrun them, and a zero after them ends the work.
-    program = """
+    script = """
 import numpy as np, threadpoolctl
 from jaxkern.linalg.cholesky import lower_factor
 M = np.zeros((24_000, 24_000))
@@ -40,14 +44,14 @@ M[range(600), range(600)] = 1
 with threadpoolctl.threadpool_limits(2):
     assert np.isnan(lower_factor(M)[0, 0])
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_many_rows_are_whitened_as_by_a_solve_with_its_derivative():
     upper = np.linalg.cholesky(SMOOTH + 0.1 * np.eye(len(x))).T
-    rows = np.random.default_rng(0).normal(size=(130, len(x)))
+    rows = np.random.default_rng(0).normal(size=(1030, len(x)))
     expected = np.linalg.solve(upper.T, rows.T).T
-    found = jax.vmap(cholesky.whitened, (None, 0))(upper, np.stack([rows, 2 * rows]))
+    found = jax.jit(jax.vmap(cholesky.whitened, (None, 0)))(upper, np.stack([rows, 2 * rows]))
     assert_allclose(found, [expected, 2 * expected], atol=1e-11)
-    slope = jax.grad(lambda c: (cholesky.whitened(c * upper, rows) ** 2).sum())(1.0)
+    slope = jax.jit(jax.grad(lambda c: (cholesky.whitened(c * upper, rows) ** 2).sum()))(1.0)
     assert_allclose(slope, -2 * np.sum(expected**2))

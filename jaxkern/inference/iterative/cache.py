@@ -11,14 +11,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxkern.core.errors import unless
 from jaxkern.core.precision import matmul
 from jaxkern.covariance.matrices import Covariance
 from jaxkern.kernels.base import Kernel
-from jaxkern.linalg.cholesky import add_diagonal, pivots_hold
+from jaxkern.linalg.cholesky import add_diagonal, pivots_hold, whitened
 from jaxkern.runtime.memory import memory_limit
 from jaxkern.runtime.tiles import count_rows, take, to_tiles
 
@@ -40,16 +39,7 @@ def _tiled(features: Any, noise: Array, side: int) -> tuple[Any, Array, Array]:
     )
 
 
-def _by_halves(L: Float[Array, "b b"], rows: Float[Array, "m b"]) -> Float[Array, "m b"]:
-    """rows·L⁻ᵀ, mostly by products. On a CPU, XLA's solve has a sixth of their speed."""
-    if (half := len(L) // 2) < SIDE // 8:
-        return solve_triangular(L, rows.T, lower=True).T
-    left = _by_halves(L[:half, :half], rows[:, :half])
-    rest = rows[:, half:] - matmul(left, L[half:, :half].T)
-    return jnp.hstack([left, _by_halves(L[half:, half:], rest)])
-
-
-def _whitened(L: Tiles, cross: Callable[[Array], Array], count: Any, W: Array) -> Array:
+def _substituted(L: Tiles, cross: Callable[[Array], Array], count: Any, W: Array) -> Array:
     """W with its first `count` tiles replaced by those of cross·L⁻ᵀ, by forward substitution."""
 
     def solve(j: Array, W: Array) -> Array:
@@ -57,7 +47,7 @@ def _whitened(L: Tiles, cross: Callable[[Array], Array], count: Any, W: Array) -
         rest = jax.lax.fori_loop(
             0, j, lambda k, rest: rest - matmul(W[k], L[first + k].T), cross(j)
         )
-        return W.at[j].set(_by_halves(L[first + j], rest))
+        return W.at[j].set(whitened(L[first + j].T, rest))
 
     return jax.lax.fori_loop(0, count, solve, W)
 
@@ -73,7 +63,7 @@ def factorise(C: Covariance) -> Tiles:
         return jnp.where(real[i][:, None] & real[j], kernel._block(take(both, 0), take(both, 1)), 0)
 
     def add_row(i: Array, L: Tiles) -> Tiles:
-        W = _whitened(L, lambda j: block(i, j), i, jnp.zeros((count, b, b), noise.dtype))
+        W = _substituted(L, lambda j: block(i, j), i, jnp.zeros((count, b, b), noise.dtype))
         own = add_diagonal(block(i, i), jnp.where(real[i], noise[i], 1))
         rest = jax.lax.fori_loop(0, i, lambda k, rest: rest - matmul(W[k], W[k].T), own)
         root = jnp.linalg.cholesky(rest)
@@ -92,7 +82,7 @@ def variances(L: Tiles, kernel: Kernel, centers: Any, rows: Any) -> Float[Array,
     def cross(j: Array) -> Array:
         return jnp.where(real[j], kernel._block(rows, take(F, j)), 0)
 
-    W = _whitened(
+    W = _substituted(
         L, cross, len(real), jnp.zeros((len(real), count_rows(rows), L.shape[1]), L.dtype)
     )
     return kernel._diagonal(rows) - jnp.sum(W**2, axis=(0, 2))
