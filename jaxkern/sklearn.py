@@ -244,6 +244,8 @@ class GPRegressor(base.MultiOutputMixin, base.RegressorMixin, _Estimator):
         try:
             return infer(gp, X, y)
         except ConvergenceError:  # as with a lengthscale for each of hundreds of columns
+            if callable(self.noise_variance):  # which has no one number to raise
+                raise
             return _cross_validated(gp, X, y)
 
     @_in_float64

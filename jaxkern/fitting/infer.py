@@ -407,7 +407,7 @@ def infer(
 
 @follows_data
 def most_probable(model: Model, X: Any, y: Any) -> Model:
-    """The mode under the priors of `infer`. Unlike `fit`, it takes little noise for signal."""
+    """The model that maximises the evidence times the weak priors of `infer`."""
 
     def search(problem: Problem, key: Any, **options: Any) -> lbfgs.Path:
         with np.errstate(all="ignore"):
