@@ -24,7 +24,7 @@ def test_it_takes_the_jitter_of_the_plain_form_and_fails_alike(scale, monkeypatc
 
     calls, in_place = [], cholesky._in_place
     monkeypatch.setattr(cholesky, "_in_place", lambda *a: calls.append(in_place(*a)))
-    L, jitter = factors()
+    L, jitter = jax.block_until_ready(factors())
     assert len(calls) == 3
     monkeypatch.setattr(cholesky, "_LARGE", 10**6)
     assert_allclose(jitter, factors()[1])
