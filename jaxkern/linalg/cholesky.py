@@ -16,7 +16,7 @@ from jaxkern.core.precision import matmul
 from jaxkern.runtime import callbacks
 from jaxkern.runtime.loops import FALSE, repeat_while
 from jaxkern.runtime.programs import is_private
-from jaxkern.runtime.threads import threads_for, threads_to_factorise
+from jaxkern.runtime.threads import SAFE_TO_FACTORISE, threads_for, threads_to_factorise
 from jaxkern.runtime.tiles import on_cpu
 
 _LARGE = 1024  # rows, past which a matrix's copies cost more than a call to the host
@@ -164,10 +164,22 @@ def column_products(A: Float[Array, "m n"]) -> Float[Array, "n n"]:
         return _SYRK[A.dtype.char](1, A.T, lower=True).T
 
 
+def _factor_by_halves(M: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """For XLA, which in older releases of JAX calls OpenBLAS with threads that we cannot limit."""
+    half = len(M) // 2
+    first = lower_factor(M[:half, :half])
+    below = whitened(first.T, M[:half, half:].T)
+    last = lower_factor(M[half:, half:] - matmul(below, below.T))
+    L = jnp.block([[first, jnp.zeros_like(below.T)], [below, last]])
+    return jnp.where(jnp.isnan(last[-1, -1]), jnp.nan, L)
+
+
 def lower_factor(M: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """L with LLᵀ = M, or NaN unless M is positive definite. On the host, M is overwritten."""
     # M.T is M, in the column order that LAPACK wants.
     if namespace(M) is jnp:
+        if len(M) > SAFE_TO_FACTORISE and on_cpu():
+            return _factor_by_halves(M)
         return jax.lax.linalg.cholesky(M.T, symmetrize_input=False)
     with threads_to_factorise(len(M)):
         L, failed = _POTRF[M.dtype.char](M.T, lower=True, overwrite_a=True)

@@ -15,6 +15,7 @@ from threadpoolctl import ThreadpoolController
 
 SHARED_FROM = 1000  # rows, from which a factorisation gains more from threads than they cost
 _BUFFERED = 10_000  # columns that fit in a thread's buffer. With AVX-512, 11,000 do not.
+SAFE_TO_FACTORISE = int(_BUFFERED * 2**0.5)  # rows, on any number of threads
 
 _pools = functools.cache(lambda: ThreadpoolController().select(user_api="blas"))
 _lock = threading.Lock()

@@ -37,14 +37,27 @@ def test_it_takes_the_jitter_of_the_plain_form_and_fails_alike(scale, monkeypatc
 def test_a_matrix_too_wide_for_the_buffers_of_two_blas_threads_does_not_crash_the_process():
     # The first pivots are enough to overrun them, and a zero after them ends the work.
     script = """
-import numpy as np, threadpoolctl
+import jax, numpy as np, threadpoolctl
 from jaxkern.linalg.cholesky import lower_factor
 M = np.zeros((24_000, 24_000))
 M[range(600), range(600)] = 1
 with threadpoolctl.threadpool_limits(2):
     assert np.isnan(lower_factor(M)[0, 0])
+    del M
+    with_pivots = jax.jit(lambda d: lower_factor(jax.numpy.diag(d))[0, 0])
+    jax.config.update("jax_enable_x64", True)
+    assert np.isnan(with_pivots(1.0 * (np.arange(24_000) < 600)))
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_factor_by_halves_is_the_plain_one_with_its_derivative_and_its_failure(monkeypatch):
+    monkeypatch.setattr(cholesky, "SAFE_TO_FACTORISE", 30)
+    K, factor = SMOOTH[::10, ::10] + 0.1 * np.eye(103), jax.jit(lambda M: cholesky.lower_factor(M))
+    assert_allclose(factor(np.triu(K)), np.linalg.cholesky(K), atol=1e-13)
+    found, expected = (jax.jvp(f, (K,), (K**2,))[1] for f in (factor, jax.numpy.linalg.cholesky))
+    assert_allclose(found, expected, atol=1e-11)
+    assert np.isnan(factor(K - np.diag(np.arange(103) == 100))).all()
 
 
 def test_many_rows_are_whitened_as_by_a_solve_with_its_derivative():
