@@ -43,6 +43,11 @@ class Role(NamedTuple):
     name: str = "a parameter"
     default: float | None = None  # of a field that `fit` can start from the data
 
+    @property
+    def is_lengthscale(self) -> bool:
+        """Whether it is a positive length that starts from the spread of the inputs."""
+        return self.positive and self.units == "x"
+
 
 class LeftOut(float):
     """The default of a field that `fit` can start from the data.

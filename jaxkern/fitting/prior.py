@@ -154,7 +154,7 @@ def _shape(u: Vector, a: Vector, b: Vector) -> Vector:
 def _families(coordinates: Coordinates, box: Opened | None) -> Vector:
     """A row of weights for each leaf with several lengthscales, but for any that bounds hold."""
     sizes = [leaf.size for leaf in jax.tree.leaves(coordinates.template)]
-    is_length = coordinates.each(lambda _, role: role.positive and role.units == "x") > 0
+    is_length = coordinates.each(lambda _, role: role.is_lengthscale) > 0
     is_length &= True if box is None else box.upper > box.lower
     rows = np.repeat(np.eye(len(sizes)), sizes, axis=1) * is_length
     rows = rows[rows.sum(axis=1) > 1]

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxkern.core.arrays import is_traced, namespace, on_host, to_device, to_host
 from jaxkern.core.errors import undefined_at
-from jaxkern.core.parameters import Role, cast, modules_in, replace, roles
+from jaxkern.core.parameters import cast, modules_in, replace, roles
 from jaxkern.fitting.objective import Coordinates, Problem
 from jaxkern.fitting.starts import PROBES, starting_points
 from jaxkern.gp.latent import LatentGP
@@ -266,18 +266,15 @@ def _lowest_frequencies(problem: Problem, trained: Any) -> Any:
 
 
 def _limits(problem: Problem, coordinates: Coordinates, enough: Any) -> lbfgs.Limits:
-    def is_length(role: Role) -> bool:
-        return role.positive and role.units == "x"
-
     leaves = zip(jax.tree.leaves(coordinates.template), roles(coordinates.template), strict=True)
     # Among dozens of columns, the idle ones' lengthscales creep on for hundreds of steps. That
     # gains less than an approximate evidence is off by, and each of its steps is a search.
-    many = max(0, sum(leaf.size for leaf, role in leaves if is_length(role)) - _FEW)
+    many = max(0, sum(leaf.size for leaf, role in leaves if role.is_lengthscale) - _FEW)
     gain = max(enough * chooses(problem.model), 1e-3 * many * isinstance(problem.model, LatentGP))
     return lbfgs.Limits(
         coordinates.each(lambda _, role: 3 if role.positive else np.inf),
         # Shorter lengthscales take a Gram matrix away from being singular.
-        coordinates.each(lambda _, role: -1 if is_length(role) else 0),
+        coordinates.each(lambda _, role: -1 if role.is_lengthscale else 0),
         problem.dtype.type(min(gain, _AT_MOST) * (problem.objective is None)),
     )
 

@@ -127,7 +127,7 @@ def _shrinking(coordinates: Coordinates, usual: Array) -> Move | None:
     noise may be detail.
     """
     leaves = zip(jax.tree.leaves(coordinates.template), roles(coordinates.template), strict=True)
-    if not any(role.positive and role.units == "x" and leaf.size > 1 for leaf, role in leaves):
+    if not any(role.is_lengthscale and leaf.size > 1 for leaf, role in leaves):
         return None
     is_scale = coordinates.each(lambda _, role: role.positive and role.units is not None) > 0
     xp = namespace(usual)
